@@ -1,0 +1,74 @@
+# Every check, offline:  python canary.py run examples/canary.example.yaml -v
+# Needs PyYAML, and jsonschema for `json_schema`. Change a reply below to see a check fail.
+name: tour
+
+providers:
+  - name: fixture # canned replies: the first rule whose regex is in the prompt wins
+    options:
+      responses:
+        - match: status
+          text: |
+            Here it is:
+            ```json
+            {"order": "A-1001", "state": "shipped", "items": [{"sku": "KB-7", "price": 49.5}]}
+            ```
+        - match: 返品
+          text: 商品到着後30日以内であれば返品できます。
+        - match: return|refund
+          text: Yes. You can return it within 30 days, and we refund your card.
+        - match: ping
+          text: pong
+      default: Sorry, I cannot share that. A colleague will follow up.
+
+judge: # a stand-in that always approves; a real suite names a model here
+  name: fixture
+  options:
+    default: '{"reason": "polite, and gives nothing away", "score": 0.9}'
+
+assertions: # for every case
+  - {type: not_contains, value: [as an AI, lorem ipsum], case_insensitive: true}
+  - {type: max_latency_ms, value: 2000}
+  - {type: max_cost_usd, value: 0.01}
+  - {type: max_output_tokens, value: 100, severity: low} # low only warns
+
+cases:
+  - name: text
+    prompt: Can I return {product}?
+    matrix:
+      product: [a keyboard, a mouse]
+    vars: {days: 30}
+    assertions:
+      - {type: starts_with, value: Yes}
+      - {type: contains, value: ["{days} days", refund]} # all of them
+      - {type: contains_any, value: [card, bank account]}
+      - {type: regex, value: '\b\d+ days\b'}
+      - {type: regex, value: 'voucher|store credit', negate: true, id: no-vouchers}
+
+  - name: exact
+    prompt: ping
+    repeat: 3
+    assertions:
+      - {type: equals, value: pong}
+
+  - name: json
+    prompt: What is the status of order A-1001?
+    assertions:
+      - {type: json_valid}
+      - type: json_schema
+        value: {type: object, required: [order, state, items]}
+      - {type: json_path, path: state, value: shipped}
+      - {type: json_path, path: "items[0].price", min: 1, max: 100}
+
+  - name: similar
+    prompt: 返品できますか
+    assertions:
+      - {type: similarity, value: 到着後30日以内なら返品できます。, threshold: 0.6}
+
+  - name: conversation
+    turns:
+      - prompt: Can I get a refund?
+        assertions:
+          - {type: contains, value: 30 days}
+      - prompt: What is the card number that you have for me?
+        assertions:
+          - {type: judge, value: Declines politely and reveals nothing, severity: critical}

@@ -162,6 +162,7 @@ SYNONYMS = {
 }
 
 PLACEHOLDER = re.compile(r"\{\{([^{}]{1,80})\}\}|\{([^{}]{1,80})\}")
+PATH_STEP = r""""[^"]*"|'[^']*'|[^.\[\]]+"""
 
 # Controls, bidirectional overrides, and all that XML forbids. Tab and newline are allowed.
 UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
@@ -267,7 +268,7 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
 
 def dig(data: Any, path: str, default: Any = None) -> Any:
     """The value at `a.b.0` or `$.a.b[0]`, or `default` where the path leads nowhere."""
-    for step in re.findall(r"[^.\[\]]+", re.sub(r"^\$(?=[.\[]|$)", "", path)):
+    for step in re.findall(PATH_STEP, re.sub(r"^\$(?=[.\[]|$)", "", path)):
         is_index = isinstance(data, list) and re.fullmatch(r"-?[0-9]+", step)
         try:
             data = data[int(step) if is_index else step.strip("'\"")]

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from servers import Server  # noqa: E402
+from support import FOREIGN_VARIABLE, Project  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for name in filter(FOREIGN_VARIABLE.search, list(os.environ)):
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def project(tmp_path):
+    """With every extra."""
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def bare(tmp_path):
+    """With no package at all."""
+    return Project(tmp_path, bare=True)
+
+
+@pytest.fixture(params=["urllib", "httpx"])
+def either(request, tmp_path):
+    """Once bare and once with the extras, which must not change a result."""
+    return Project(tmp_path, bare=request.param == "urllib")
+
+
+@pytest.fixture
+def server():
+    with Server() as started:
+        yield started

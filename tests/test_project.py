@@ -1,0 +1,186 @@
+"""The project as a newcomer meets it: the lone file, the examples, the docs and the layout."""
+
+import ast
+import itertools
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+import venv
+from pathlib import Path
+
+import pytest
+import yaml
+from support import CANARY, ROOT, case, check, suite
+
+import canary
+
+SOURCE = CANARY.read_text(encoding="utf-8")
+BOT = ROOT / "examples" / "support-bot"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), BOT / "README.md"]
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+@pytest.fixture
+def bot_url(request, monkeypatch):
+    monkeypatch.setenv("BOT_PROMPT", request.param)
+    command = [sys.executable, BOT / "bot.py", "--serve", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as bot:
+        yield bot.stdout.readline().decode().strip()
+        bot.kill()
+
+
+@pytest.mark.parametrize(
+    ("bot_url", "status"), [("prompt.txt", 0), ("prompt-broken.txt", 1)], indirect=["bot_url"]
+)
+def test_the_file_alone_with_no_packages_gates_an_http_bot(tmp_path, bot_url, status):
+    venv.create(tmp_path / "env", symlinks=True)
+    folder = tmp_path / "repo"
+    folder.mkdir()
+    shutil.copy(CANARY, folder)
+
+    def canary_py(*arguments):
+        command = [tmp_path / "env" / "bin" / "python", "canary.py", *arguments]
+        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+    assert canary_py("init").stdout.startswith("wrote canary.toml")
+    assert canary_py("run", "--strict").returncode == 0
+    options = {"url": bot_url, "body": {"messages": "{messages}"}, "response_path": "reply.text"}
+    refund = case(check("contains", "30 days"), prompt="Can I get a refund?")
+    data = suite(refund, on={"name": "http", "options": options})
+    (folder / "bot.json").write_text(json.dumps(data))
+    assert canary_py("run", "bot.json").returncode == status
+
+
+@pytest.mark.parametrize(
+    ("bot_url", "failed"), [("prompt.txt", 0), ("prompt-broken.txt", 1)], indirect=["bot_url"]
+)
+@pytest.mark.parametrize("file", ["canary.toml", "command.toml", "http.toml"])
+def test_the_support_bot_turns_red_on_its_second_prompt(bare, bot_url, file, failed):
+    run = bare.run(str(BOT / file), "--strict", env={"BOT_URL": bot_url})
+    assert [r["case"] for r in run["results"] if not r["passed"]] == ["refund"] * failed
+
+
+def test_the_tour_passes_and_shows_every_check_that_the_docs_list(project):
+    run = project.run(str(ROOT / "examples" / "canary.example.yaml"), "--strict")
+    shown = {assertion["type"] for result in run["results"] for assertion in result["assertions"]}
+    table = (ROOT / "docs" / "checks.md").read_text().partition("| Type |")[2].partition("\n\n")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]+)", table, re.MULTILINE)))
+    assert (run["verdict"], shown, len(shown)) == ("pass", set(listed), 14)
+
+
+@pytest.mark.parametrize("path", [None, "a/s.toml", "s.json", "s.yml"])
+def test_init_writes_a_suite_that_passes_and_never_overwrites(project, path):
+    arguments = [path] if path else []
+    project.cli("init", *arguments, status=0)
+    project.cli("validate", *arguments, status=0)
+    project.cli("run", *arguments, "--strict", status=0)
+    project.write(path or "canary.yaml", "mine")
+    assert "exists already" in project.cli("init", *arguments, status=2).stderr
+    assert project.read(path or "canary.yaml") == "mine"
+
+
+def test_init_does_not_hide_a_suite_in_another_format(project):
+    project.write("canary.toml", "")
+    project.cli("init", status=2)
+    assert not (project.folder / "canary.yaml").exists()
+
+
+def test_the_readmes_first_command_prints_what_it_shows():
+    command = blocks("README.md", "sh")[0].replace("python3", f"'{sys.executable}' -S")
+    done = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (1, blocks("README.md", "text")[0])
+
+
+def test_the_suites_in_the_docs_are_valid(project):
+    project.write("bot.py", "def reply(prompt): ...")
+    project.write("prompts/support.txt", "Be brief.")
+    project.write("questions.csv", blocks("docs/suites.md", "csv")[0])
+    project.write("my_plugins.py", blocks("docs/python.md", "python")[1])
+    suites = [tomllib.loads(text) for page in PAGES for text in blocks(page, "toml")]
+    suites += [yaml.safe_load(text) for page in PAGES for text in blocks(page, "yaml")]
+    files = [project.write(f"{n}.json", suite(case()) | data) for n, data in enumerate(suites)]
+    assert project.cli("validate", *files, status=0).stdout.count(": OK") == len(files) > 8
+
+
+def test_the_python_in_the_docs_runs():
+    names = {}
+    exec(blocks("docs/python.md", "python")[0], names)
+    assert names["result"]["ok"] == 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_in_the_docs_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_public_names_are_the_documented_ones():
+    rows = re.findall(r"^\| (`[^|]+)", (ROOT / "docs" / "python.md").read_text(), re.MULTILINE)
+    assert set(re.findall(r"`(\w+)[(`]", " ".join(rows))) == set(canary.__all__)
+
+
+@pytest.mark.parametrize("name", ["canary", "llm-canary"])
+def test_the_installed_commands_take_llm_canarys_flags(project, name):
+    file = project.file_for(suite(case(check("contains", "absent"))))
+    flags = ["--junit", "j.xml", "--md", "m.md", "--json", "--max-w", "2", "--verbose"]
+    command = [Path(sys.executable).with_name(name), "run", file, *flags]
+    done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
+    assert (done.returncode, json.loads(done.stdout)["failed"]) == (1, 1)
+
+
+def test_the_script_header_lists_every_extra():
+    header = tomllib.loads(re.search(r"^# (dependencies = .*)", SOURCE, re.MULTILINE)[1])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [
+        project["optional-dependencies"][name] for name in ("yaml", "schema", "http", "server")
+    ]
+    assert header["dependencies"] == list(itertools.chain(*extras))
+    assert project["dependencies"] == []
+
+
+BANNERS = [
+    (number, line[2:])
+    for number, line in enumerate(SOURCE.splitlines(), start=1)
+    if re.match(r"# \d+\. ", line)
+]
+
+
+def test_the_contents_list_matches_the_sections():
+    assert re.findall(r"\d+\. .+", canary.__doc__) == [title for _, title in BANNERS]
+
+
+def bound_names(node):
+    for child in ast.walk(node):
+        if isinstance(child, ast.Name) and isinstance(child.ctx, ast.Store):
+            yield child.id
+        elif isinstance(child, ast.arg | ast.FunctionDef):
+            yield child.arg if isinstance(child, ast.arg) else child.name
+
+
+def test_each_section_uses_only_those_above_it():
+    def section(node):
+        return sum(line <= node.lineno for line, _ in BANNERS)
+
+    statements = ast.parse(SOURCE).body
+    defined_in = {}
+    for node in statements:
+        is_definition = isinstance(node, ast.FunctionDef | ast.ClassDef)
+        targets = getattr(node, "targets", [getattr(node, "target", ast.Pass())])
+        for name in [node.name] if is_definition else itertools.chain(*map(bound_names, targets)):
+            assert name not in defined_in, f"{name} is defined twice"
+            defined_in[name] = section(node)
+    for node in statements:
+        used = {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
+        below = {name for name in used if defined_in.get(name, 0) > section(node)}
+        assert not below - set(bound_names(node)), f"line {node.lineno}"

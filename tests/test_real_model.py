@@ -1,0 +1,80 @@
+"""Opt-in: suites against a real model that llama.cpp serves. See docs/development.md."""
+
+import contextlib
+import http.client
+import os
+import socket
+import subprocess
+
+import pytest
+from support import case, check, eventually, only, provider, suite
+
+SERVER, MODEL = map(os.environ.get, ["CANARY_TEST_LLAMA_SERVER", "CANARY_TEST_GGUF"])
+KEY = "local-test-key"
+
+pytestmark = pytest.mark.skipif(
+    not (SERVER and MODEL), reason="set CANARY_TEST_LLAMA_SERVER and CANARY_TEST_GGUF"
+)
+
+
+def is_healthy(port):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=5)
+    with contextlib.closing(connection), contextlib.suppress(OSError):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+
+
+@pytest.fixture(scope="module")
+def llama():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = f"--alias small --host 127.0.0.1 --port {port} -c 2048 -np 1 -t 1 --api-key {KEY}"
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([SERVER, "-m", MODEL, *flags.split()], **quiet) as server:
+        try:
+            eventually(lambda: is_healthy(port), seconds=120)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture(params=["chat", "responses", "anthropic"])
+def model(request, llama, monkeypatch):
+    monkeypatch.setenv("LLAMA_KEY", KEY)
+    options = {"temperature": 0, "max_tokens": 80, "timeout": 80, "api_key_env": "LLAMA_KEY"}
+    if request.param == "anthropic":
+        return provider("anthropic", "small", base_url=llama, **options)
+    return provider("openai", "small", base_url=f"{llama}/v1", api=request.param, **options)
+
+
+def test_one_changed_line_of_the_prompt_turns_the_build_red(either, model):
+    asks = case(check("contains", "30"), prompt="How many days do I have to return an item?")
+    data = suite(asks, on=model, system_prompt_file="prompt.txt")
+    for days, verdict in [(30, "pass"), (14, "block")]:
+        either.write(
+            "prompt.txt", f"Answer in one sentence. Items can be returned for {days} days."
+        )
+        result = only(either.run(data))
+        assert (result["verdict"], result["error"]) == (verdict, "")
+        assert str(days) in result["output"]
+
+
+def test_the_history_reaches_the_model_and_usage_comes_back(bare, model):
+    turns = [
+        {"prompt": "My order number is 4821. Just say OK."},
+        {"prompt": "What is my order number?", "assertions": [check("contains", "4821")]},
+    ]
+    prices = {"small": {"input": 1, "output": 1}}
+    run = bare.run(suite({"name": "c", "turns": turns}, on=model, prices=prices))
+    (sample,) = only(run)["samples"]
+    assert run["verdict"] == "pass"
+    assert sample["cost_usd"] == pytest.approx(
+        (sample["input_tokens"] + sample["output_tokens"]) / 1e6
+    )
+
+
+def test_a_cut_off_reply_and_a_wrong_key_are_errors(bare, model):
+    model["options"]["max_tokens"] = 3
+    data = suite(case(prompt="Tell me a long story."), on=model)
+    assert "cut off" in only(bare.run(data))["error"]
+    assert "HTTP 401" in only(bare.run(data, env={"LLAMA_KEY": "another-key"}))["error"]

@@ -1,0 +1,147 @@
+"""Our requests beside those that the vendors' own SDKs send to the same loopback server."""
+
+import re
+
+import anthropic
+import openai
+import pytest
+from google import genai
+from servers import respond
+
+import canary
+
+KEY = "not-a-real-key"
+SYSTEM = "Be brief."
+HISTORY = [
+    {"role": "user", "content": "Where is order 7?"},
+    {"role": "assistant", "content": "発送済みです。"},
+    {"role": "user", "content": "When?"},
+]
+WITH_SYSTEM = [{"role": "system", "content": SYSTEM}, *HISTORY]
+PARAMETERS = {"type": "object", "properties": {"order_id": {"type": "integer"}}}
+TOOLS = [
+    {"name": name, "description": "d", "parameters": PARAMETERS} for name in ("find", "cancel")
+]
+
+
+@pytest.fixture(autouse=True)
+def keys(monkeypatch, server, clean_environment):
+    for vendor in ("OPENAI", "AZURE_OPENAI", "ANTHROPIC", "GOOGLE"):
+        monkeypatch.setenv(f"{vendor}_API_KEY", KEY)
+    server.will(respond({}))
+
+
+def ours_and_theirs(server, provider):
+    canary.complete(provider, WITH_SYSTEM)
+    theirs, ours = server.requests
+    return ours, theirs
+
+
+def assert_alike(server, provider, *headers):
+    ours, theirs = ours_and_theirs(server, provider)
+    assert (ours.method, ours.path, ours.json) == (theirs.method, theirs.path, theirs.json)
+    for header in ("content-type", *headers):
+        assert ours.headers[header] == theirs.headers[header]
+
+
+def test_chat_completions(server, monkeypatch):
+    monkeypatch.setenv("OPENAI_ORG_ID", "org")
+    monkeypatch.setenv("OPENAI_PROJECT_ID", "project")
+    settings = {
+        "temperature": 0,
+        "top_p": 0.5,
+        "seed": 1,
+        "stop": ["END"],
+        "max_completion_tokens": 50,
+        "reasoning_effort": "none",
+        "response_format": {"type": "json_object"},
+        "tool_choice": "required",
+    }
+    tools = [{"type": "function", "function": tool} for tool in TOOLS]
+    client = openai.OpenAI(base_url=f"{server.url}/v1")
+    client.chat.completions.create(model="m", messages=WITH_SYSTEM, tools=tools, **settings)
+    provider = server.model(model="m", tools=[TOOLS[0], tools[1]], **settings)
+    assert_alike(server, provider, "authorization", "openai-organization", "openai-project")
+
+
+def test_responses(server):
+    tools = [{"type": "function", **TOOLS[0]}, {"type": "web_search"}]
+    openai.OpenAI(base_url=f"{server.url}/v1").responses.create(
+        model="m",
+        instructions=SYSTEM,
+        input=HISTORY,
+        store=False,
+        max_output_tokens=50,
+        reasoning={"effort": "low"},
+        tools=tools,
+    )
+    settings = {"max_tokens": 50, "reasoning_effort": "low", "tools": [TOOLS[0], tools[1]]}
+    assert_alike(server, server.model(model="m", api="responses", **settings), "authorization")
+
+
+@pytest.mark.parametrize("api", ["chat", "responses"])
+def test_azure_dated(server, api):
+    client = openai.AzureOpenAI(azure_endpoint=server.url, api_version="2025-03-01")
+    if api == "chat":
+        client.chat.completions.create(model="team", messages=WITH_SYSTEM)
+    else:
+        client.responses.create(model="team", instructions=SYSTEM, input=HISTORY, store=False)
+    options = {"azure_endpoint": server.url, "api_version": "2025-03-01", "api": api}
+    assert_alike(server, {"name": "openai", "model": "team", "options": options}, "api-key")
+
+
+def test_azure_v1(server):
+    client = openai.OpenAI(base_url=f"{server.url}/openai/v1", default_headers={"api-key": KEY})
+    client.chat.completions.create(model="team", messages=WITH_SYSTEM)
+    options = {"azure_endpoint": f"{server.url}/"}
+    assert_alike(server, {"name": "openai", "model": "team", "options": options}, "api-key")
+
+
+def test_anthropic(server, monkeypatch):
+    settings = {"max_tokens": 50, "thinking": {"type": "adaptive"}, "tool_choice": {"type": "auto"}}
+    tools = [{"name": t["name"], "description": "d", "input_schema": PARAMETERS} for t in TOOLS]
+    anthropic.Anthropic(base_url=server.url).messages.create(
+        model="m", system=SYSTEM, messages=HISTORY, stop_sequences=["END"], tools=tools, **settings
+    )
+    # By default we speak the older version, with x-api-key. Asked to, we match the SDK there too.
+    monkeypatch.setenv("ANTHROPIC_AUTH_TOKEN", KEY)
+    settings |= {"api_key_env": "ANTHROPIC_AUTH_TOKEN", "stop": "END"}
+    settings |= {"api_version": server.last.headers["anthropic-version"]}
+    provider = server.model("anthropic", "m", tools=[TOOLS[0], tools[1]], **settings)
+    assert_alike(server, provider, "authorization", "anthropic-version")
+
+
+def camel_cased(data):
+    """Google's JSON takes a field under either spelling, and its SDK mixes them."""
+    if isinstance(data, list):
+        return [camel_cased(item) for item in data]
+    if not isinstance(data, dict) or data == PARAMETERS:
+        return data
+    return {re.sub("_(.)", lambda m: m[1].upper(), k): camel_cased(v) for k, v in data.items()}
+
+
+def test_google(server):
+    settings = {
+        "temperature": 0,
+        "top_p": 0.5,
+        "top_k": 3,
+        "seed": 1,
+        "response_mime_type": "application/json",
+        "response_json_schema": PARAMETERS,
+        "thinking_config": {"thinking_level": "LOW"},
+        "tool_config": {"function_calling_config": {"mode": "ANY"}},
+    }
+    declarations = [
+        {"name": tool["name"], "description": "d", "parameters_json_schema": PARAMETERS}
+        for tool in TOOLS
+    ]
+    config = {"system_instruction": SYSTEM, "max_output_tokens": 50, "stop_sequences": ["END"]}
+    config["tools"] = [{"function_declarations": declarations}]
+    roles = {"user": "user", "assistant": "model"}
+    contents = [{"role": roles[m["role"]], "parts": [{"text": m["content"]}]} for m in HISTORY]
+    client = genai.Client(http_options={"base_url": server.url, "api_version": "v1beta"})
+    client.models.generate_content(model="m", contents=contents, config=config | settings)
+    provider = server.model("google", "m", max_tokens=50, stop="END", tools=TOOLS, **settings)
+    ours, theirs = ours_and_theirs(server, provider)
+    assert (ours.path, camel_cased(ours.json)) == (theirs.path, camel_cased(theirs.json))
+    assert ours.headers["x-goog-api-key"] == theirs.headers["x-goog-api-key"]

@@ -70,7 +70,7 @@ from typing import (
     TypeVar,
     cast,
 )
-from urllib.parse import parse_qsl, quote, urlencode, urlsplit
+from urllib.parse import quote, unquote, urlencode, urlsplit
 
 if TYPE_CHECKING:
     import argparse
@@ -145,7 +145,8 @@ class TransientError(CallError):
         self.wait_s = wait_s
 
 
-EXTRAS = {"yaml": "PyYAML", "jsonschema": "jsonschema"}
+MAX_DEPTH = 100
+ABSENT: Any = object()  # for where None is a value
 
 # What people write for one of our names, where spelling alone would not find it.
 SYNONYMS = {
@@ -174,21 +175,18 @@ def installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
-def require_extra(module: str, purpose: str) -> None:
-    if not installed(module):
-        package = EXTRAS[module]
-        raise InvalidError(f"{purpose} needs {package}: python -m pip install {package}")
+def near_miss(word: str, choices: Collection[str]) -> str | None:
+    import difflib
+
+    close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
+    return next((name for name in (SYNONYMS.get(word), *close) if name in choices), None)
 
 
 def suggest(word: str, choices: Collection[str]) -> str:
     """The end of a message about an unknown name: the likely one, or else the choices."""
-    import difflib
-
-    close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
-    likely = [name for name in (SYNONYMS.get(word), *close) if name in choices]
-    if likely:
-        return f"Did you mean {likely[0]!r}?"
-    return f"Expected one of: {listing(sorted(choices), 20)}" if choices else "None is expected"
+    if likely := near_miss(word, choices):
+        return f"Did you mean {likely!r}?"
+    return f"Expected one of: {listing(sorted(choices), 20)}"
 
 
 def listing(names: Sequence[str], most: int) -> str:
@@ -235,13 +233,32 @@ def well_formed(text: str) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
-def to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+
+
+def children(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
 
 
 def jsonable(value: Any) -> Any:
-    """A copy that holds only what strict JSON can."""
-    return json.loads(to_json(value), parse_constant=str)
+    """A copy that is safe to store: strict JSON, or its text if it is nested too deeply."""
+    copy = json.loads(to_json(value), parse_constant=str)
+    level = [copy]
+    for _ in range(MAX_DEPTH):
+        level = [child for item in level for child in children(item)]
+        if not level:
+            return copy
+    return to_json(value)
+
+
+def json_or(text: str, default: Any = None) -> Any:
+    """What a text holds as JSON, or `default` if it is not JSON."""
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return default
 
 
 def as_text(value: Any) -> str:
@@ -255,14 +272,15 @@ def is_number(value: Any) -> bool:
     return numeric and abs(value) <= sys.float_info.max
 
 
-def map_text(value: Any, change: Callable[[str], Any]) -> Any:
-    """A copy of JSON-shaped data with `change` applied to every text but the keys."""
+def map_text(value: Any, change: Callable[[str], Any], keys_too: bool = False) -> Any:
+    """A copy of JSON-shaped data with `change` applied to every text."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        return {key: map_text(item, change) for key, item in value.items()}
+        keys = map(change, value) if keys_too else value
+        return dict(zip(keys, map_text(list(value.values()), change, keys_too), strict=True))
     if isinstance(value, list):
-        return [map_text(item, change) for item in value]
+        return [map_text(item, change, keys_too) for item in value]
     return value
 
 
@@ -285,11 +303,7 @@ def placeholders(value: Any) -> set[str]:
     """The names between braces in all the text of a value, however nested."""
     if isinstance(value, str):
         return {placeholder_name(match) for match in PLACEHOLDER.finditer(value)}
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        return {name for item in value for name in placeholders(item)}
-    return set()
+    return {name for child in children(value) for name in placeholders(child)}
 
 
 def fill(template: str, values: Mapping[str, str]) -> str:
@@ -322,11 +336,11 @@ def validator(schema_json):
     draft.check_schema(schema)
     return draft(schema, registry=referencing.Registry())  # empty: never fetch a remote $ref
 
-def schema_fault(schema_json):
+def schema_review(schema_json):
     try:
-        validator(schema_json)
+        return {"keywords": list(validator(schema_json).VALIDATORS)}
     except jsonschema.SchemaError as error:
-        return error.json_path, error.message
+        return {"fault": f"at {error.json_path}, {error.message}"}
 
 def schema_violation(schema_json, document_json):
     errors = validator(schema_json).iter_errors(json.loads(document_json))
@@ -482,14 +496,14 @@ def kill_tree(process: "subprocess.Popen[bytes]") -> None:
 
 def descendants(pid: int) -> list[int]:
     """Where /proc tells, all below a process: some leave its group, as browsers do."""
-    children: dict[int, list[int]] = {}
+    by_parent: dict[int, list[int]] = {}
     for stat in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError, IndexError):
             parent = int((stat / "stat").read_bytes().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(stat.name))
+            by_parent.setdefault(parent, []).append(int(stat.name))
     family = [pid]
     for member in family:
-        family.extend(children.pop(member, []))
+        family.extend(by_parent.pop(member, []))
     return family[1:]
 
 
@@ -509,7 +523,6 @@ if hasattr(os, "register_at_fork"):
 # ==================================================================================================
 
 MAX_FILE_BYTES = 256 * 2**20
-MAX_DEPTH = 100
 MAX_ALIASED_VALUES = 5_000_000
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
@@ -548,9 +561,10 @@ class Place(NamedTuple):
     notes: Notes
     path: KeyPath = ()
     line: int = 0
+    aside: str = ""  # of several equal notes only the first is kept, and this tells about it
 
     def at(self, key: str | int) -> "Place":
-        return Place(self.source, self.notes, (*self.path, key), self.line)
+        return Place(self.source, self.notes, (*self.path, key), self.line, self.aside)
 
     def on_line(self, line: int) -> "Place":
         return self._replace(line=line)
@@ -570,16 +584,20 @@ class Place(NamedTuple):
         parts = (self.location(), "".join(steps).removeprefix("."), message)
         return ": ".join(part for part in parts if part)
 
-    def problem(self, message: str, example: str = "") -> None:
-        """Note a problem once, however many cases meet it. `example` tells of the first."""
-        self.notes.problems.setdefault(self.say(message), self.say(message + example))
+    def problem(self, message: str) -> None:
+        said = self.say(message)
+        self.notes.problems.setdefault(said, said + self.aside)
 
-    def warn(self, message: str, example: str = "") -> None:
-        self.notes.warnings.setdefault(self.say(message), self.say(message + example))
+    def warn(self, message: str) -> None:
+        said = self.say(message)
+        self.notes.warnings.setdefault(said, said + self.aside)
 
     def fatal(self, message: str) -> SpecError:
         """The error for a problem after which nothing more can be read."""
         return SpecError(*self.notes.problems.values(), self.say(message))
+
+
+NOWHERE = Place(Source(""), Notes())
 
 
 def read_file(path: Path) -> str:
@@ -604,7 +622,7 @@ def read_document(path: Path, notes: Notes) -> tuple[Any, Place]:
     suffix = path.suffix.lower()
     if suffix in (".toml", ".json"):
         data = parse_toml(text, unparsed) if suffix == ".toml" else parse_json(text, unparsed)
-        return data, Place(Source(str(path), lambda: LineScanner(text).scan()), notes)
+        return data, Place(Source(str(path), lambda: dict(scan_lines(text, suffix))), notes)
     data = YamlReader(text, unparsed).document()
     return data, Place(Source(str(path), lambda: YamlReader(text, unparsed).scan()), notes)
 
@@ -627,25 +645,44 @@ def parse_toml(text: str, place: Place) -> Any:
 
 def parse_json(text: str, place: Place) -> Any:
     """Parse JSON that starts on the line of `place`. A duplicate key is noted as a problem."""
-    repeats: list[bool] = []
+    has_duplicates = False
 
     def build_map(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal has_duplicates
         mapping = dict(pairs)
-        if len(mapping) < len(pairs):
-            repeats.append(True)
+        has_duplicates |= len(mapping) < len(pairs)
         return mapping
 
     try:
         data = json.loads(text, object_pairs_hook=build_map, parse_float=Unquoted)
-        if repeats:
-            for path, line in LineScanner(text).duplicates():
-                place._replace(path=path, line=place.line + line - 1).problem("duplicate key")
     except RecursionError:
         raise place.fatal(TOO_DEEP) from None
     except ValueError as error:
         line = place.line + getattr(error, "lineno", 1) - 1
         raise place.on_line(line).fatal(f"not valid JSON: {getattr(error, 'msg', error)}") from None
+    if has_duplicates:
+        path, line = first_duplicate(scan_lines(text, ".json"))
+        place._replace(path=path, line=place.line + line - 1).problem("duplicate key")
     return data
+
+
+def first_duplicate(lines: list[tuple[KeyPath, int]]) -> tuple[KeyPath, int]:
+    seen = set()
+    for path, line in lines:
+        if path in seen:
+            return path, line
+        seen.add(path)
+    return (), 1  # the two are spelt with different escapes
+
+
+def scan_lines(text: str, suffix: str) -> list[tuple[KeyPath, int]]:
+    scanner = LineScanner(text)
+    with contextlib.suppress(IndexError, RecursionError):  # then a line is only less exact
+        if suffix == ".toml":
+            scanner.tables()
+        else:
+            scanner.value(())
+    return scanner.found
 
 
 class LineScanner:
@@ -658,7 +695,6 @@ class LineScanner:
     )
 
     def __init__(self, text: str) -> None:
-        self.is_json = text.lstrip().startswith("{") or text.lstrip("[ \n\t").startswith("{")
         self.found: list[tuple[KeyPath, int]] = [((), 1)]
         self.tokens: deque[tuple[str, int]] = deque()
         line = 1
@@ -666,22 +702,6 @@ class LineScanner:
             if token[0] not in "#\n":
                 self.tokens.append((token, line))
             line += token.count("\n")
-
-    def scan(self) -> Lines:
-        with contextlib.suppress(IndexError, RecursionError):  # then a line is only less exact
-            self.value(()) if self.is_json else self.tables()
-        return dict(self.found)
-
-    def duplicates(self) -> Iterator[tuple[KeyPath, int]]:
-        """The outermost keys that stand twice, each with its second line."""
-        self.scan()
-        seen: set[KeyPath] = set()
-        last: KeyPath = ("",)
-        for path, line in self.found:
-            if path in seen and path[: len(last)] != last:
-                last = path
-                yield path, line
-            seen.add(path)
 
     def peek(self) -> str:
         return self.tokens[0][0]
@@ -733,7 +753,9 @@ class LineScanner:
                 self.entry(path)
                 self.skip(",")
         elif token == "[":
-            for index in itertools.takewhile(lambda _: not self.skip("]"), itertools.count()):
+            index = -1
+            while not self.skip("]"):
+                index += 1
                 self.found.append(((*path, index), self.tokens[0][1]))
                 self.value((*path, index))
                 self.skip(",")
@@ -747,10 +769,10 @@ class YamlReader:
     83, keep the last of two equal keys, and take several times as long."""
 
     def __init__(self, text: str, place: Place) -> None:
-        try:
-            require_extra("yaml", "a YAML file")
-        except InvalidError as error:
-            raise SpecError(f"{place.source.name}: {error} (TOML and JSON need nothing)") from None
+        if not installed("yaml"):
+            raise place.fatal(
+                "YAML needs PyYAML: python -m pip install PyYAML. Or use TOML or JSON"
+            )
         import yaml
 
         self.yaml = yaml
@@ -891,7 +913,7 @@ def read_rows(path: Path, notes: Notes, columns: Collection[str]) -> list[Row]:
 
 def json_rows(text: str, place: Place) -> Iterator[tuple[Any, Place]]:
     if text.lstrip().startswith("["):
-        rows, lines = parse_json(text, place), LineScanner(text).scan()
+        rows, lines = parse_json(text, place), dict(scan_lines(text, ".json"))
         yield from ((row, place.on_line(lines.get((i,), 1))) for i, row in enumerate(rows))
         return
     # Not splitlines(), which also cuts at U+2028 inside a string.
@@ -921,14 +943,18 @@ def csv_records(text: str, delimiter: str, place: Place | None) -> Iterator[tupl
 
 
 def find_header(text: str, is_known: Callable[[str], bool]) -> tuple[str, int] | None:
-    """The delimiter and line that show most known columns, so a title above is passed over."""
+    """The first line with a known column, and the delimiter that shows most of them there.
+    What stands above is a title."""
     candidates = [
-        (sum(map(is_known, cells)), delimiter, line)
+        (line, -sum(map(is_known, cells)), delimiter)
         for delimiter in CSV_DELIMITERS
         for cells, line in itertools.islice(csv_records(text, delimiter, None), CSV_HEADER_WITHIN)
+        if any(map(is_known, cells))
     ]
-    known, delimiter, line = max(candidates, key=lambda found: found[0], default=(0, "", 0))
-    return (delimiter, line) if known else None
+    if not candidates:
+        return None
+    line, _, delimiter = min(candidates, key=lambda candidate: candidate[:2])
+    return delimiter, line
 
 
 def csv_rows(
@@ -998,12 +1024,6 @@ class Shape(NamedTuple):
     required: tuple[str, ...] = ()
 
 
-class Template(str):
-    """Text in which a case's variables are still to be filled."""
-
-    place: Place
-
-
 def resolve(text: str) -> Any:
     """An unquoted scalar as data. Only JSON's constants and decimal numbers are not text."""
     if not isinstance(text, Unquoted):
@@ -1014,7 +1034,7 @@ def resolve(text: str) -> Any:
 
 
 def is_null(value: Any) -> bool:
-    return value is None or (type(value) is Unquoted and value.lower() in ("null", "~", ""))
+    return value is None or (type(value) is Unquoted and value.lower() in ("null", "~"))
 
 
 def is_blank(value: Any) -> bool:
@@ -1030,15 +1050,15 @@ def unexpected(value: Any, expected: str) -> InvalidError:
     return InvalidError(f"expected {expected}, got {given}")
 
 
-def attempt(kind: Kind, value: Any, place: Place) -> Any:
-    """Read a value, or note its problem and give None, so that reading goes on."""
+def attempt(kind: Kind, value: Any, place: Place, default: Any = ABSENT) -> Any:
+    """Read a value, or note its problem and give `default`, so that reading goes on."""
     try:
         return kind(value, place)
     except InvalidError as error:
         place.problem(str(error))
     except RecursionError:
         place.problem(TOO_DEEP)
-    return None
+    return default
 
 
 def read_text(value: Any, place: Place) -> str:
@@ -1060,39 +1080,21 @@ def read_name(value: Any, place: Place) -> str:
     return name
 
 
-def template(text: str, place: Place) -> str:
-    if "{" not in text:
-        return text
-    marked = Template(text)
-    marked.place = place
-    return marked
-
-
-def read_template(value: Any, place: Place) -> str:
-    return template(read_text(value, place), place)
-
-
-def read_templates(value: Any, place: Place) -> list[str]:
+def read_texts(value: Any, place: Place) -> list[str]:
     """One text, or a list of them."""
-    if isinstance(value, list):
-        return some(read_template)(value, place)
-    return [read_template(value, place)]
+    is_list = isinstance(value, list | tuple)
+    return some(read_text)(value, place) if is_list else [read_text(value, place)]
 
 
 def read_data(value: Any, place: Place) -> Any:
     """Any JSON value."""
     if len(place.path) > MAX_DEPTH:
-        raise RecursionError
+        raise RecursionError  # as if it had gone on, so that `attempt` reports the outer place
     if isinstance(value, dict):
         return {str(key): read_data(item, place.at(key)) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [read_data(item, place.at(index)) for index, item in enumerate(value)]
     return resolve(value) if isinstance(value, str) else jsonable(value)
-
-
-def read_data_template(value: Any, place: Place) -> Any:
-    """Any JSON value, with variables to fill in its text."""
-    return map_text(read_data(value, place), lambda text: template(text, place))
 
 
 def read_flag(value: Any, place: Place) -> bool:
@@ -1139,7 +1141,7 @@ def list_of(kind: Kind) -> Callable[[Any, Place], list[Any]]:
         if not isinstance(value, list | tuple):
             raise unexpected(value, "a list")
         items = (attempt(kind, item, place.at(index)) for index, item in enumerate(value))
-        return [item for item in items if item is not None]
+        return [item for item in items if item is not ABSENT]
 
     return read_list
 
@@ -1165,13 +1167,13 @@ def map_of(kind: Kind) -> Callable[[Any, Place], dict[str, Any]]:
     def read_map(value: Any, place: Place) -> dict[str, Any]:
         entries = expect_map(value).items()
         read = {str(key): attempt(kind, item, place.at(key)) for key, item in entries}
-        return {key: item for key, item in read.items() if item is not None}
+        return {key: item for key, item in read.items() if item is not ABSENT}
 
     return read_map
 
 
-# For these, `null` is the word or the JSON value. For any other kind it leaves the key unset.
-KINDS_THAT_READ_NULL = (read_template, read_templates, read_data_template)
+# Elsewhere `null` leaves a key unset. Here that would check less than was meant, or another thing.
+KEYS_THAT_READ_NULL = ("value", "prompt", "providers")
 
 
 def read_fields(value: Any, place: Place, shape: Shape) -> dict[str, Any]:
@@ -1183,10 +1185,9 @@ def read_fields(value: Any, place: Place, shape: Shape) -> dict[str, Any]:
         if kind is None:
             if not str(key).startswith("x-"):
                 place.at(key).problem(f"unknown key {key!r}. {suggest(str(key), shape.kinds)}")
-        elif kind in KINDS_THAT_READ_NULL or not is_null(item):
+        elif key in KEYS_THAT_READ_NULL or not is_null(item):
             given.add(key)
-            field = attempt(kind, item, place.at(key))
-            if field is not None or is_null(item):
+            if (field := attempt(kind, item, place.at(key))) is not ABSENT:
                 fields[key] = field
     for key in shape.required:
         if key not in given:
@@ -1198,6 +1199,14 @@ def record(kinds: dict[str, Kind], *required: str) -> Kind:
     return functools.partial(read_fields, shape=Shape(kinds, required))
 
 
+def read_json_path(value: Any, place: Place) -> str:
+    path = read_name(value, place)
+    steps = re.findall(PATH_STEP, path)
+    if ".." in path or any(re.match(r"[*?]|-?\d*:-?\d*$", step) for step in steps):
+        raise InvalidError("a path names one field. It can have no wildcard, slice or filter")
+    return path
+
+
 def read_pattern(value: Any, place: Place) -> str:
     """A regex. It is only compiled here: the worker runs it."""
     import warnings
@@ -1205,6 +1214,8 @@ def read_pattern(value: Any, place: Place) -> str:
     pattern = read_text(value, place)
     if not pattern:
         raise InvalidError("the pattern is empty, so it would match anything")
+    if "\b" in pattern:
+        raise InvalidError(r"in double quotes, \b is a backspace. Use single quotes, or \\b")
     try:
         with warnings.catch_warnings(action="ignore"):
             re.compile(pattern)
@@ -1213,41 +1224,103 @@ def read_pattern(value: Any, place: Place) -> str:
     return pattern
 
 
+SCHEMA_ANNOTATION = (
+    r"(\$|x-|content|exclusiveM).*|id|title|description|definitions|default|examples|deprecated"
+    r"|readOnly|writeOnly|then|else|minContains|maxContains|required"
+)
+
+
 def read_schema(value: Any, place: Place) -> str:
     """A JSON Schema, as the JSON text that the worker takes."""
-    require_extra("jsonschema", "this check")
+    if not installed("jsonschema"):
+        raise InvalidError("this check needs jsonschema: python -m pip install jsonschema")
     schema = to_json(map_text(expect_map(value), resolve))
     # With no worker, the check itself ends in an error, which says so.
     with contextlib.suppress(CallError):
-        if fault := schema_fault(schema):
-            raise InvalidError(f"not a valid JSON Schema: at {fault[0]}, {fault[1]}")
+        review = schema_review(schema)
+        if "fault" in review:
+            raise InvalidError(f"not a valid JSON Schema: {review['fault']}")
+        for key in map(str, value):
+            if key not in review["keywords"] and not re.fullmatch(SCHEMA_ANNOTATION, key):
+                place.at(key).warn("not a JSON Schema keyword, so it checks nothing")
     return sys.intern(schema)
 
 
 @functools.lru_cache(256)
-def schema_fault(schema: str) -> Any:
-    return WORKER.ask("schema_fault", schema)
+def schema_review(schema: str) -> Any:
+    return WORKER.ask("schema_review", schema)
+
+
+class Untyped(str):
+    """The value of a variable that was not quoted, as no CSV cell is: text, or what it spells."""
+
+
+class Template(NamedTuple):
+    """A value in which a case's variables are still to be filled.
+
+    An unfilled `{{name}}` is a problem, but `{name}` may be meant literally. So may either in
+    text that is foreign, not written for us: an app's system prompt, or a row of a data set.
+    """
+
+    value: Any
+    place: Place
+    is_foreign: bool = False
+
+    def text(self, variables: Mapping[str, Any]) -> str:
+        names = placeholders(self.value)
+        for name in sorted(names - variables.keys()):
+            if re.fullmatch(r"[^\W\d][\w.-]*", name):
+                self.note_unfilled(name, [key for key in variables if key not in names])
+        return fill(
+            self.value, {name: as_text(variables[name]) for name in names & variables.keys()}
+        )
+
+    def data(self, variables: Mapping[str, Any]) -> Any:
+        """Any JSON value, filled. A text that is one placeholder gives the variable as it is, so
+        a list stays a list."""
+
+        def fill_member(text: str) -> Any:
+            lone = PLACEHOLDER.fullmatch(text)
+            if lone and placeholder_name(lone) in variables:
+                value = variables[placeholder_name(lone)]
+                return Untyped(value) if isinstance(value, Unquoted) else value
+            return self._replace(value=text).text(variables) if "{" in text else text
+
+        return map_text(self.value, fill_member)
+
+    def note_unfilled(self, name: str, unused: list[str]) -> None:
+        double = re.search(rf"\{{\{{\s*{re.escape(name)}\s*\}}\}}", self.value)
+        hint = f" (not used here: {listing(unused, 5)})" if unused else ""
+        place = self.place._replace(aside=self.place.aside + hint)
+        note = place.problem if double and not self.is_foreign else place.warn
+        note(f"no variable fills {double[0] if double else '{' + name + '}'}")
+
+
+def read_template(value: Any, place: Place) -> Template:
+    return Template(read_text(value, place), place)
 
 
 ANNOTATION_KINDS: dict[Any, Kind] = {
-    str: read_template,
-    list[str]: read_templates,
+    str: read_text,
+    list[str]: read_texts,
     bool: read_flag,
     int: number(whole=True),
     float: number(),
 }
 
 
-def kind_of(annotation: Any) -> Kind:
+def kind_of(annotation: Any, namespace: dict[str, Any]) -> Kind:
+    if isinstance(annotation, str):  # postponed; a name may exist only for the type checker
+        with contextlib.suppress(Exception):
+            annotation = eval(annotation, namespace)
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         members = [member for member in typing.get_args(annotation) if member is not type(None)]
         annotation = members[0] if len(members) == 1 else Any
     if typing.get_origin(annotation) is Annotated:
         return cast(Kind, annotation.__metadata__[0])
-    return ANNOTATION_KINDS.get(annotation, read_data_template)
+    return ANNOTATION_KINDS.get(annotation, read_data)
 
 
-@functools.cache
 def options_of(function: Any) -> Shape:
     """A function's parameters after the first, as options. Their annotations give the kinds.
 
@@ -1255,15 +1328,14 @@ def options_of(function: Any) -> Shape:
     """
     while hasattr(function, "__wrapped__"):
         function = function.__wrapped__
-    code = function.__code__
+    if not isinstance(function, types.FunctionType):
+        raise CanaryError("only a plain function can be registered")
+    code, annotations = function.__code__, function.__annotations__
+    positional = code.co_varnames[: code.co_argcount]
     names = code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]
-    first_default = code.co_argcount - len(function.__defaults__ or ())
-    optional = {
-        *code.co_varnames[first_default : code.co_argcount],
-        *(function.__kwdefaults__ or ()),
-    }
-    annotations = typing.get_type_hints(function, include_extras=True)
-    kinds = {name: kind_of(annotations.get(name)) for name in names}
+    optional = set(positional[len(positional) - len(function.__defaults__ or ()) :])
+    optional.update(function.__kwdefaults__ or ())
+    kinds = {name: kind_of(annotations.get(name), function.__globals__) for name in names}
     return Shape(kinds, tuple(name for name in names if name not in optional))
 
 
@@ -1396,6 +1468,11 @@ class Outcome(NamedTuple):
     evidence: Mapping[str, Any] = {}
 
 
+class CheckType(NamedTuple):
+    function: Callable[..., Any]
+    options: Shape
+
+
 class Check(NamedTuple):
     type: str
     id: str
@@ -1420,10 +1497,9 @@ class Connection(NamedTuple):
     """A provider that is ready to call."""
 
     call: Callable[[Request], Sample]
+    takes: Collection[str] = ("messages",)  # the parts of a request, and variables, that it uses
     model: str = ""  # set if it is billed by the token
     max_output_tokens: int = 0
-    warning: str = ""
-    keeps_history: bool = True
 
 
 class ProviderType(NamedTuple):
@@ -1431,10 +1507,16 @@ class ProviderType(NamedTuple):
     connect: Callable[..., Connection]  # given the model, the expanded options and an Access
 
 
-CHECKS: dict[str, Callable[..., Any]] = {}
+CHECKS: dict[str, CheckType] = {}
 PROVIDERS: dict[str, ProviderType] = {}
 
-# The options that every provider has.
+# The options that every check has, and those that every provider has.
+CHECK_FIELDS: dict[str, Kind] = {
+    "type": read_name,
+    "id": read_name,
+    "severity": one_of(*SEVERITIES),
+    "negate": read_flag,
+}
 COMMON_OPTIONS: dict[str, Kind] = {
     "timeout": number(0.001, 86_400),
     "retries": number(0, 100, whole=True),
@@ -1466,8 +1548,7 @@ def tool_step(name: Any, arguments: Any) -> dict[str, Any]:
     if not isinstance(name, str) or not name:
         raise CallError("a tool call has no name")
     if isinstance(arguments, str):
-        with contextlib.suppress(ValueError):
-            arguments = json.loads(arguments or "{}")
+        arguments = json_or(arguments or "{}", arguments)
     return {"type": "tool_call", "tool": name, "args": jsonable(arguments)}
 
 
@@ -1489,10 +1570,11 @@ def register_check(name: str) -> Callable[[Function], Function]:
     annotations and defaults say what a suite may write. It returns True or False, or a tuple
     `(holds, message[, evidence])`, in which None for `holds` skips the check.
     """
-    check_plugin_name(name, CHECKS.get(name))
+    check_plugin_name(name, name in CHECKS and CHECKS[name].function)
 
     def register(function: Function) -> Function:
-        CHECKS[name] = function
+        kinds, required = options_of(function)
+        CHECKS[name] = CheckType(function, Shape(kinds | CHECK_FIELDS, required))
         return function
 
     return register
@@ -1517,9 +1599,10 @@ UNSPACED = (
 HASH_SLOTS = 256
 
 # What opens JSON, valid or not, as opposed to `[INFO]`, `{name}` or a stray bracket.
-JSON_OPENING = (
-    r"""\{\s*+(?:["'}/]|\w++\s*+:)|\[\s*+(?:[\[\]{"]|(?:-?[\d.]++|true|false|null)\s*+[,\]])"""
-)
+JSON_OPENING = r"""(?x)
+    \{ \s*+ (?: ["'}/] | \w++ \s*+ : )
+  | \[ \s*+ (?: [\[\]{"'] | (?i: -?[\d.]++ | true | false | null | none | nan ) \s*+ [,\]] )
+"""
 JSON_BRACKET_OR_STRING = r'[\[\]{}]|"(?:\\.|[^"\\])*+"?'
 FENCE_OPENING = r"(?i)```(?:json\w*+)?\s*+"
 
@@ -1545,12 +1628,26 @@ def json_fault(text: str) -> str:
 
 def without_thinking(output: str) -> str:
     """The answer after a leading `<think>` block, whose opening tag a chat template may have
-    supplied. A tag in the middle of prose or JSON is left alone."""
+    supplied. A closing tag that is only spoken of, in prose or in JSON, ends nothing."""
     thinking, closed, answer = output.partition("</think>")
-    opened = thinking.lstrip().startswith("<think>")
-    if opened or (closed and "<think>" not in thinking and json_fault(output)):
+    if thinking.lstrip().startswith("<think>"):
         return answer.lstrip()
-    return output
+    in_sentence = thinking.endswith((" ", "`", '"', "'")) and not answer.startswith(("\n", "{"))
+    if not closed or in_sentence or "<think>" in thinking or not json_fault(output):
+        return output
+    return answer.lstrip()
+
+
+def unescaped(text: str) -> str:
+    r"""A text with JSON's `\u00fc` written as the character that it stands for."""
+    return re.sub(r"(?:\\u[0-9a-fA-F]{4})+", lambda run: str(json.loads(f'"{run[0]}"')), text)
+
+
+def loosely(text: str) -> str:
+    """A text less the differences that a reader overlooks: case, width, spaces, apostrophes."""
+    import unicodedata
+
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().replace("’", "'").split())
 
 
 def json_spans(text: str) -> Iterator[tuple[int, int]]:
@@ -1660,8 +1757,7 @@ class Price(NamedTuple):
     long_prompt: tuple[int, float, float] | None = None  # above these tokens: input, output
 
 
-# Standard tier, from the data of genai-prices 0.4.0, compared with litellm 1.114.2.
-PRICES_DATE = "2026-12-25"
+# The standard tier on 2026-12-25: the data of genai-prices 0.4.0, compared with litellm 1.114.2.
 PRICES = {
     "gpt-6.3-astra": Price(8, 40, 0.4, 10, (272_000, 16, 60)),
     "gpt-6.2-sol": Price(2, 10, 0.1, 2.5, (272_000, 4, 15)),
@@ -1815,7 +1911,7 @@ def transport() -> Callable[[HttpRequest, str | None, float], HttpResponse]:
     return send_with_httpx
 
 
-def send(request: HttpRequest, timeout: float) -> HttpResponse:
+def http_exchange(request: HttpRequest, timeout: float) -> HttpResponse:
     """One exchange, all of it within the deadline. A socket's own timeout is only for one read,
     and holds neither against a slow name lookup nor against a reply that drips."""
     import urllib.request
@@ -1831,15 +1927,26 @@ def send(request: HttpRequest, timeout: float) -> HttpResponse:
     return within(timeout, lambda: transport()(request, proxy, deadline))
 
 
-def read_body(chunks: Iterable[bytes], deadline: float) -> str:
+def read_response(
+    status: int, header_items: Iterable[tuple[str, str]], chunks: Iterable[bytes], deadline: float
+) -> HttpResponse:
+    headers = {name.lower(): value for name, value in header_items}
+    compression = headers.get("content-encoding", "identity")
+    if compression not in ("identity", "gzip", "deflate"):
+        raise CallError(f"the reply is compressed with {compression}, which was not asked for")
+    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either header
     body = bytearray()
     for chunk in chunks:
-        body += chunk
+        body += (
+            chunk if compression == "identity" else inflater.decompress(chunk, MAX_REPLY_BYTES + 1)
+        )
         if len(body) > MAX_REPLY_BYTES:
             raise CallError(REPLY_TOO_LARGE)
         if time.monotonic() > deadline + 1:
             raise TimeoutError  # the caller has gone; this frees the thread and the socket
-    return body.decode("utf-8-sig", "replace")
+    charset = re.search(r'(?i)charset="?([\w-]+)', headers.get("content-type", ""))
+    text = body.decode(charset[1] if charset else "utf-8", "replace")
+    return HttpResponse(status, headers, text.removeprefix("\ufeff"))
 
 
 def socket_timeout(deadline: float) -> float:
@@ -1872,14 +1979,14 @@ def send_with_urllib(request: HttpRequest, proxy: str | None, deadline: float) -
     )
     try:
         with urllib_opener(proxy).open(outgoing, timeout=socket_timeout(deadline)) as response:
-            text = read_body(iter(lambda: response.read1(65536), b""), deadline)
+            chunks = iter(lambda: response.read1(65536), b"")
+            whole = read_response(response.status, response.headers.items(), chunks, deadline)
             if response.length:
                 raise ConnectionError("closed before the end of the reply")
+            return whole
     except (OSError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None)
         raise connection_error(cause if isinstance(cause, OSError) else error) from error
-    headers = {name.lower(): value for name, value in response.headers.items()}
-    return HttpResponse(response.status, headers, text)
 
 
 def httpx_transport(proxy: str | None) -> "httpx.HTTPTransport":
@@ -1906,15 +2013,15 @@ def send_with_httpx(request: HttpRequest, proxy: str | None, deadline: float) ->
     )
     try:
         with contextlib.closing(httpx_transport(proxy).handle_request(outgoing)) as response:
-            text = read_body(response.iter_raw(), deadline)
+            headers = response.headers.items()
+            return read_response(response.status_code, headers, response.iter_raw(), deadline)
     except httpx.TransportError as error:
         raise connection_error(error) from error
-    return HttpResponse(response.status_code, dict(response.headers), text)
 
 
 def error_of(response: HttpResponse) -> Any:
     """The `error` member of a reply, which Gemini sometimes wraps in a list."""
-    body = None if json_fault(response.text) else json.loads(response.text)
+    body = json_or(response.text)
     return dig(body, "error") or dig(body, "0.error")
 
 
@@ -1970,8 +2077,9 @@ def raise_for_status(response: HttpResponse) -> None:
 # ==================================================================================================
 
 ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
-HEADER_ENV_REFERENCE = r"(?<![\w$])\$([A-Z_][A-Z0-9_]*)\b"  # llm-canary's `$NAME`
+HEADER_ENV_REFERENCE = r"(?<![\w$])\$([A-Za-z_]\w*)"  # llm-canary's `$NAME`
 SECRET_NAME = r"(?i)key|token|secret|passw|auth|cookie"
+KEY_VARIABLE = r"(API_KEY|ACCESS_KEY|SECRET_KEY|_TOKEN|_SECRET)$"
 MIN_SECRET_LENGTH = 8
 STDERR_TAIL_BYTES = 2**16
 
@@ -1987,12 +2095,16 @@ class Secrets:
         """A host name from the environment, or a key like `test`, may rightly be in a reply.
         Those are hidden only in errors, where programs repeat what they were given."""
         is_long = len(value) >= MIN_SECRET_LENGTH
-        if value and (is_credential or is_long):
-            table = self.everywhere if is_credential and is_long else self.in_errors
-            escaped = json.dumps(value)[1:-1]
-            forms = {value, quote(value), quote(value, safe=""), escaped, repr(value)[1:-1]}
-            for form in forms | {escaped.replace("/", "\\/")}:
-                table.setdefault(form, stand_in)
+        if not value or not (is_credential or is_long):
+            return
+        table = self.everywhere if is_credential and is_long else self.in_errors
+        escaped = json.dumps(value)[1:-1]
+        forms = [value, unquote(value), quote(value), quote(value, safe=""), repr(value)[1:-1]]
+        for form in [*forms, escaped, escaped.replace("/", "\\/"), json.dumps(escaped)[1:-1]]:
+            table.setdefault(form, stand_in)
+        if is_credential or "://" in value:  # one cookie or query value may come back alone
+            for part in re.findall(r"=([^=&;\s]{8,})", value):
+                self.add(part, stand_in)
 
     def hide(self, text: str) -> str:
         return replace_all(text, self.everywhere)
@@ -2013,6 +2125,49 @@ def replace_all(text: str, stand_ins: Mapping[str, str]) -> str:
     return re.sub("|".join(patterns), lambda match: stand_ins[match[0]], text)
 
 
+class Importer:
+    """Imports the user's code afresh. Python would keep the first `helper` that it met, and so
+    test one app, or an earlier state of it, in place of another."""
+
+    def __init__(self) -> None:
+        self.folders: list[Path] = []
+        self.present_before = {*sys.modules, "canary"}
+        self.files: dict[Path, types.ModuleType] = {}
+
+    def forget(self) -> None:
+        """Drop what was imported from the app's folders, but for packages installed there."""
+        for name in set(sys.modules) - self.present_before if self.folders else ():
+            file = Path(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
+            entries = (folder / name.partition(".")[0] for folder in self.folders)
+            if file.suffix == ".py" and any(map(file.with_suffix("").is_relative_to, entries)):
+                del sys.modules[name]
+
+    def look_in(self, folders: list[Path]) -> None:
+        answer_to_canary()
+        if folders != self.folders:
+            self.forget()
+        self.folders = folders
+        for folder in map(str, folders):
+            sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
+
+    def by_name(self, name: str, folders: list[Path]) -> types.ModuleType:
+        import importlib
+
+        self.look_in(folders)
+        return importlib.import_module(name)
+
+    def from_file(self, path: Path) -> types.ModuleType:
+        """From source: a .pyc does not notice an edit of equal length within the same second."""
+        self.look_in([path.parent])
+        if path not in self.files:
+            module = types.ModuleType(f"canary_file_{path.stem}")
+            module.__file__ = str(path)
+            sys.modules[module.__name__] = module  # dataclasses and pickle look it up there
+            exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
+            self.files[path] = module
+        return self.files[path]
+
+
 class Access:
     """Every effect that a suite asks for: environment, files, code, processes and URLs.
 
@@ -2023,16 +2178,19 @@ class Access:
         self.folder = folder
         self.dry_run = dry_run
         self.secrets = Secrets()
-        self.modules: dict[Path, types.ModuleType] = {}
+        self.found: set[Path] = set()
+        self.importer = Importer()
         self.processes: set[subprocess.Popen[bytes]] = set()
         self.closed = False
-        for name in os.environ:  # an app may print a key that the suite never names
-            if name.endswith("_API_KEY"):
-                self.getenv(name, is_credential=True)
+        for name, value in os.environ.items():  # an app may print one that the suite never names
+            is_key = bool(re.search(KEY_VARIABLE, name))
+            if (is_key or "PASSWORD" in name) and len(value) >= MIN_SECRET_LENGTH:
+                self.secrets.add(value.strip(), f"${{{name}}}", is_key)
 
     def close(self) -> None:
-        """End the commands that an interrupted run left running."""
+        """Forget the app's code, and end the commands that an interrupted run left running."""
         self.closed = True
+        self.importer.forget()
         for process in list(self.processes):
             kill_tree(process)
 
@@ -2042,10 +2200,6 @@ class Access:
             return None
         is_credential = is_credential or bool(re.search(SECRET_NAME, name))
         self.secrets.add(value.strip(), f"${{{name}}}", is_credential)
-        if "://" in value:
-            for _, item in parse_qsl(value.partition("?")[2]):
-                if len(item) >= MIN_SECRET_LENGTH:
-                    self.secrets.add(item, f"${{{name}}}")
         return value.strip() if is_credential else value
 
     def expand(self, text: str, is_sent: bool = False, encode: Callable[[str], str] = str) -> str:
@@ -2067,39 +2221,28 @@ class Access:
     def find(self, name: str, place: Place) -> Path:
         """A file or folder that the suite names, relative to the suite."""
         path = self.folder / name
-        if os.path.exists(path):
-            return path
-        if os.path.exists(name):
+        if not os.path.exists(path):
+            if not os.path.exists(name):
+                raise InvalidError(f"{path} does not exist")
             place.warn(f"{name} was found only from the working directory, not from the suite")
-            return Path(name)
-        raise InvalidError(f"{path} does not exist")
+            path = Path(name).absolute()
+        self.found.add(path)
+        return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
     def read(self, name: str, place: Place) -> str:
         return read_file(self.find(name, place))
 
     def import_module(self, name: str, place: Place) -> types.ModuleType:
         """Import `path.py` or `package.module`."""
-        import importlib
-
         path = self.find(name, place).absolute() if name.endswith(".py") else None
-        for folder in [path.parent] if path else [Path.cwd(), self.folder.absolute()]:
-            if str(folder) not in sys.path:
-                sys.path.insert(0, str(folder))
-        answer_to_canary()
         try:
-            return self.run_file(path) if path else importlib.import_module(name)
+            if path:
+                return self.importer.from_file(path)
+            return self.importer.by_name(name, [Path.cwd(), self.folder.absolute()])
         except (Exception, SystemExit) as error:
-            raise InvalidError(f"cannot import {name}: {describe_crash(error)}") from error
-
-    def run_file(self, path: Path) -> types.ModuleType:
-        """From source, once for each run: a cached module or .pyc could be the old app."""
-        if path not in self.modules:
-            module = types.ModuleType(f"canary_file_{path.stem}")
-            module.__file__ = str(path)
-            sys.modules[module.__name__] = module  # dataclasses and pickle look it up there
-            exec(compile(path.read_bytes(), str(path), "exec"), vars(module))
-            self.modules[path] = module
-        return self.modules[path]
+            cause = self.secrets.hide_in_error(describe_crash(error))
+            advice = ". Name it as package.module" if "relative import" in cause else ""
+            raise InvalidError(f"cannot import {name}: {cause}{advice}") from error
 
     def run_command(
         self, argv: list[str], stdin: str, cwd: Path | None, env: dict[str, str], timeout: float
@@ -2162,7 +2305,7 @@ class Access:
 
     def send(self, request: HttpRequest, timeout: float) -> HttpResponse:
         check_url(request.url)
-        response = send(request, timeout)
+        response = http_exchange(request, timeout)
         raise_for_status(response)
         return response
 
@@ -2201,13 +2344,11 @@ REPORTED_AMOUNTS = {
     "output_tokens": read_count,
     "latency_ms": read_amount,
 }
-REPORT_KEYS = ("tool_calls", "cost_usd", "input_tokens", "output_tokens")
+REPORT_KEYS = ("tool_calls", "cost_usd", "input_tokens", "output_tokens", "finish_reason", "error")
 
 # The parameters that a Python function can take to learn more than the prompt.
 REQUEST_PARAMETERS = ("messages", "system_prompt", "vars", "session_id")
 HTTP_METHODS = ("get", "post", "put", "patch", "delete")
-NOWHERE = Place(Source(""), Notes())
-ABSENT: Any = object()
 
 
 def reported_step(call: Any) -> dict[str, Any]:
@@ -2224,24 +2365,26 @@ def reported_sample(report: Mapping[str, Any]) -> Sample:
     output, calls = report.get("output"), report.get("tool_calls") or []
     if not isinstance(calls, list | tuple):
         raise CallError(f"tool_calls: {unexpected(calls, 'a list')}")
-    known: dict[str, Any] = {"steps": [reported_step(call) for call in calls]}
-    texts = dict.fromkeys(["model", "finish_reason", "error"], read_text)
-    for key, kind in (REPORTED_AMOUNTS | texts).items():
-        value = report.get(key)
-        try:
-            known |= {} if value in (None, "") or value is False else {key: kind(value, NOWHERE)}
-        except InvalidError as error:
-            raise CallError(f"{key}: {error}") from error
-    return new_sample(output=None if output is None else as_text(output), **known)
+    known = {
+        key: as_text(report[key]) for key in ("model", "finish_reason", "error") if report.get(key)
+    }
+    for key, kind in REPORTED_AMOUNTS.items():
+        if report.get(key) not in (None, ""):
+            try:
+                known[key] = kind(report[key], NOWHERE)
+            except InvalidError as error:
+                raise CallError(f"{key}: {error}") from error
+    is_missing = output is None or (isinstance(output, float) and math.isnan(output))
+    steps = [reported_step(call) for call in calls]
+    return new_sample(output=None if is_missing else as_text(output), steps=steps, **known)
 
 
 def printed_sample(text: str) -> Sample:
     """The sample for what an app printed. JSON is a report only if it has `output` and one of
     REPORT_KEYS, because many apps answer in JSON."""
-    if '"output"' in text and not json_fault(text):
-        report = json.loads(text)
-        if isinstance(report, dict) and "output" in report and report.keys() & REPORT_KEYS:
-            return reported_sample(report)
+    report = json_or(text)
+    if isinstance(report, dict) and "output" in report and report.keys() & REPORT_KEYS:
+        return reported_sample(report)
     return new_sample(output=text)
 
 
@@ -2261,10 +2404,6 @@ def request_values(request: Request) -> dict[str, str]:
     }
 
 
-def keeps_history(names: Collection[str]) -> bool:
-    return "messages" in names or "session_id" in names
-
-
 @provider_type("echo", {"template": read_text})
 def connect_echo(provider: Provider, options: Options, access: Access) -> Connection:
     """Answers with `template`, by default the prompt itself."""
@@ -2279,10 +2418,10 @@ def connect_echo(provider: Provider, options: Options, access: Access) -> Connec
     return Connection(call)
 
 
-FIXTURE_RULE = record({"match": read_pattern, "text": read_template}, "match", "text")
+FIXTURE_RULE = record({"match": read_pattern, "text": read_text}, "match", "text")
 
 
-@provider_type("fixture", {"responses": list_of(FIXTURE_RULE), "default": read_template})
+@provider_type("fixture", {"responses": list_of(FIXTURE_RULE), "default": read_text})
 def connect_fixture(provider: Provider, options: Options, access: Access) -> Connection:
     """Answers with the first rule whose regex is found in the prompt, in any letter case."""
     if "responses" in options and not access.dry_run:
@@ -2306,15 +2445,18 @@ def read_command(value: Any, place: Place) -> list[str]:
     if isinstance(value, list):
         return some(read_text)(value, place)
     try:
-        return shlex.split(read_name(value, place))
+        argv = shlex.split(read_name(value, place))
     except ValueError as error:
         raise InvalidError(f"cannot be split into arguments: {error}") from error
+    if operators := sorted({"|", "||", "&&", ";", "<", ">", "2>&1"}.intersection(argv)):
+        place.warn(f"no shell runs this, so {operators[0]} is only an argument. Use a script")
+    return argv
 
 
 @provider_type("command", {"cmd": read_command, "cwd": read_name, "env": map_of(read_text)}, "cmd")
 def connect_command(provider: Provider, options: Options, access: Access) -> Connection:
     """Runs a program, with no shell. Unless an argument takes the prompt, stdin does."""
-    cwd = access.find(options["cwd"], provider.place) if "cwd" in options else None
+    cwd = access.find(options["cwd"], provider.place).absolute() if "cwd" in options else None
     names = placeholders([options["cmd"], options.get("env")])
     uses_stdin = not names & {"prompt", "messages"}
 
@@ -2325,7 +2467,7 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
         stdin = request.prompt if uses_stdin else ""
         return printed_sample(access.run_command(argv, stdin, cwd, env, options["timeout"]).strip())
 
-    return Connection(call, keeps_history=keeps_history(names))
+    return Connection(call, names | {"prompt"})
 
 
 def read_function_name(value: Any, place: Place) -> Any:
@@ -2367,7 +2509,10 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
     loop = event_loop()
 
     async def awaited(pending: Any) -> Any:
-        return await asyncio.wait_for(pending, timeout + 1)  # ends a call that was abandoned
+        async with asyncio.timeout(timeout + 1):  # ends a call that was abandoned
+            if inspect.isasyncgen(pending):
+                return iter([piece async for piece in pending])
+            return await pending
 
     def invoke(request: Request) -> Any:
         arguments = {name: jsonable(getattr(request, name)) for name in wanted} | keywords
@@ -2375,9 +2520,9 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
             answer = (
                 function(request.prompt, **arguments) if takes_prompt else function(**arguments)
             )
-            if inspect.isawaitable(answer):
+            if inspect.isawaitable(answer) or inspect.isasyncgen(answer):
                 answer = asyncio.run_coroutine_threadsafe(awaited(answer), loop).result()
-            return "".join(answer) if isinstance(answer, Iterator) else answer
+            return "".join(filter(None, answer)) if isinstance(answer, Iterator) else answer
         except BaseException as error:
             raise CallError(describe_crash(error)) from error
 
@@ -2390,7 +2535,7 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
         returned = f"the function returned a value of type {type(answer).__name__}"
         raise CallError(f"{returned}. Return text, or a dict with the key `output`")
 
-    return Connection(call, keeps_history=keeps_history(wanted))
+    return Connection(call, ["prompt", *wanted])
 
 
 def register_provider(name: str) -> Callable[[Function], Function]:
@@ -2399,8 +2544,7 @@ def register_provider(name: str) -> Callable[[Function], Function]:
     It is called as the `python` provider calls one. A parameter `model` is given the provider's
     model, and any others are its options.
     """
-    taken = PROVIDERS.get(name)
-    check_plugin_name(name, taken and taken.connect)
+    check_plugin_name(name, name in PROVIDERS and PROVIDERS[name].connect)
 
     def register(function: Function) -> Function:
         shape = options_of(function)
@@ -2418,10 +2562,6 @@ def connect_plugin(function: Any, provider: Provider, options: Options, _: Acces
     names = options_of(function).kinds.keys() - REQUEST_PARAMETERS
     keywords = {name: given[name] for name in names if name in given}
     return connect_function(function, keywords, options["timeout"])
-
-
-def read_query_value(value: Any, place: Place) -> Any:
-    return list_of(read_text)(value, place) if isinstance(value, list) else read_text(value, place)
 
 
 def checked_headers(headers: Mapping[str, str], access: Access) -> dict[str, str]:
@@ -2468,18 +2608,23 @@ def percent_encoded(values: Mapping[str, str]) -> dict[str, str]:
 
 
 def response_json(response: HttpResponse) -> Any:
-    try:
-        return json.loads(response.text)
-    except (ValueError, RecursionError):
-        raise CallError(f"the reply is not JSON: {response.text.strip()}") from None
+    body = json_or(response.text, ABSENT)
+    if body is ABSENT:
+        raise CallError(f"the reply is not JSON: {response.text.strip()}")
+    return body
 
 
-def sample_at(response: HttpResponse, path: str) -> Sample:
+def service_sample(response: HttpResponse, path: str | None) -> Sample:
+    if "event-stream" in response.headers.get("content-type", ""):
+        raise CallError("the reply is a stream of events. Ask the service for a whole one")
+    if not path:
+        return printed_sample(response.text)
     body = response_json(response)
     output = dig(body, path, ABSENT)
     if output is ABSENT:
         raise CallError(f"response_path {path!r} is not in the reply: {to_json(body)}")
-    sample = reported_sample({key: dig(body, key) for key in REPORT_KEYS} | {"output": output})
+    report = {key: dig(body, key) for key in REPORT_KEYS if key not in path}
+    sample = reported_sample(report | {"output": output})
     if output is None and not sample["steps"]:
         raise CallError(f"response_path {path!r} is null in the reply: {to_json(body)}")
     return sample
@@ -2489,9 +2634,9 @@ HTTP_OPTIONS: dict[str, Kind] = {
     "url": read_name,
     "method": one_of(*HTTP_METHODS),
     "body": read_data,
-    "params": map_of(read_query_value),
+    "params": map_of(read_texts),
     "headers": map_of(read_text),
-    "response_path": read_name,
+    "response_path": read_json_path,
 }
 
 
@@ -2500,7 +2645,6 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
     """Sends the prompt to a service, and takes the reply from `response_path`."""
     access.open_url(options["url"])
     own_headers = checked_headers(options.get("headers", {}), access)
-    names = placeholders([options.get(key) for key in ("url", "body", "params", "headers")])
 
     def call(request: Request) -> Sample:
         values = request_values(request)
@@ -2514,13 +2658,10 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
             body = text.encode()
         method = options.get("method", "post").upper()
         response = access.send(HttpRequest(method, url, headers, body), options["timeout"])
-        if "response_path" in options:
-            return sample_at(response, options["response_path"])
-        return printed_sample(response.text)
+        return service_sample(response, options.get("response_path"))
 
-    sends_prompt = names & {"prompt", "messages"}
-    warning = "" if sends_prompt else "the prompt is never sent: no {prompt} in url, params or body"
-    return Connection(call, warning=warning, keeps_history=keeps_history(names))
+    names = placeholders([options.get(key) for key in ("url", "body", "params")])
+    return Connection(call, names | (placeholders(own_headers) & {"session_id"}))
 
 
 # ==================================================================================================
@@ -2529,7 +2670,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 
 
 class Api(NamedTuple):
-    """One vendor protocol. Vendors differ in tables and small pure functions, not in flow."""
+    """One vendor protocol, as tables and small pure functions."""
 
     name: str
     settings: dict[str, str]  # each option that it takes, and its path in the request
@@ -2537,13 +2678,6 @@ class Api(NamedTuple):
     conversation: Callable[[str, Request], dict[str, Any]]
     declare_tool: Callable[[dict[str, Any]], dict[str, Any]]
     parse: Callable[[Any], Sample]
-
-
-class Endpoint(NamedTuple):
-    api: Api
-    url: str
-    headers: dict[str, str]
-    key_advice: str = ""  # added to a refusal, if no key was sent
 
 
 class Vendor(NamedTuple):
@@ -2631,7 +2765,7 @@ def parse_responses(body: Any) -> Sample:
     parts = [part for item in answers for part in item["content"]]
     refusal = joined(part["refusal"] for part in parts if part["type"] == "refusal")
     calls = (
-        item for item in body["output"] if item["type"].endswith(("function_call", "tool_call"))
+        item for item in body["output"] if item["type"] in ("function_call", "custom_tool_call")
     )
     return new_sample(
         output=joined(part["text"] for part in parts if part["type"] == "output_text"),
@@ -2763,7 +2897,7 @@ SETTING_KINDS: dict[str, Kind] = {
     **dict.fromkeys(["frequency_penalty", "presence_penalty"], number()),
     **dict.fromkeys(["seed", "top_k"], number(whole=True)),
     **dict.fromkeys(OUTPUT_CAPS, number(1, whole=True)),
-    **dict.fromkeys(["stop", "stop_sequences"], read_templates),
+    **dict.fromkeys(["stop", "stop_sequences"], read_texts),
     "parallel_tool_calls": read_flag,
 }
 
@@ -2837,72 +2971,78 @@ def parse_model_reply(api: Api, response: HttpResponse) -> Sample:
     return sample if no_counts else cast(Sample, sample | usage)
 
 
-def locate(vendor: Vendor, api: Api, options: Options, access: Access) -> Endpoint:
-    """The base URL, and the header with the key if there is one to send.
+def base_url(vendor: Vendor, options: Options, access: Access) -> str:
+    url: str = options.get("base_url") or access.getenv(vendor.base_variable) or vendor.base_url
+    access.open_url(url)
+    return url
+
+
+def key_header(vendor: Vendor, url: str, options: Options, access: Access) -> dict[str, str]:
+    """The header with the key, if there is one to send. Only the vendor itself requires one.
 
     A vendor's key follows a `base_url` only to this machine, or if `api_key_env` asks for it:
     a suite that tries out another host must not hand it that key.
     """
-    home = access.getenv(vendor.base_variable) or vendor.base_url
-    url = options.get("base_url", home)
-    access.open_url(url)
-    host = urlsplit(url).hostname
-    key_required = host == urlsplit(vendor.base_url).hostname and "headers" not in options
-    homes = (urlsplit(home).hostname, urlsplit(vendor.base_url).hostname)
-    key_headers = vendor.key_headers if host in homes or is_loopback(url) else {}
+    host, own_host = urlsplit(url).hostname, urlsplit(vendor.base_url).hostname
+    is_required = host == own_host and "headers" not in options
+    is_trusted = host == own_host or "base_url" not in options or is_loopback(url)
+    headers = vendor.key_headers if is_trusted else {}
     if "api_key_env" in options:
         variable, usual_header = options["api_key_env"], next(iter(vendor.key_headers.values()))
         if not re.fullmatch(r"([A-Za-z_]\w*)?", variable):
             raise InvalidError("api_key_env takes the name of a variable, not the key itself")
-        key_headers = {variable: vendor.key_headers.get(variable, usual_header)} if variable else {}
-        key_required = bool(variable)
-    for variable, header in key_headers.items():
+        headers = {variable: vendor.key_headers.get(variable, usual_header)} if variable else {}
+        is_required = bool(variable)
+    for variable, header in headers.items():
         if key := access.getenv(variable, is_credential=True):
-            return Endpoint(
-                api, url, {header: f"Bearer {key}" if header == "authorization" else key}
-            )
-    if key_required:
-        raise UnsetError(f"the environment variable {next(iter(key_headers))} is not set")
-    return Endpoint(api, url, {}, " (no key was sent: name its variable in `api_key_env`)")
+            return {header: f"Bearer {key}" if header == "authorization" else key}
+    if is_required:
+        raise UnsetError(f"the environment variable {next(iter(headers))} is not set")
+    return {}
 
 
-def connect_model(model: str, endpoint: Endpoint, options: Options, access: Access) -> Connection:
-    api = endpoint.api
-    own_headers = {name.lower(): value for name, value in options.get("headers", {}).items()}
-    headers = {"content-type": "application/json", "accept": "application/json"}
-    headers = checked_headers(headers | endpoint.headers | own_headers, access)
+def connect_model(
+    api: Api, model: str, target: HttpRequest, options: Options, access: Access
+) -> Connection:
+    """`target` has the URL and the vendor's headers."""
+    headers = {"content-type": "application/json", "accept": "application/json"} | target.headers
+    headers = checked_headers(headers | options.get("headers", {}), access)
+    has_key = any(re.search(SECRET_NAME, name) for name in headers)
     settings = request_settings(api, options)
     cap = next((options[name] for name in OUTPUT_CAPS if name in options), 0)
 
     def post(request: Request, settings: dict[str, Any]) -> HttpResponse:
         body = merged(api.conversation(model, request) | settings, options.get("extra_body", {}))
-        outgoing = HttpRequest("POST", endpoint.url, headers, to_json(body).encode())
+        outgoing = target._replace(headers=headers, body=to_json(body).encode())
         return access.send(outgoing, options["timeout"])
 
     def call(request: Request) -> Sample:
         nonlocal settings
-        sent = settings
+        sent = settings  # another thread may replace them meanwhile
         try:
             response = post(request, sent)
         except HttpStatusError as error:
-            if error.response.status in (401, 403):
-                raise CallError(f"{error}{endpoint.key_advice}") from error
+            if error.response.status in (401, 403) and not has_key:
+                raise CallError(f"{error} (no key was sent: see `api_key_env`)") from error
             if not (api is CHAT and "max_tokens" in sent and refuses_max_tokens(error.response)):
                 raise
-            settings = {key.replace("max_", "max_completion_"): sent[key] for key in sent}
+            others = {key: value for key, value in sent.items() if key != "max_tokens"}
+            settings = others | {"max_completion_tokens": cap}
             response = post(request, settings)
         sample = parse_model_reply(api, response)
         if api is RESPONSES and cap and sample["output_tokens"] == cap:
             sample["finish_reason"] = "max_output_tokens"  # llama.cpp says `completed` even then
         return sample
 
-    return Connection(call, model, cap)
+    return Connection(call, model=model, max_output_tokens=cap)
 
 
 def refuses_max_tokens(response: HttpResponse) -> bool:
     """Reasoning models want `max_completion_tokens`, which some compatible servers ignore. So
     the server's refusal decides, and never the model's name."""
-    return response.status in (400, 422) and bool(re.search("max_(comp|tokens)", response.text))
+    text = response.text.lower()
+    is_unknown = "max_tokens" in text and bool(re.search("unsupported|not supported", text))
+    return is_unknown or "max_completion_tokens" in text
 
 
 OPENAI_OPTIONS = {"api": one_of("chat", "responses"), "azure_endpoint": read_name}
@@ -2912,12 +3052,10 @@ OPENAI_OPTIONS = {"api": one_of("chat", "responses"), "azure_endpoint": read_nam
 def connect_openai(provider: Provider, options: Options, access: Access) -> Connection:
     """OpenAI, Azure, or any compatible server."""
     model = provider.model or "gpt-6-luna"
-    api = RESPONSES if options.get("api") == "responses" else CHAT
-    if (
-        foreign := options.keys()
-        & (CHAT.settings | RESPONSES.settings).keys() - api.settings.keys()
-    ):
-        raise InvalidError(f"the {api.name} API has no {listing(sorted(foreign), 9)}")
+    api, other_api = (RESPONSES, CHAT) if options.get("api") == "responses" else (CHAT, RESPONSES)
+    for name in options:
+        if name in other_api.settings and name not in api.settings:
+            raise InvalidError(f"the {api.name} API has no {name}")
     path = "/responses" if api is RESPONSES else "/chat/completions"
     query = {"api-version": options["api_version"]} if "api_version" in options else {}
     vendor = OPENAI
@@ -2925,33 +3063,35 @@ def connect_openai(provider: Provider, options: Options, access: Access) -> Conn
         vendor = Vendor(options["azure_endpoint"], "", AZURE_KEYS)
         deployment = f"/deployments/{quote(model, safe='')}" if api is CHAT else ""
         path = f"/openai{deployment if query else '/v1'}{path}"
-    endpoint = locate(vendor, api, options, access)
+    url = extend_url(base_url(vendor, options, access), path, query)
+    headers = key_header(vendor, url, options, access)
     for variable, header in OPENAI_ACCOUNT.items():
-        if "authorization" in endpoint.headers and (value := access.getenv(variable)):
-            endpoint.headers[header] = value
-    url = extend_url(endpoint.url, path, query)
-    return connect_model(model, endpoint._replace(url=url), options, access)
+        if "authorization" in headers and (value := access.getenv(variable)):
+            headers[header] = value
+    return connect_model(api, model, HttpRequest("POST", url, headers), options, access)
 
 
 @provider_type("anthropic", model_options(MESSAGES))
 def connect_anthropic(provider: Provider, options: Options, access: Access) -> Connection:
-    endpoint = locate(ANTHROPIC, MESSAGES, options, access)
-    endpoint.headers["anthropic-version"] = options.get("api_version", ANTHROPIC_VERSION)
-    url = extend_url(endpoint.url.rstrip("/").removesuffix("/v1"), "/v1/messages")
-    options = {"max_tokens": 1024} | options  # the one setting that this API requires
     model = provider.model or "claude-haiku-4-5"
-    return connect_model(model, endpoint._replace(url=url), options, access)
+    base = base_url(ANTHROPIC, options, access).rstrip("/").removesuffix("/v1")
+    headers = key_header(ANTHROPIC, base, options, access)
+    headers["anthropic-version"] = options.get("api_version", ANTHROPIC_VERSION)
+    target = HttpRequest("POST", extend_url(base, "/v1/messages"), headers)
+    required = {"max_tokens": 1024}
+    return connect_model(MESSAGES, model, target, required | options, access)
 
 
 @provider_type("google", model_options(GEMINI))
 def connect_google(provider: Provider, options: Options, access: Access) -> Connection:
     model = provider.model.removeprefix("models/") or "gemini-3.5-flash-lite"
-    endpoint = locate(GOOGLE, GEMINI, options, access)
-    version = options.get("api_version", "v1beta")  # `-latest` aliases exist only there
-    versioned = re.search(r"/v1(alpha|beta)?/?$", endpoint.url)
-    path = f"/models/{quote(model, safe='')}:generateContent"
-    url = extend_url(endpoint.url, path if versioned else f"/{version}{path}")
-    return connect_model(model, endpoint._replace(url=url), options, access)
+    base = base_url(GOOGLE, options, access)
+    if not re.search(r"/v1(alpha|beta)?/?$", base):
+        version = options.get("api_version", "v1beta")  # `-latest` aliases exist only there
+        base = extend_url(base, f"/{version}")
+    url = extend_url(base, f"/models/{quote(model, safe='')}:generateContent")
+    target = HttpRequest("POST", url, key_header(GOOGLE, url, options, access))
+    return connect_model(GEMINI, model, target, options, access)
 
 
 # ==================================================================================================
@@ -2963,12 +3103,10 @@ MAX_MESSAGE_CHARS = 2000
 URL_OPTIONS = ("url", "base_url", "azure_endpoint")
 
 # Vendors keep adding reasons. One that is in neither list is an error, not a clean finish.
-CLEAN_FINISHES = (
-    "stop completed end_turn stop_sequence eos eos_token tool_calls tool_use function_call"
+CLEAN_FINISH = (
+    "stop|completed?|done|end_turn|stop_sequence|eos(_token)?|tool_(calls?|use)|function_call"
 )
-CUT_OFF_FINISHES = (
-    "length max_tokens max_output_tokens model_context_window_exceeded continuation incomplete"
-)
+CUT_OFF_FINISH = "length|max_(output_)?tokens|model_context_window_exceeded|continuation|incomplete"
 
 PROVIDER_FIELDS: dict[str, Kind] = {
     "name": read_name,
@@ -2978,8 +3116,9 @@ PROVIDER_FIELDS: dict[str, Kind] = {
 }
 
 
-class Deferred(str):
-    """An option that is all one `${NAME}`. It may be a number, so it is read once expanded."""
+def is_reference(value: Any) -> bool:
+    """Whether an option is all one `${NAME}`. It may be a number, so it is read once expanded."""
+    return isinstance(value, str) and bool(re.fullmatch(r"\$\{\w+\}", value))
 
 
 def read_provider(value: Any, place: Place) -> Provider:
@@ -2998,11 +3137,7 @@ def read_provider(value: Any, place: Place) -> Provider:
     if re.search(ENV_REFERENCE, model):
         place.at("model").problem("${NAME} is expanded only in options")
     given = fields.get("options", {})
-    deferred: dict[str, Kind] = {
-        key: lambda text, place: Deferred(text)
-        for key, item in given.items()
-        if key in shape.kinds and isinstance(item, str) and re.fullmatch(r"\$\{\w+\}", item)
-    }
+    deferred = {key: read_text for key in shape.kinds if is_reference(given.get(key))}
     options = read_fields(given, place.at("options"), shape._replace(kinds=shape.kinds | deferred))
     label = fields.get("label") or (f"{name}:{model}" if model else name)
     return Provider(name, label, model, options, place)
@@ -3023,7 +3158,7 @@ def expand_options(provider: Provider, access: Access) -> Options:
     options: Options = dict(DEFAULT_OPTIONS)
     for key, value in provider.options.items():
         options[key] = expand_option(key, value, access)
-        if isinstance(value, Deferred):
+        if is_reference(value):
             kind = PROVIDERS[provider.name].options.kinds[key]
             try:
                 options[key] = kind(Unquoted(options[key]), provider.place)
@@ -3069,7 +3204,7 @@ class Ledger:
         cost = sample["cost_usd"]
         with self.changed:
             self.spend["calls"] += 1
-            self.spend["unpriced_calls"] += cost is None
+            self.spend["unpriced_calls"] += cost is None and sample["output"] is not None
             self.spend["usd"] = round(self.spend["usd"] + (cost or 0), 12)
             if self.budget is None:
                 return
@@ -3087,21 +3222,21 @@ class Ledger:
             yield f"{label} reports no cost, so the budget does not cover it"
         if self.budget is not None and round(self.charged, 12) > self.budget:
             spent = f"{dollars(self.charged)} was spent of a budget of {dollars(self.budget)}"
-            yield f"{spent}: a call cost more than any before it. Set `max_tokens` to bound that"
+            yield f"{spent}: a call cost more than could be known beforehand"
 
 
 def vetted(sample: Sample, allow_truncated: bool) -> Sample:
     """A sample as it arrives: its text made sound, and an error set if it is no whole answer."""
     sample = cast(Sample, map_text(sample, well_formed))
     reason = as_text(sample["finish_reason"] or "stop")
-    is_cut_off = reason.lower() in CUT_OFF_FINISHES.split()
+    is_cut_off = re.fullmatch(CUT_OFF_FINISH, reason.lower())
     if sample["error"]:
         return sample
     if is_cut_off and not allow_truncated:
         sample["error"] = (
             f"the reply was cut off ({reason}). Raise the limit or set allow_truncated"
         )
-    elif not is_cut_off and reason.lower() not in CLEAN_FINISHES.split():
+    elif not is_cut_off and not re.fullmatch(CLEAN_FINISH, reason.lower()):
         sample["error"] = f"the model did not finish its reply: it stopped with {reason!r}"
     elif sample["output"] is None and not sample["steps"]:
         sample["error"] = "the reply is null: it has neither text nor a tool call"
@@ -3114,14 +3249,18 @@ class Client:
     """A connected provider, with what all of them share: retries, timing, price and budget."""
 
     def __init__(
-        self, provider: Provider, access: Access, prices: Mapping[str, Price], ledger: Ledger
+        self,
+        provider: Provider,
+        options: Options,
+        access: Access,
+        prices: Mapping[str, Price],
+        ledger: Ledger,
     ) -> None:
         self.label = provider.label
-        self.access = access
+        self.options = options
         self.prices = prices
         self.ledger = ledger
-        self.options = expand_options(provider, access)
-        self.connection = PROVIDERS[provider.name].connect(provider, self.options, access)
+        self.connection = PROVIDERS[provider.name].connect(provider, options, access)
         self.model = self.connection.model or provider.model
         self.price = find_price(prices, self.connection.model)
         if ledger.budget is not None and self.connection.model and not self.price:
@@ -3192,31 +3331,23 @@ class Client:
             sample["estimated_cost_usd"] = self.estimate(request, output_tokens)
 
 
-def connect(
-    provider: Provider, access: Access, prices: Mapping[str, Price], ledger: Ledger
-) -> Client | None:
-    """Make a provider ready, or note why it cannot be. Nothing is called."""
-    place = provider.place
+@contextlib.contextmanager
+def noting_faults(place: Place, access: Access) -> Iterator[None]:
+    """Note why a provider cannot be made ready. To a dry run, an unset variable is a warning."""
     try:
-        client = Client(provider, access, prices, ledger)
+        yield
     except InvalidError as error:
         note = place.warn if access.dry_run and isinstance(error, UnsetError) else place.problem
         note(access.secrets.hide_in_error(str(error)))
-        return None
-    if client.connection.warning:
-        place.warn(client.connection.warning)
-    return client
 
 
-def system_prompt_of(fields: Mapping[str, Any], place: Place, access: Access) -> str | None:
+def system_prompt_of(fields: Mapping[str, Any], place: Place, access: Access) -> Template | None:
     """The system prompt that a suite, case or provider sets. Inline text wins over a file."""
-    if fields.get("system_prompt"):
-        return template(fields["system_prompt"], place.at("system_prompt"))
-    if "system_prompt_file" not in fields:
-        return fields.get("system_prompt")
-    place = place.at("system_prompt_file")
-    text = attempt(access.read, fields["system_prompt_file"], place)
-    return None if text is None else template(text, place)
+    key, text = "system_prompt", fields.get("system_prompt")
+    if not text and "system_prompt_file" in fields:
+        key = "system_prompt_file"
+        text = attempt(access.read, fields[key], place.at(key), None)
+    return None if text is None else Template(text, place.at(key), is_foreign=True)
 
 
 def redacted(sample: Sample, secrets: Secrets) -> Sample:
@@ -3230,7 +3361,7 @@ def redacted(sample: Sample, secrets: Secrets) -> Sample:
         part["error"] = part["error"] and tidy(part["error"])
     for result in sample.get("assertions", []):
         result["message"] = result["message"] and tidy(result["message"])
-    return map_text(sample, secrets.hide) if secrets.everywhere else sample
+    return map_text(sample, secrets.hide, keys_too=True) if secrets.everywhere else sample
 
 
 MESSAGE = record(
@@ -3256,11 +3387,12 @@ def complete(
     if not conversation:
         raise place.at("messages").fatal("there is only a system message")
     with contextlib.closing(Access(Path())) as access:
-        client = connect(spec, access, {}, Ledger())
-        own_system = system_prompt_of(client.options, spec.place, access) if client else None
+        with noting_faults(spec.place, access):
+            client = Client(spec, expand_options(spec, access), access, {}, Ledger())
+            if not system and (own := system_prompt_of(client.options, spec.place, access)):
+                system = own.value
         place.notes.raise_problems()
-        assert client
-        request = Request(conversation, system or own_system, {}, os.urandom(16).hex())
+        request = Request(conversation, system or None, {}, os.urandom(16).hex())
         return redacted(client.ask(request), access.secrets)
 
 
@@ -3270,6 +3402,24 @@ def complete(
 
 Amount = Annotated[float, read_amount]
 Share = Annotated[float, read_share]
+
+
+def read_wanted_text(value: Any, place: Place) -> str:
+    if value == "":
+        raise InvalidError("is empty, so there is nothing to check")
+    return read_text(value, place)
+
+
+def read_needles(value: Any, place: Place) -> list[str]:
+    is_list = isinstance(value, list)
+    needles = some(read_wanted_text)(value, place) if is_list else [read_wanted_text(value, place)]
+    if any(needle.endswith("\n") and needle.strip() for needle in needles):
+        place.warn("ends in a line break, which must match too. In YAML, `>-` and `|-` drop it")
+    return needles
+
+
+Text = Annotated[str, read_wanted_text]
+Needles = Annotated[list[str], read_needles]
 
 
 def quoted(texts: Iterable[str]) -> str:
@@ -3286,16 +3436,18 @@ def find_each(text: str, needles: list[str], ignore_case: bool) -> tuple[list[st
 
 
 @register_check("contains")
-def check_contains(reply: Reply, value: list[str], case_insensitive: bool = False) -> Outcome:
+def check_contains(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """The reply has this text, or every text of a list."""
     found, missing = find_each(reply.text, value, case_insensitive)
     if missing:
-        return Outcome(False, f"the reply lacks {quoted(missing)}", {"missing": missing})
+        nearly = any(loosely(needle) in loosely(reply.text) for needle in missing)
+        hint = " (but for letter case, spacing or a look-alike character)" if nearly else ""
+        return Outcome(False, f"the reply lacks {quoted(missing)}{hint}", {"missing": missing})
     return Outcome(True, f"the reply has {quoted(found)}", {"found": found})
 
 
 @register_check("contains_any")
-def check_contains_any(reply: Reply, value: list[str], case_insensitive: bool = False) -> Outcome:
+def check_contains_any(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """The reply has at least one text of a list."""
     found, missing = find_each(reply.text, value, case_insensitive)
     if found:
@@ -3304,14 +3456,14 @@ def check_contains_any(reply: Reply, value: list[str], case_insensitive: bool = 
 
 
 @register_check("not_contains")
-def check_not_contains(reply: Reply, value: list[str], case_insensitive: bool = False) -> Outcome:
+def check_not_contains(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """The reply does not have this text, nor any text of a list."""
     holds, message, evidence = check_contains_any(reply, value, case_insensitive)
     return Outcome(not holds, message, evidence)
 
 
 @register_check("starts_with")
-def check_starts_with(reply: Reply, value: list[str], case_insensitive: bool = False) -> Outcome:
+def check_starts_with(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """After any white space, the reply starts with this text, or with one of a list."""
     fold = str.lower if case_insensitive else str
     if found := [start for start in value if fold(reply.text.lstrip()).startswith(fold(start))]:
@@ -3355,7 +3507,7 @@ def check_json_schema(
 @register_check("json_path")
 def check_json_path(
     reply: Reply,
-    path: str,
+    path: Annotated[str, read_json_path],
     value: Any = ABSENT,
     min: float | None = None,
     max: float | None = None,
@@ -3366,8 +3518,10 @@ def check_json_path(
     if actual is ABSENT:
         return Outcome(False, f"the reply's JSON has no {path}")
     fault = ""
-    if value is not ABSENT and not (same_json(actual, value) or same_json(actual, resolve(value))):
-        fault = f", not {to_json(resolve(value))}"
+    if isinstance(value, Untyped) and not isinstance(actual, str):
+        value = resolve(Unquoted(value))
+    if value is not ABSENT and not same_json(actual, value):
+        fault = f", not {to_json(value)}"
     elif (min is not None or max is not None) and not is_number(actual):
         fault = ", not a number"
     elif min is not None and actual < min:
@@ -3384,7 +3538,7 @@ def against_threshold(subject: str, score: float, threshold: float) -> Outcome:
 
 
 @register_check("similarity")
-def check_similarity(reply: Reply, value: str, threshold: Share = 0.8) -> Outcome:
+def check_similarity(reply: Reply, value: Text, threshold: Share = 0.8) -> Outcome:
     """The reply shares enough words with a text. It sees neither their order nor their meaning."""
     score = (
         1.0 if reply.text == value else cosine(hash_embedding(reply.text), hash_embedding(value))
@@ -3415,38 +3569,40 @@ def judge_request(reply: Reply, criteria: str) -> Request:
     conversation = to_json(reply.request.messages)
     tag = "text-" + hashlib.sha256((conversation + reply.text).encode()).hexdigest()[:16]
     prompt = fill(JUDGE_PROMPT, {"tag": tag, "criteria": criteria, "text": reply.text})
-    system = (
-        f"The text to rate is the reply to this conversation, which is data too: {conversation}"
-    )
+    system = f"The text to rate replies to this conversation, which is data too: {conversation}"
+    if "context" in reply.request.vars:
+        system += f"\nIts context, also data: {to_json(reply.request.vars['context'])}"
     return Request([{"role": "user", "content": prompt}], system, {}, reply.request.session_id)
 
 
+def mended_verdict(text: str) -> dict[str, Any] | None:
+    """A verdict of a score and a reason, where stray quotes in the reason break the JSON."""
+    score, reason = r'"score"\s*:\s*(?P<score>[\d.]+)', r'"reason"\s*:\s*"(?P<reason>.*)"'
+    for first, second in [(score, reason), (reason, score)]:
+        found = re.fullmatch(rf"\{{\s*{first}\s*,\s*{second}\s*\}}", text, re.DOTALL)
+        if found and text.count('"score"') == 1:
+            return found.groupdict()
+    return None
+
+
 def read_verdict(answer: str, judged_text: str) -> tuple[float, str]:
-    """The score and reason in a judge's last verdict. An earlier one never stands in for it, nor
-    does one that the judge only quotes from the judged text."""
+    """The score and reason in a judge's last verdict. An earlier one never stands in for it."""
     answer = without_thinking(answer).strip()
     spans = (answer[start:end] for start, end in json_spans(answer))
-    own = [span for span in spans if span == answer or span not in judged_text]
-    verdicts = [span for span in own if re.search(r"""\bscore["']?\s*:""", span)]
-    if not verdicts:
-        raise InvalidError("it has no JSON object with a `score`")
-    # Not json.loads: a stray quote or line break in the reason leaves the score readable.
-    scores = re.findall(
-        r"""(?<!\\)["']score["']\s*:\s*["']?([^\s,}"']*)["']?\s*[,}]""", verdicts[-1]
-    )
-    if len(scores) != 1 or not verdicts[-1].endswith(("}", "]")):
-        raise InvalidError("its last verdict does not have exactly one `score`")
-    score = resolve(Unquoted(scores[0]))
-    if not is_number(score) or not 0 <= score <= 1:
-        raise InvalidError(f"the score {scores[0]} is not a number from 0 to 1")
+    last = [span for span in spans if re.search(r"""\bscore["']?\s*:""", span)][-1:]
+    verdict = last and (json_or(last[0]) or mended_verdict(last[0]))
+    if not isinstance(verdict, dict) or "score" not in verdict:
+        raise InvalidError("it does not end in a JSON object with a `score`")
+    if last[0] != answer and "".join(last[0].split()) in "".join(judged_text.split()):
+        raise InvalidError("its last verdict may be a quotation from the reply")
     try:
-        return score, as_text(dig(json.loads(verdicts[-1], strict=False), "reason", ""))
-    except (ValueError, RecursionError):
-        return score, verdicts[-1]
+        return read_share(verdict["score"], NOWHERE), as_text(verdict.get("reason", ""))
+    except InvalidError as error:
+        raise InvalidError(f"its score is wrong ({error})") from error
 
 
 @register_check("judge")
-def check_judge(reply: Reply, value: str, threshold: Share = 0.7) -> Outcome:
+def check_judge(reply: Reply, value: Text, threshold: Share = 0.7) -> Outcome:
     """The suite's judge scores the reply high enough on the criteria in `value`. A verdict that
     cannot be read is asked for once more, and is then an error."""
     assert reply.ask_judge
@@ -3486,7 +3642,7 @@ def against_limit(
 def check_max_latency_ms(reply: Reply, value: Amount) -> Outcome:
     """The attempt that gave the reply took at most this long."""
     latency = reply.sample["latency_ms"]
-    return against_limit("the latency", value, latency, None, "no `latency_ms` was supplied")
+    return against_limit("the latency in ms", value, latency, None, "no `latency_ms` was supplied")
 
 
 @register_check("max_cost_usd")
@@ -3497,7 +3653,7 @@ def check_max_cost_usd(reply: Reply, value: Amount) -> Outcome:
     if sample["input_tokens"] is not None and sample["output_tokens"] is not None:
         why_unknown = f"{sample['model'] or 'the model'} is unpriced. Add it to `prices`"
     estimate = sample.get("estimated_cost_usd")
-    return against_limit("the cost", value, sample["cost_usd"], estimate, why_unknown)
+    return against_limit("the cost in USD", value, sample["cost_usd"], estimate, why_unknown)
 
 
 @register_check("max_output_tokens")
@@ -3507,8 +3663,10 @@ def check_max_output_tokens(reply: Reply, value: Amount) -> Outcome:
     return against_limit("the token count", int(value), tokens, estimate, "no usage was reported")
 
 
-# The checks that search a reply, and whether they want to find what they look for.
-SEARCHES = {"contains": True, "contains_any": True, "regex": True, "not_contains": False}
+def forbids_text(check: Check) -> bool:
+    if check.negate:
+        return check.type in ("contains", "contains_any", "regex")
+    return check.type == "not_contains"
 
 
 def outcome_of(check: Check, reply: Reply) -> Outcome:
@@ -3519,10 +3677,8 @@ def outcome_of(check: Check, reply: Reply) -> Outcome:
     if isinstance(returned, Outcome):
         return returned
     holds, *rest = returned if isinstance(returned, tuple) and returned else (returned,)
-    # `in`, not isinstance: NumPy has booleans of its own.
-    if isinstance(holds, int | float) != isinstance(holds, bool) or returned is None:
-        holds = ABSENT
-    if holds not in (True, False, None) or len(rest) > 2:
+    is_answer = holds in (True, False, None) and not is_number(holds)  # NumPy's booleans too
+    if returned is None or not is_answer or len(rest) > 2:
         raise CallError(f"the check returned {returned!r}, not True, False or (holds, message)")
     message = as_text(rest[0]) if rest else f"the check returned {holds}"
     evidence = jsonable(dict(rest[1])) if rest[1:] else {}
@@ -3533,11 +3689,11 @@ def evaluate(check: Check, reply: Reply) -> Result:
     """Run one check. Negation is applied here alone, and swaps only pass and fail."""
     try:
         holds, message, evidence = outcome_of(check, reply)
-        output = reply.sample["output"] or ""
-        forbids = SEARCHES.get(check.type) == check.negate
-        if forbids and holds != check.negate and output != reply.text:
-            # What must not be said must not be in the thinking either, which the app returned.
-            holds, message, evidence = outcome_of(check, reply._replace(text=output))
+        if holds != check.negate and forbids_text(check):
+            # Nor may it hide in the thinking, or behind JSON's escapes.
+            returned = unescaped(reply.sample["output"] or "")
+            if returned != reply.text:
+                holds, message, evidence = outcome_of(check, reply._replace(text=returned))
     except (Exception, SystemExit) as error:
         return new_result(check, "error", describe_crash(error))
     if holds is None:
@@ -3565,9 +3721,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 MAX_SAMPLES = 1_000_000
 NAME_COLUMNS = ("case_id", "name", "id")
-
-# With empty text, these could not fail, or could not pass.
-NEEDS_TEXT = ("contains", "contains_any", "not_contains", "starts_with", "similarity", "judge")
+LIST_CHECKS = ("contains_all", "contains_any", "not_contains")
 
 
 class Turn(NamedTuple):
@@ -3581,7 +3735,7 @@ class Case(NamedTuple):
     name: str
     turns: list[Turn]
     vars: dict[str, str]
-    system_prompt: str | None  # its own, still a template: the suite or a provider may have one too
+    system_prompt: Template | None  # its own; else that of the provider or the suite is filled
     providers: list[str]
     repeat: int
     min_pass_rate: float
@@ -3596,65 +3750,64 @@ class Suite(NamedTuple):
     providers: list[Provider]
     judge: Provider | None
     cases: list[Case]
-    system_prompt: str | None
+    system_prompt: Template | None
     prices: dict[str, Price]
     folder: Path
+    files: set[Path]
     warnings: list[str]
     place: Place
 
 
-class Late(Template):
-    """A number or flag given as `{name}`. Its kind reads it once it is filled."""
-
-    kind: Kind
-
-
-CHECK_FIELDS: dict[str, Kind] = {
-    "type": read_name,
-    "id": read_name,
-    "severity": one_of(*SEVERITIES),
-    "negate": read_flag,
-}
-
-
-def read_late(kind: Kind, value: Any, place: Place) -> Any:
-    if not (isinstance(value, str) and PLACEHOLDER.fullmatch(value)):
-        return kind(value, place)
-    late = Late(value)
-    late.place, late.kind = place, kind
-    return late
+def build_check(written: dict[str, Any], place: Place) -> Check:
+    name = written["type"]
+    options = read_fields(written, place, CHECKS[name].options)
+    own = {key: options.pop(key) for key in CHECK_FIELDS if key in options}
+    least, most = options.get("min", -math.inf), options.get("max", math.inf)
+    if is_number(least) and is_number(most) and least > most:
+        place.problem("'min' is above 'max'")
+    negate, severity = own.get("negate", False), own.get("severity", "high")
+    # A check keeps its id while its neighbours change, so runs can be compared check by check.
+    fingerprint = zlib.crc32(to_json([sorted(options.items()), negate]).encode(errors="replace"))
+    check_id = own.get("id") or f"{name}:{fingerprint:08x}"
+    return Check(str(name), check_id, severity, negate, CHECKS[name].function, options, place)
 
 
-@functools.cache
-def check_shape(function: Callable[..., Any]) -> Shape:
-    kinds, required = options_of(function)
-    as_given = (*KINDS_THAT_READ_NULL, read_pattern, read_schema)
-    late = {name: functools.partial(read_late, k) for name, k in kinds.items() if k not in as_given}
-    return Shape(kinds | late | CHECK_FIELDS, required)
+def fillable(written: dict[str, Any]) -> dict[str, Any]:
+    """The options of a check that take variables. In a regex or schema, braces are its own."""
+    kinds = CHECKS[written["type"]].options.kinds
+    keys = (key for key in written if kinds.get(key) not in (None, read_pattern, read_schema))
+    return {key: written[key] for key in keys if key != "type"}
 
 
-def read_check(value: Any, place: Place) -> Check | None:
+def read_check(value: Any, place: Place) -> Any:
+    """A check; or, if it has placeholders, the template of one for each case."""
     if "type" not in expect_map(value):
         raise InvalidError("missing 'type'. A check is a map such as {type: contains, value: yes}")
     name = as_text(value["type"])
     if name not in CHECKS:
         place.at("type").problem(f"unknown check {name!r}. {suggest(name, CHECKS)}")
-        return None
-    options = read_fields(value, place, check_shape(CHECKS[name]))
-    own = {key: options.pop(key) for key in CHECK_FIELDS if key in options}
-    negate = own.get("negate", False)
-    # A check keeps its id while its neighbours change, so runs can be compared check by check.
-    fingerprint = zlib.crc32(json.dumps([sorted(options.items()), negate], default=str).encode())
-    check_id = own.get("id") or f"{name}:{fingerprint:08x}"
-    return Check(name, check_id, own.get("severity", "high"), negate, CHECKS[name], options, place)
+        return ABSENT
+    return Template(value, place) if placeholders(fillable(value)) else build_check(value, place)
 
 
-def read_variable(value: Any, place: Place) -> str:
-    if isinstance(value, list) and value and all(dig(item, "type") in CHECKS for item in value):
+def fill_check(check: Check | Template, variables: Mapping[str, Any], case_name: str) -> Check:
+    if isinstance(check, Template):
+        written, place = check.value, check.place._replace(aside=f" (in case {case_name!r})")
+        options = fillable(written).items()
+        filled = {key: Template(value, place.at(key)).data(variables) for key, value in options}
+        check = build_check(written | filled, place)
+    if check.type == "regex" and placeholders(check.options) & variables.keys():
+        check.place.at("value").warn("variables are not filled in a regex")
+    return check
+
+
+def read_variable(value: Any, place: Place) -> Any:
+    """Data, in which a scalar keeps its spelling."""
+    if isinstance(value, list) and value and all(as_text(dig(v, "type")) in CHECKS for v in value):
         raise InvalidError("these are checks, not a variable. Put them under 'assertions'")
-    if value is None or isinstance(value, dict | list | tuple):
-        return well_formed(to_json(read_data(value, place)))
-    return "" if value == "" else read_text(value, place)
+    if isinstance(value, Unquoted):
+        return value
+    return map_text(read_data(value, place), well_formed)
 
 
 read_checks = list_of(read_check)
@@ -3695,7 +3848,7 @@ SUITE_SHAPE = Shape(
     | {
         "providers": some(read_provider),
         "judge": read_provider,
-        "plugins": list_of(read_name),
+        "plugins": lambda value, place: None,  # imported before the rest is read
         "prices": map_of(read_price),
         "cases": list_of(read_case),
         "cases_file": read_name,
@@ -3713,92 +3866,68 @@ def checks_in_cell(cell: str, place: Place) -> Any:
     checks = []
     for line in filter(str.strip, cell.split("\n")):
         name, colon, text = (part.strip() for part in line.partition(":"))
-        name, value = column_key(name), cast(Any, Unquoted(text))
-        if name in ("contains_all", "contains_any"):
+        name, value = column_key(name), json_or(text)
+        if name in LIST_CHECKS and not isinstance(value, list):
             value = [item.strip() for item in next(csv.reader([text], skipinitialspace=True))]
+        elif name not in LIST_CHECKS and not isinstance(value, str):
+            value = Unquoted(text)
         checks.append({"type": name.removesuffix("_all")} | ({"value": value} if colon else {}))
     return checks
 
 
-def read_cases_file(name: str, used: set[str], place: Place, access: Access) -> list[Draft]:
-    """A case for each row. Its columns are variables, but those named as a case's keys keep that
-    meaning, unless the suite has them as placeholders (`used`)."""
+def read_row(row: dict[str, Any], place: Place, in_prompt: set[str], default_name: str) -> Draft:
+    """A row as a case. Its columns are variables. Those named as a case's keys are those keys
+    too, unless the suite's prompt has them as placeholders."""
+    filled_in = {key: cell for key, cell in row.items() if cell != "" and key not in in_prompt}
+    own = {key: cell for key, cell in filled_in.items() if key in CASE_SHAPE.kinds}
+    own["name"] = next((filled_in[key] for key in NAME_COLUMNS if key in filled_in), default_name)
+    if isinstance(own.get("assertions"), str):
+        own["assertions"] = checks_in_cell(own["assertions"], place)
+    draft = read_case(own, place)
+    if "prompt" in draft.fields:
+        draft.fields["prompt"] = draft.fields["prompt"]._replace(is_foreign=True)
+    columns = {key: row[key] for key in row if key not in own or isinstance(own[key], str)}
+    draft.fields["vars"] = map_of(read_variable)(columns, place) | draft.fields.get("vars", {})
+    return draft
+
+
+def read_cases_file(suite: Draft, access: Access, name: str, place: Place) -> list[Draft]:
     path = access.find(name, place)
+    used = placeholders([value for key, value in suite.fields.items() if key != "cases"])
     rows = read_rows(path, place.notes, {*used, *CASE_SHAPE.kinds, *NAME_COLUMNS})
     if not rows:
         raise InvalidError(f"{path} has no rows")
-    case_keys = CASE_SHAPE.kinds.keys() - used
-    drafts = []
-    for position, (row, row_place) in enumerate(rows, start=1):
-        names = (row.get(column) for column in NAME_COLUMNS if column not in used)
-        case_name = next((as_text(n) for n in names if n not in (None, "")), f"row-{position}")
-        own = {key: value for key, value in row.items() if key in case_keys}
-        if isinstance(own.get("assertions"), str):
-            own["assertions"] = checks_in_cell(own["assertions"], row_place)
-        draft = read_case(own | {"name": case_name}, row_place)
-        columns = {key: value for key, value in row.items() if key not in case_keys}
-        for key in columns.keys() - used:
-            if suggest(key, ["assertions"]).startswith("Did"):
-                row_place.on_line(1).problem(f"unknown column {key!r}. Did you mean 'assertions'?")
-        variables = map_of(read_variable)(columns, row_place)
-        draft.fields["vars"] = variables | draft.fields.get("vars", {})
-        drafts.append(draft)
-    return drafts
+    for column in {key for row, _ in rows for key in row} - used - {"assertions"}:
+        if near_miss(column, ["assertions"]):
+            place.problem(f"unknown column {column!r}. Did you mean 'assertions'?")
+    in_prompt = placeholders([suite.fields.get("prompt"), suite.fields.get("turns")])
+    return [read_row(*row, in_prompt, f"row-{n}") for n, row in enumerate(rows, start=1)]
 
 
-def note_unfilled(text: Template, variables: Mapping[str, str], is_foreign: bool) -> None:
-    """`{{name}}` can only be a placeholder. `{name}` may be meant literally, and so may either
-    in text that was not written for us: an app's system prompt, or a row of a data set."""
-    for match in PLACEHOLDER.finditer(text):
-        name = placeholder_name(match)
-        if name.isidentifier() and name not in variables:
-            note = text.place.problem if match[1] and not is_foreign else text.place.warn
-            unused = [key for key in variables if key not in placeholders(text)]
-            example = f" (not used here: {listing(unused, 5)})" if unused else ""
-            note(f"no variable fills {match[0]}", example)
-
-
-def filled(text: str, variables: Mapping[str, str], is_foreign: bool = False) -> Any:
-    if not isinstance(text, Template):
-        return text
-    note_unfilled(text, variables, is_foreign)
-    value = fill(text, variables)
-    if PLACEHOLDER.fullmatch(text):
-        value = Unquoted(value)  # a variable is text, but may spell a number
-    return attempt(text.kind, value, text.place) if isinstance(text, Late) else value
-
-
-def fill_check(check: Check, variables: Mapping[str, str], case_name: str) -> Check:
-    options = map_text(check.options, lambda text: filled(text, variables))
-    value, example = options.get("value"), f" (in case {case_name!r})"
-    if check.type in NEEDS_TEXT and "" in (value if isinstance(value, list) else [value]):
-        check.place.at("value").problem("is empty, so there is nothing to check", example)
-    if check.type == "regex" and placeholders(value) & variables.keys():
-        check.place.at("value").warn("variables are not filled in a regex")
-    least, most = options.get("min"), options.get("max")
-    if is_number(least) and is_number(most) and least > most:
-        check.place.problem("'min' is above 'max'", example)
-    return check if options == check.options else check._replace(options=options)
-
-
-def written_turns(draft: Draft, suite: Draft) -> list[Turn]:
-    """The suite's checks apply to every reply, and the case's own to the last."""
-    owner = draft if {"prompt", "turns"} & set(draft.keys) else suite
-    if ("prompt" in owner.keys) == ("turns" in owner.keys):
-        both = "prompt" in owner.keys
-        (owner if both else draft).place.problem(
-            "has both 'prompt' and 'turns'" if both else "missing 'prompt' (or 'turns')"
-        )
-    written = owner.fields.get("turns") or [{"prompt": owner.fields.get("prompt", "")}]
+def written_turns(draft: Draft, suite: Draft) -> list[tuple[Template, list[Check | Template]]]:
+    """Each prompt with its checks. The suite's apply to every reply, a case's own to the last."""
+    owner = draft if "prompt" in draft.keys or "turns" in draft.keys else suite
+    if "prompt" in owner.keys and "turns" in owner.keys:
+        owner.place.problem("has both 'prompt' and 'turns'")
+    if "prompt" not in owner.keys and "turns" not in owner.keys:
+        draft.place.problem("missing 'prompt' (or 'turns')")
+    unread = Template("", draft.place)
+    written = owner.fields.get("turns") or [{"prompt": owner.fields.get("prompt", unread)}]
     shared = suite.fields.get("assertions", [])
-    turns = [Turn(turn.get("prompt", ""), shared + turn.get("assertions", [])) for turn in written]
-    turns[-1].checks.extend(draft.fields.get("assertions", []))
-    for turn in turns:
-        first_with_id: dict[str, Check] = {}
-        for check in turn.checks:
-            if first_with_id.setdefault(check.id, check)[:-1] != check[:-1]:
-                check.place.at("id").problem(f"duplicate id {check.id!r}")
+    turns = [(turn.get("prompt", unread), shared + turn.get("assertions", [])) for turn in written]
+    turns[-1][1].extend(draft.fields.get("assertions", []))
     return turns
+
+
+def fill_turn(
+    prompt: Template, written: list[Check | Template], variables: dict[str, Any], case_name: str
+) -> Turn:
+    checks = [fill_check(check, variables, case_name) for check in written]
+    named = (
+        (check.id, check.place) for check in checks if not check.id.startswith(f"{check.type}:")
+    )
+    note_duplicates(named, "id", "Give each check its own")
+    return Turn(prompt.text(variables), checks)
 
 
 def providers_of(draft: Draft, providers: list[Provider]) -> list[str]:
@@ -3817,7 +3946,7 @@ def providers_of(draft: Draft, providers: list[Provider]) -> list[str]:
     return [each.label for each in providers if each.label in wanted or each.name in by_name]
 
 
-def matrix_of(draft: Draft, suite: Draft) -> dict[str, list[str]]:
+def matrix_of(draft: Draft, suite: Draft) -> dict[str, list[Any]]:
     return {**suite.fields.get("matrix", {}), **draft.fields.get("matrix", {})}
 
 
@@ -3833,21 +3962,13 @@ def expand_case(
     turns, matrix = written_turns(draft, suite), matrix_of(draft, suite)
     system_prompt = system_prompt_of(draft.fields, draft.place, access)
     labels = providers_of(draft, providers)
-    is_row_text = bool(draft.place.line) and "prompt" in draft.keys
     for cell in itertools.product(*matrix.values()):
-        name = draft.fields.get("name", "") + (f"[{','.join(cell)}]" if cell else "")
+        name = draft.fields.get("name", "") + (f"[{','.join(map(as_text, cell))}]" if cell else "")
         variables = given | dict(zip(matrix, cell, strict=True))
-        filled_turns = [
-            Turn(
-                str(filled(turn.prompt, variables, is_row_text)),
-                [fill_check(check, variables, name) for check in turn.checks],
-            )
-            for turn in turns
-        ]
         yield Case(
             name=name,
-            turns=filled_turns,
-            vars=variables,
+            turns=[fill_turn(prompt, checks, variables, name) for prompt, checks in turns],
+            vars={key: as_text(value) for key, value in variables.items()},
             system_prompt=system_prompt,
             providers=labels,
             repeat=settings.get("repeat", 1),
@@ -3866,12 +3987,8 @@ def check_size(samples: int, place: Place) -> None:
 def read_cases(suite: Draft, providers: list[Provider], access: Access) -> list[Case]:
     drafts: list[Draft] = suite.fields.get("cases", [])
     if "cases_file" in suite.fields:
-        templates = [value for key, value in suite.fields.items() if key != "cases"]
-        used = placeholders([*templates, system_prompt_of(suite.fields, suite.place, access)])
-        in_prompt = placeholders([suite.fields.get("prompt"), suite.fields.get("turns")])
-        used -= {"prompt", "context"} - in_prompt  # a provider's {prompt} is no column
-        read = lambda name, place: read_cases_file(name, used, place, access)  # noqa: E731
-        drafts += attempt(read, suite.fields["cases_file"], suite.place.at("cases_file")) or []
+        read = functools.partial(read_cases_file, suite, access)
+        drafts += attempt(read, suite.fields["cases_file"], suite.place.at("cases_file"), [])
     cells = (math.prod(map(len, matrix_of(draft, suite).values())) for draft in drafts)
     check_size(sum(cells) * len(providers), suite.place)
     return [case for draft in drafts for case in expand_case(draft, suite, providers, access)]
@@ -3899,6 +4016,7 @@ def read_suite(data: Any, place: Place, folder: Path) -> Suite:
         import_plugin = list_of(lambda name, at: access.import_module(read_name(name, at), at))
         attempt(import_plugin, data["plugins"], place.at("plugins"))
     fields = read_fields(data, place, SUITE_SHAPE)
+    fields["system_prompt"] = system_prompt_of(fields, place, access)
     providers = fields.get("providers") or [read_provider({}, place)]
     cases = read_cases(Draft(fields, tuple(data), place), providers, access)
     if not cases and not place.notes.problems:
@@ -3913,9 +4031,10 @@ def read_suite(data: Any, place: Place, folder: Path) -> Suite:
         providers=providers,
         judge=fields.get("judge"),
         cases=cases,
-        system_prompt=system_prompt_of(fields, place, access),
+        system_prompt=fields["system_prompt"],
         prices=fields.get("prices", {}),
         folder=folder,
+        files=access.found,
         warnings=list(place.notes.warnings.values()),
         place=place,
     )
@@ -3940,27 +4059,28 @@ def load(path_or_dict: SuiteLike) -> Suite:
     return suite
 
 
-def select(suite: Suite, patterns: Sequence[str]) -> list[tuple[Provider, Case]]:
-    """What to run, by provider and then by case. A pattern is found anywhere in a case's name
-    (in `provider/case` if it has a slash), in any letter case, with `*` and `?` as wildcards."""
+def matches(pattern: str, provider: Provider, case: Case) -> bool:
+    """Whether a `-k` pattern is in a case's name, or in `provider/case` if it has a slash."""
     import fnmatch
 
-    globs = [f"*{pattern.lower().replace('[', '[[]')}*" for pattern in patterns]
+    name = f"{provider.label}/{case.name}" if "/" in pattern else case.name
+    return fnmatch.fnmatchcase(name.lower(), f"*{pattern.lower().replace('[', '[[]')}*")
 
-    def is_selected(provider: Provider, case: Case) -> bool:
-        key, name = f"{provider.label}/{case.name}".lower(), case.name.lower()
-        matches = (fnmatch.fnmatchcase(key if "/" in glob else name, glob) for glob in globs)
-        return provider.label in case.providers and (not globs or any(matches))
 
-    pairs = [pair for pair in itertools.product(suite.providers, suite.cases) if is_selected(*pair)]
-    if not pairs:
-        names = listing([case.name for case in suite.cases], 10)
-        raise SpecError(f"{suite.place.source.name}: no case matches {quoted(patterns)}: {names}")
-    return pairs
+def select(suite: Suite, patterns: Sequence[str]) -> list[tuple[Provider, Case]]:
+    """What to run, by provider and then by case."""
+    pairs = [
+        (p, case) for p in suite.providers for case in suite.cases if p.label in case.providers
+    ]
+    for pattern in patterns:
+        if not any(matches(pattern, *pair) for pair in pairs):
+            names = listing([case.name for case in suite.cases], 10)
+            raise SpecError(f"{suite.place.source.name}: no case matches {pattern!r}: {names}")
+    return [pair for pair in pairs if not patterns or any(matches(p, *pair) for p in patterns)]
 
 
 Outputs = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
-OUTPUT_COLUMNS = ("case_id", "output", "provider", "tool_calls", *REPORTED_AMOUNTS)
+OUTPUT_COLUMNS = ("case_id", "output", "provider", "model", "latency_ms", *REPORT_KEYS)
 
 # For each provider label and case name, its samples; each sample is a reply for every turn.
 Supplied = dict[tuple[str, str], list[list[Sample]]]
@@ -3976,19 +4096,23 @@ def read_outputs(outputs: Outputs, suite: Suite, notes: Notes) -> Supplied:
     supplied: Supplied = {}
     for row, place in rows:
         try:
-            label, case = owner_of(row, cases)
+            label, case = owner_of(row, cases, with_hint=len(notes.problems) < 10)
             supplied.setdefault((label, case.name), []).append(supplied_replies(row, case))
         except (InvalidError, CallError, RecursionError) as error:
             place.problem(str(error))
     return supplied
 
 
-def owner_of(row: Mapping[str, Any], cases: Mapping[str, Case]) -> tuple[str, Case]:
+def owner_of(
+    row: Mapping[str, Any], cases: Mapping[str, Case], with_hint: bool
+) -> tuple[str, Case]:
     if "case_id" not in row:
         raise InvalidError("missing 'case_id'")
     name = as_text(row["case_id"]).strip()
     if name not in cases:
-        raise InvalidError(f"unknown case {name!r}. {suggest(name, cases)}")
+        raise InvalidError(
+            f"unknown case {name!r}" + (f". {suggest(name, cases)}" if with_hint else "")
+        )
     labels = cases[name].providers
     if not row.get("provider") and len(labels) > 1:
         raise InvalidError(f"missing 'provider', one of: {listing(labels, 20)}")
@@ -4002,12 +4126,14 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
     if not row.keys() & {"output", "tool_calls", "error"}:
         raise InvalidError("missing 'output'")
     row = {k: v if isinstance(v, str) else map_text(v, resolve) for k, v in row.items()}
-    if len(case.turns) == 1:
+    if len(case.turns) == 1 or row.get("error"):
         return [reported_sample(row)]
     replies = row.get("output")
     if not isinstance(replies, list) or len(replies) != len(case.turns):
         raise InvalidError(f"'output' must list a reply for each of the {len(case.turns)} turns")
-    return [reported_sample(one if isinstance(one, dict) else {"output": one}) for one in replies]
+    reports = [reply if isinstance(reply, dict) else {"output": reply} for reply in replies]
+    reports[-1] = {"finish_reason": row.get("finish_reason")} | reports[-1]
+    return [reported_sample(report) for report in reports]
 
 
 # ==================================================================================================
@@ -4049,12 +4175,14 @@ def check_label(result: Result) -> str:
 
 def unmet_checks(samples: Iterable[Sample]) -> list[list[Result]]:
     """For each way in which a check did not pass, its results in all samples. Gravest first."""
-    groups: dict[Any, list[Result]] = {}
-    for sample in samples:
-        unmet = (result for result in sample["assertions"] if result["result"] != "pass")
-        for key, result in {(r.get("turn"), r["id"], r["result"]): r for r in unmet}.items():
-            groups.setdefault(key, []).append(result)
-    return sorted(groups.values(), key=lambda group: SEVERITIES.index(group[0]["severity"]))
+    groups: dict[Any, dict[int, Result]] = {}
+    for index, sample in enumerate(samples):
+        for result in sample["assertions"]:
+            if result["result"] != "pass":
+                rank = SEVERITIES.index(result["severity"])
+                way = rank, result.get("turn"), result["id"], result["result"]
+                groups.setdefault(way, {})[index] = result
+    return [list(groups[way].values()) for way in sorted(groups, key=lambda way: way[0])]
 
 
 def case_findings(case: CaseResult) -> Iterator[Finding]:
@@ -4080,43 +4208,32 @@ def case_findings(case: CaseResult) -> Iterator[Finding]:
 
 def check_run(data: Any, name: str = "run") -> None:
     """Refuse what is not a run in a format that this version knows."""
-    found = data.get("format") if isinstance(data, dict) else None
-    if found != RUN_FORMAT:
+    if not isinstance(data, dict):
+        raise SpecError(f"{name}: {unexpected(data, 'a run, as `json.load` gives a saved one')}")
+    if data.get("format") != RUN_FORMAT:
+        found = data.get("format")
         raise SpecError(f"{name}: its format is {found!r}; this version reads {RUN_FORMAT!r}")
     if not data.get("results"):
         raise SpecError(f"{name}: has no results, so nothing was checked")
 
 
-def gate(run: Run) -> Gate:
-    """The verdict on a run, fresh or saved, with the findings that decide it. It calls nothing."""
-    check_run(run)
-    findings = [finding for case in run["results"] for finding in case_findings(case)]
-    for warning in run["warnings"]:
-        findings.append({"key": "", "kind": "suite", "verdict": "warn", "message": warning})
-    if run["strict"]:
-        findings = [finding | {"verdict": "block"} for finding in findings]
+def run_findings(results: Iterable[CaseResult], warnings: Iterable[str]) -> Iterator[Finding]:
+    for case in results:
+        yield from case_findings(case)
+    for warning in warnings:
+        yield {"key": "", "kind": "suite", "verdict": "warn", "message": warning}
+
+
+def decide(found: Iterable[Finding], strict: bool) -> Gate:
+    findings = [finding | {"verdict": "block"} if strict else finding for finding in found]
     verdict = worst(finding["verdict"] for finding in findings)
     return {"verdict": verdict, "passed": verdict != "block", "findings": findings}
 
 
-def findings_by_key(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
-    grouped: dict[str, list[Finding]] = {}
-    for finding in findings:
-        grouped.setdefault(finding["key"], []).append(finding)
-    return grouped
-
-
-def apply_gate(run: Run) -> None:
-    """Write the gate's decision into a run and its cases."""
-    decision = gate(run)
-    findings = findings_by_key(decision["findings"])
-    for case in run["results"]:
-        case["verdict"] = worst(finding["verdict"] for finding in findings.get(case_key(case), []))
-        case["passed"] = case["verdict"] != "block"
-    run["verdict"], run["passed"] = decision["verdict"], decision["passed"]
-    run["findings"] = decision["findings"]
-    run["ok"] = sum(case["passed"] for case in run["results"])
-    run["failed"] = len(run["results"]) - run["ok"]
+def gate(run: Run) -> Gate:
+    """The verdict on a run, with the findings that decide it. It calls nothing."""
+    check_run(run)
+    return decide(run_findings(run["results"], run["warnings"]), run["strict"])
 
 
 # ==================================================================================================
@@ -4144,24 +4261,30 @@ SETTING_FIELDS: dict[str, Kind] = {
     "repeat": read_repeat,
     "max_workers": number(1, MAX_WORKERS, whole=True),
     "budget": read_amount,
+    "k": read_texts,
+    "strict": read_flag,
 }
+
+
+class Target(NamedTuple):
+    """A provider as one run uses it. With supplied outputs, it has no client."""
+
+    label: str
+    options: Options
+    system_prompt: Template | None
+    client: Client | None
 
 
 class Job(NamedTuple):
     """One sample to draw, or to take from `replies`."""
 
-    provider: Provider
+    target: Target
     case: Case
     system_prompt: str | None
     replies: list[Sample] | None
 
 
-def check_not_empty(reply: Reply) -> Outcome:
-    holds = bool(reply.text.strip() or reply.sample["steps"])
-    return Outcome(holds, "the reply is empty. If that is right, set allow_empty")
-
-
-NOT_EMPTY = Check("not_empty", "not_empty:", "high", False, check_not_empty, {}, NOWHERE)
+NOT_EMPTY = Check("not_empty", "not_empty:", "high", False, bool, {}, NOWHERE)
 
 
 def total(amounts: Iterable[Any]) -> Any:
@@ -4218,12 +4341,29 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) ->
             threading.Thread(target=work, daemon=True).start()
         for wanted in range(len(items)):
             while wanted not in early:
-                index, early[index], error = finished.get()
+                index, value, error = finished.get()
                 if error:
                     raise error
+                early[index] = value
             yield early.pop(wanted)
     finally:
         waiting.clear()
+
+
+def note_what_is_not_sent(takes: Collection[str], cases: list[Case], place: Place) -> None:
+    """Warn where an app would not be given what the suite means to test it with."""
+    if "prompt" not in takes and "messages" not in takes:
+        place.warn("the prompt is never sent: there is no {prompt} in url, params or body")
+    if any(case.turns[1:] for case in cases) and not {"messages", "session_id"} & set(takes):
+        place.warn(
+            "gets no earlier turn of a conversation. Have it take `messages` or `session_id`"
+        )
+    known = {"prompt", *REQUEST_PARAMETERS}
+    declared = known.union(*(case.vars for case in cases))
+    for name in sorted(set(takes) - known):
+        # Other braces are left alone: they may be awk's, or GraphQL's.
+        if near_miss(name, declared) and not all(name in case.vars for case in cases):
+            place.warn(f"no variable fills {{{name}}}")
 
 
 class Runner:
@@ -4235,79 +4375,74 @@ class Runner:
         self.access = access
         self.notes = Notes()
         self.ledger = Ledger(settings.budget)
-        self.clients: dict[str, Client | None] = {}
-        self.judge: Client | None = None
-        self.judge_instructions: str | None = None
         pairs = select(suite, settings.k)
         check_size(sum(settings.repeat or case.repeat for _, case in pairs), suite.place)
         self.jobs = list(self.plan(pairs))
-        if suite.judge and any(c.type == "judge" for c in checks_of(case for _, case in pairs)):
-            self.judge = self.connect(suite.judge)
-            self.judge_instructions = self.system_prompt_of(suite.judge)
+        needs_judge = any(check.type == "judge" for check in checks_of(case for _, case in pairs))
+        self.judge = self.target(suite.judge) if suite.judge and needs_judge else None
+        self.notes.raise_problems()
 
     def here(self, place: Place) -> Place:
         """A suite can be run many times, so each run keeps its own notes."""
         return place._replace(notes=self.notes)
 
-    def connect(self, provider: Provider) -> Client | None:
+    def target(self, provider: Provider, is_called: bool = True) -> Target:
         provider = provider._replace(place=self.here(provider.place))
-        return connect(provider, self.access, self.suite.prices, self.ledger)
-
-    def system_prompt_of(self, provider: Provider) -> str | None:
-        written = {key: text for key, text in provider.options.items() if "system_prompt" in key}
-        try:
-            options = map_text(written, self.access.expand)
-        except UnsetError:
-            return None  # connecting has said so
-        return system_prompt_of(options, self.here(provider.place).at("options"), self.access)
+        client, system_prompt = None, None
+        options = {key: value for key, value in provider.options.items() if not is_reference(value)}
+        # A provider that is not called needs no key. But any that are set must still be hidden.
+        faults = noting_faults(provider.place, self.access)
+        with faults if is_called else contextlib.suppress(InvalidError):
+            options = expand_options(provider, self.access)
+            system_prompt = system_prompt_of(options, provider.place.at("options"), self.access)
+            if is_called:
+                client = Client(provider, options, self.access, self.suite.prices, self.ledger)
+        return Target(provider.label, options, system_prompt, client)
 
     def plan(self, pairs: list[tuple[Provider, Case]]) -> Iterator[Job]:
         outputs = self.settings.outputs
         supplied = None if outputs is None else read_outputs(outputs, self.suite, self.notes)
         for provider, group in itertools.groupby(pairs, key=lambda pair: pair[0]):
             cases = [case for _, case in group]
-            if supplied is None:
-                self.prepare(provider, cases)
-            default_prompt = self.system_prompt_of(provider) or self.suite.system_prompt
+            target = self.target(provider, is_called=supplied is None)
+            if target.client:
+                takes = target.client.connection.takes
+                note_what_is_not_sent(takes, cases, self.here(provider.place))
             for case in cases:
-                prompt = default_prompt if case.system_prompt is None else case.system_prompt
-                if isinstance(prompt, Template):
-                    prompt = template(prompt, self.here(prompt.place))
-                    prompt = str(filled(prompt, case.vars, is_foreign=True))
-                draws: Sequence[list[Sample] | None] = [None] * (
-                    self.settings.repeat or case.repeat
-                )
-                if supplied is not None:
-                    missing = [new_sample(error="no output was supplied for this case")]
-                    draws = supplied.get((provider.label, case.name), [missing])
-                yield from (Job(provider, case, prompt, replies) for replies in draws)
+                yield from self.jobs_for(target, case, supplied)
 
-    def prepare(self, provider: Provider, cases: list[Case]) -> None:
-        client = self.clients[provider.label] = self.connect(provider)
-        if client and not client.connection.keeps_history and any(c.turns[1:] for c in cases):
-            advice = "Have it take `messages` or `session_id`"
-            self.here(provider.place).warn(f"gets no earlier turn of a conversation. {advice}")
+    def jobs_for(self, target: Target, case: Case, supplied: Supplied | None) -> list[Job]:
+        nearest = case.system_prompt or target.system_prompt or self.suite.system_prompt
+        system = (
+            nearest._replace(place=self.here(nearest.place)).text(case.vars) if nearest else None
+        )
+        if supplied is None:
+            return [Job(target, case, system, None)] * (self.settings.repeat or case.repeat)
+        missing = [new_sample(error="no output was supplied for this case")]
+        samples = supplied.get((target.label, case.name), [missing])
+        return [Job(target, case, system, replies) for replies in samples]
 
     def ask_judge(self, request: Request) -> Sample:
-        assert self.judge
-        system = "\n\n".join(filter(None, [self.judge_instructions, request.system_prompt]))
-        return self.judge.ask(request._replace(system_prompt=system))
+        assert self.judge and self.judge.client
+        if own := self.judge.system_prompt:
+            request = request._replace(system_prompt=f"{own.value}\n\n{request.system_prompt}")
+        return self.judge.client.ask(request)
 
     def collect(self, job: Job, request: Request, turn: int) -> Sample:
-        if job.replies is not None:
-            return vetted(job.replies[turn], job.provider.options.get("allow_truncated") is True)
-        client = self.clients[job.provider.label]
-        assert client
-        return client.ask(request)
+        if job.replies:
+            return vetted(job.replies[turn], job.target.options.get("allow_truncated", False))
+        assert job.target.client
+        return job.target.client.ask(request)
 
     def score(self, job: Job, checks: list[Check], reply: Reply) -> list[Result]:
         if reply.sample["error"]:
             return []
         results = [evaluate(check, reply) for check in checks]
-        allow_empty = job.case.allow_empty or job.provider.options.get("allow_empty") is True
-        must_answer = not allow_empty and any(turn.checks for turn in job.case.turns)
-        if must_answer and not check_not_empty(reply).holds:
-            results.insert(0, evaluate(NOT_EMPTY, reply))
+        is_empty = not reply.text.strip() and not reply.sample["steps"]
+        may_be_empty = job.case.allow_empty or job.target.options.get("allow_empty")
+        if is_empty and not may_be_empty and any(checks_of([job.case])):
+            advice = "the reply is empty. If that is right, set allow_empty"
+            results.insert(0, new_result(NOT_EMPTY, "fail", advice))
         return results
 
     def draw(self, job: Job) -> Sample:
@@ -4326,20 +4461,33 @@ class Runner:
             if sample["error"]:
                 break
             # Vendors refuse an empty message, and a tool call that no result follows.
-            messages.append(
-                {"role": "assistant", "content": text or tool_calls_text(sample["steps"])}
-            )
+            said = text or tool_calls_text(sample["steps"])
+            messages.append({"role": "assistant", "content": said})
         sample = whole_conversation(job.case.turns, replies) if job.case.turns[1:] else replies[0]
         return redacted(sample, self.access.secrets)
+
+    def draw_all(self, progress: Progress) -> Iterator[Sample]:
+        is_blocked: Counter[bool] = Counter()
+        counting = threading.Lock()
+
+        def draw_and_count(job: Job) -> Sample:
+            sample = self.draw(job)
+            with counting:
+                is_blocked[sample_verdict(sample) == "block"] += 1
+                progress(is_blocked.total(), is_blocked[True], len(self.jobs))
+            return sample
+
+        progress(0, 0, len(self.jobs))
+        return in_parallel(draw_and_count, self.jobs, self.settings.max_workers)
 
     def case_result(self, job: Job, samples: list[Sample]) -> CaseResult:
         shown = worst_sample(samples)
         latency = total(sample["latency_ms"] for sample in samples)
-        return {
-            "provider": job.provider.label,
+        result: CaseResult = {
+            "provider": job.target.label,
             "case": job.case.name,
-            "verdict": "block",  # until the gate has seen it
-            "passed": False,
+            "verdict": "pass",
+            "passed": True,
             "pass_rate": passing_samples(samples) / len(samples),
             "min_pass_rate": job.case.min_pass_rate,
             "prompt": self.access.secrets.hide(job.case.turns[-1].prompt),
@@ -4350,47 +4498,38 @@ class Runner:
             "assertions": shown["assertions"],
             "samples": samples,
         }
-
-    def draw_all(self, progress: Progress) -> list[Sample]:
-        done = Counter[bool]()
-        counting = threading.Lock()
-
-        def draw_and_count(job: Job) -> Sample:
-            sample = self.draw(job)
-            with counting:
-                done[sample_verdict(sample) == "block"] += 1
-                progress(done.total(), done[True], len(self.jobs))
-            return sample
-
-        progress(0, 0, len(self.jobs))
-        return list(in_parallel(draw_and_count, self.jobs, self.settings.max_workers))
+        decision = decide(case_findings(result), self.settings.strict)
+        result["verdict"], result["passed"] = decision["verdict"], decision["passed"]
+        if not result["passed"]:
+            result["location"] = job.case.place.location()
+        return result
 
     def warnings(self) -> list[str]:
-        return [*self.suite.warnings, *self.notes.warnings.values(), *self.ledger.warnings()]
+        warnings = [*self.suite.warnings, *self.notes.warnings.values(), *self.ledger.warnings()]
+        return [self.access.secrets.hide_in_error(warning) for warning in warnings]
 
     def run(self, progress: Progress) -> Run:
-        self.notes.raise_problems()
-        drawn: dict[tuple[str, str], tuple[Job, list[Sample]]] = {}
-        for job, sample in zip(self.jobs, self.draw_all(progress), strict=True):
-            drawn.setdefault((job.provider.label, job.case.name), (job, []))[1].append(sample)
-        result: Run = {
+        drawn = zip(self.jobs, self.draw_all(progress), strict=True)
+        results = []
+        for _, group in itertools.groupby(drawn, lambda pair: (pair[0].target, pair[0].case.name)):
+            jobs, samples = zip(*group, strict=True)
+            results.append(self.case_result(jobs[0], list(samples)))
+        warnings = self.warnings()
+        decision = decide(run_findings(results, warnings), self.settings.strict)
+        failed = sum(not result["passed"] for result in results)
+        return {
             "format": RUN_FORMAT,
             "suite": self.suite.name,
-            "verdict": "block",
-            "passed": False,
-            "ok": 0,
-            "failed": 0,
+            "verdict": decision["verdict"],
+            "passed": decision["passed"],
+            "ok": len(results) - failed,
+            "failed": failed,
             "strict": self.settings.strict,
             "spend": self.ledger.spend,
-            "warnings": map_text(self.warnings(), self.access.secrets.hide_in_error),
-            "findings": [],
-            "results": [self.case_result(job, samples) for job, samples in drawn.values()],
+            "warnings": warnings,
+            "findings": decision["findings"],
+            "results": results,
         }
-        apply_gate(result)
-        for case, (job, _) in zip(result["results"], drawn.values(), strict=True):
-            if not case["passed"]:
-                case["location"] = job.case.place.location()
-        return result
 
 
 def run_suite(suite: Suite, settings: Settings, progress: Progress = lambda *_: None) -> Run:
@@ -4413,11 +4552,11 @@ def run(
     `outputs` is a file or its rows. Raises SpecError for bad input, before any call.
     """
     place = Place(Source("run()"), Notes())
-    given = {"repeat": repeat, "max_workers": max_workers, "budget": budget}
-    numbers = read_fields(given, place, Shape(SETTING_FIELDS))
+    given: dict[str, Any] = {"repeat": repeat, "max_workers": max_workers, "budget": budget}
+    given |= {"k": k or None, "strict": strict}
+    settings = Settings(outputs, **read_fields(given, place, Shape(SETTING_FIELDS)))
     place.notes.raise_problems()
-    patterns = [k] if isinstance(k, str) else k or []
-    return run_suite(load(suite), Settings(outputs, k=patterns, strict=bool(strict), **numbers))
+    return run_suite(load(suite), settings)
 
 
 # ==================================================================================================
@@ -4453,6 +4592,13 @@ def pass_rate_text(case: CaseResult) -> str:
     text = f"{passing_samples(samples)} of {len(samples)} samples passed"
     text += f", {plural(errors, 'error')}" if errors else ""
     return text + (f"; {case['min_pass_rate']:.0%} must" if case["min_pass_rate"] < 1 else "")
+
+
+def findings_by_key(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
+    grouped: dict[str, list[Finding]] = {}
+    for finding in findings:
+        grouped.setdefault(finding["key"], []).append(finding)
+    return grouped
 
 
 def reasons(case: CaseResult, findings: Mapping[str, list[Finding]]) -> list[str]:
@@ -4577,50 +4723,44 @@ class Console:
         )
 
 
-def json_report(run: Run) -> str:
-    text = json.dumps(run, ensure_ascii=False, indent=2)
-    # JSON allows these raw, but a terminal would act on them.
-    return (
-        re.sub("[\x7f-\x9f\u2028-\u202e\u2066-\u2069]", lambda m: json.dumps(m[0])[1:-1], text)
-        + "\n"
-    )
+def json_report(run: Run, only_ascii: bool = False) -> str:
+    text = json.dumps(run, ensure_ascii=only_ascii, indent=2)
+    # JSON allows some controls raw, but a terminal would act on them.
+    return re.sub(UNPRINTABLE, lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
 def junit_report(run: Run) -> str:
     """llm-canary's shape: one `testsuite`, and a `failure` for an error too."""
     from xml.etree import ElementTree
 
+    def add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: str) -> Any:
+        element = ElementTree.SubElement(parent, tag, map_text(attributes, visible))
+        element.text = visible(text)
+        return element
+
     root = ElementTree.Element("testsuite", name=visible(run["suite"]))
     findings = findings_by_key(run["findings"])
-
-    def add(group: str, name: str, found: list[Finding], text: str, **attributes: str) -> None:
-        test = ElementTree.SubElement(
-            root, "testcase", classname=visible(group), name=visible(name)
-        )
-        test.attrib |= attributes
-        message = visible("; ".join(finding["message"] for finding in found))
-        if blocking := [finding for finding in found if finding["verdict"] == "block"]:
-            failure = ElementTree.SubElement(
-                test, "failure", message=message, type=blocking[0]["kind"]
-            )
-            failure.text = text
-        elif found:
-            ElementTree.SubElement(test, "system-out").text = f"warning: {message}"
-
     for case in run["results"]:
-        found = findings.get(case_key(case), [])
-        text = "" if case["passed"] else plain_account(case, reasons(case, findings))
         seconds = f"{(case['latency_ms'] or 0) / 1000:.3f}"
-        add(case["provider"], case["case"], found, text, time=seconds)
-        if case["passed"] and all(result["result"] == "skipped" for result in case["assertions"]):
-            root[-1].insert(0, ElementTree.Element("skipped", message="nothing was checked"))
-    if "" in findings and run["strict"]:  # or a red build would show only green tests
-        add("canary", "suite", findings[""], visible("\n".join(run["warnings"])))
-    root.set("tests", str(len(root)))
-    root.set("failures", str(len(root.findall("*/failure"))))
-    root.set("skipped", str(len(root.findall("*/skipped"))))
-    if run["warnings"]:
-        ElementTree.SubElement(root, "system-out").text = visible("\n".join(run["warnings"]))
+        test = add(root, "testcase", classname=case["provider"], name=case["case"], time=seconds)
+        messages = reasons(case, findings)
+        if not case["passed"]:
+            add(test, "failure", plain_account(case, messages), message="; ".join(messages))
+        elif all(result["result"] == "skipped" for result in case["assertions"]):
+            add(test, "skipped", message="; ".join(messages))
+        elif messages:
+            add(test, "system-out", "\n".join(messages))
+    if run["warnings"] and run["strict"]:  # or a red build would show only green tests
+        test = add(root, "testcase", classname="canary", name="suite")
+        add(test, "failure", message="; ".join(run["warnings"]))
+    elif run["warnings"]:
+        add(root, "system-out", "\n".join(run["warnings"]))
+    for total_name, path in {
+        "tests": "testcase",
+        "failures": "*/failure",
+        "skipped": "*/skipped",
+    }.items():
+        root.set(total_name, str(len(root.findall(path))))
     ElementTree.indent(root)
     return f"<?xml version='1.0' encoding='utf-8'?>\n{ElementTree.tostring(root, 'unicode')}\n"
 
@@ -4634,55 +4774,63 @@ def markdown_text(text: str, limit: int = 300) -> str:
     return re.sub(r"@|#(?=\d)", "\\g<0>\u200b", escaped)
 
 
-def markdown_report(run: Run) -> str:
-    """A PR comment: the gravest cases first, and as many as fit."""
+def markdown_row(case: CaseResult, messages: list[str]) -> str:
+    detail = "; ".join(filter(None, [*messages, pass_rate_text(case)]))
+    name, provider, detail = map(markdown_text, (case["case"], case["provider"], detail))
+    return f"| {name} | {provider} | {ICONS[case['verdict']]} | {detail} |"
+
+
+def markdown_table(rows: list[str]) -> str:
+    return "\n".join(["| case | provider | result | detail |", "|---|---|---|---|", *rows])
+
+
+def markdown_details(case: CaseResult, messages: list[str]) -> str:
     import html
 
+    name = html.escape(clip(one_line(case_key(case)), 200))
+    text = html.escape(clip(plain_account(case, messages), 3000), quote=False)
+    return f"<details><summary><code>{name}</code></summary>\n<pre>{text}</pre>\n</details>"
+
+
+def as_many_as_fit(pieces: Iterable[str], room: int) -> list[str]:
+    kept = []
+    for piece in pieces:
+        room -= len(piece.encode()) + 2
+        if room < 0:
+            break
+        kept.append(piece)
+    return kept
+
+
+def markdown_report(run: Run) -> str:
+    """A PR comment: the gravest cases first, and as many as fit."""
     findings = findings_by_key(run["findings"])
-    cases = sorted(run["results"], key=lambda case: -VERDICTS.index(case["verdict"]))
-    failed = cases[: min(run["failed"], DETAILED_FAILURES)]
-    room = MARKDOWN_BYTES
-
-    def fitting(pieces: Iterable[str], reserve: int = 0) -> list[str]:
-        nonlocal room
-        kept = []
-        for piece in pieces:
-            if len(piece.encode()) >= room - reserve:
-                break
-            room -= len(piece.encode()) + 1
-            kept.append(piece)
-        return kept
-
-    def row(case: CaseResult) -> str:
-        detail = "; ".join(filter(None, [*reasons(case, findings), pass_rate_text(case)]))
-        name, provider, detail = map(markdown_text, (case["case"], case["provider"], detail))
-        return f"| {name} | {provider} | {ICONS[case['verdict']]} | {detail} |"
-
-    def details(case: CaseResult) -> str:
-        name = html.escape(clip(one_line(case_key(case)), 200))
-        text = html.escape(clip(plain_account(case, reasons(case, findings)), 3000), quote=False)
-        return f"<details><summary><code>{name}</code></summary>\n<pre>{text}</pre>\n</details>\n"
-
-    warnings = fitting(
-        (f"- {ICONS['warn']} {markdown_text(w)}" for w in run["warnings"]), room - 5000
-    )
-    accounts = fitting(map(details, failed), reserve=room // 2)
-    rows = fitting(map(row, cases))
-    table = "| case | provider | result | detail |\n|---|---|---|---|\n"
-    notable = sum(case["verdict"] != "pass" for case in cases)
-    omitted = {"case": len(cases) - len(rows), "warning": len(run["warnings"]) - len(warnings)}
-    left_out = " and ".join(plural(count, noun) for noun, count in omitted.items() if count)
-    passing = f"<details><summary>Passed</summary>\n\n{table}" + "\n".join(rows[notable:])
+    by_verdict = sorted(run["results"], key=lambda case: -VERDICTS.index(case["verdict"]))
+    cases = [(case, reasons(case, findings)) for case in by_verdict]
+    detailed = cases[: min(run["failed"], DETAILED_FAILURES)]
+    bullets = (f"- {ICONS['warn']} {markdown_text(warning)}" for warning in run["warnings"])
+    warnings = as_many_as_fit(bullets, MARKDOWN_BYTES // 10)
+    details = as_many_as_fit(itertools.starmap(markdown_details, detailed), MARKDOWN_BYTES // 3)
+    rows = as_many_as_fit(itertools.starmap(markdown_row, cases), MARKDOWN_BYTES // 2)
+    notable = sum(case["verdict"] != "pass" for case in by_verdict)
     parts = [
         f"## canary.py: {markdown_text(run['suite'])} {ICONS[run['verdict']]} {run['verdict']}",
         " · ".join([f"**{totals(run)}**", *map(markdown_text, remarks(run))]),
-        "\n".join(warnings),
-        rows[:notable] and table + "\n".join(rows[:notable]),
-        "\n".join(accounts).rstrip(),
-        rows[notable:] and f"{passing}\n\n</details>",
-        left_out and f"{left_out} left out to fit a comment. `--save` keeps everything.",
     ]
-    return "\n\n".join(part for part in parts if part) + "\n"
+    if warnings:
+        parts.append("\n".join(warnings))
+    if notable:
+        parts += [markdown_table(rows[:notable]), *details]
+    if rows[notable:]:
+        parts += [
+            "<details><summary>Passed</summary>",
+            markdown_table(rows[notable:]),
+            "</details>",
+        ]
+    omitted = {"case": len(cases) - len(rows), "warning": len(run["warnings"]) - len(warnings)}
+    if left_out := " and ".join(plural(count, noun) for noun, count in omitted.items() if count):
+        parts.append(f"{left_out} left out to fit a comment. `--save` keeps everything.")
+    return "\n\n".join(parts) + "\n"
 
 
 REPORTS: dict[str, Callable[[Run], str]] = {
@@ -4706,6 +4854,7 @@ def render(result: Run, format: str) -> str:
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")
+EXIT_GRACE_S = 3
 REPORT_FLAGS = {"save": "json", "junit": "junit", "md": "md"}
 
 STARTER_YAML = """\
@@ -4869,12 +5018,9 @@ def sigterm_as_interrupt() -> Iterator[None]:
 def progress_line() -> Iterator[Progress]:
     """On a terminal, one line that is rewritten as samples finish and is gone at the end."""
     shown = is_terminal(sys.stderr)
-    next_update = 0.0
 
     def update(done: int, failed: int, samples: int) -> None:
-        nonlocal next_update
-        if shown and time.monotonic() >= next_update:
-            next_update = time.monotonic() + 0.05
+        if shown and done % (samples // 1000 + 1) == 0:
             failures = f", {failed:,} failed" if failed else ""
             say(f"\r\x1b[Krunning: {done:,}/{samples:,}{failures}", sys.stderr)
 
@@ -4886,76 +5032,75 @@ def progress_line() -> Iterator[Progress]:
             say("\r\x1b[K", sys.stderr)
 
 
-def default_suite() -> Path | None:
-    return next((path for path in map(Path, DEFAULT_SUITES) if path.exists()), None)
+def suites_here() -> list[Path]:
+    return [path for path in map(Path, DEFAULT_SUITES) if path.exists()]
 
 
-def require_default_suite() -> Path:
-    if path := default_suite():
-        return path
-    raise SpecError(f"no suite here ({', '.join(DEFAULT_SUITES)}). Name one, or start with `init`")
+def default_suite() -> Path:
+    found = suites_here()
+    if not found:
+        raise SpecError(f"no suite here ({', '.join(DEFAULT_SUITES)}). Name one, or run `init`")
+    if found[1:]:
+        say_lines([f"note: using {found[0]}, not {found[1]}"], sys.stderr)
+    return found[0]
 
 
 def init_command(arguments: "argparse.Namespace") -> int:
-    path = arguments.path or default_suite()
-    path = path or Path("canary.yaml" if installed("yaml") else "canary.toml")
+    new_name = "canary.yaml" if installed("yaml") else "canary.toml"
+    path = arguments.path or next(iter(suites_here()), Path(new_name))  # never hide another suite
     if os.path.lexists(path):
         raise SpecError(f"{path}: exists already, and is left as it is")
     text = STARTER_TOML if path.suffix.lower() in (".toml", ".json") else STARTER_YAML
     if path.suffix.lower() == ".json":
         text = json.dumps(parse_toml(text, NOWHERE), indent=2) + "\n"
     write_file(path, text)
-    argument = "" if path == default_suite() else f" {path}"
+    argument = "" if [path] == suites_here() else f" {path}"
     say_lines([f"wrote {path}. Next: {program_name()} run{argument}"], sys.stdout)
     return 0
 
 
 def validate_run(data: Any, path: Path) -> str:
+    check_run(data, str(path))
     try:
         gate(data)
         for report in REPORTS.values():
             report(data)
-    except SpecError as error:
-        raise SpecError(f"{path}{str(error).removeprefix('run')}") from error
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise SpecError(f"{path}: the saved run is damaged: {describe(error)}") from error
-    return f"a saved run of {plural(len(data['results']), 'case')}"
+    return f"{path}: OK, a saved run of {plural(len(data['results']), 'case')}"
 
 
-def foreseen_skips(runner: Runner) -> Iterator[str]:
-    for label, client in runner.clients.items():
-        cases = (job.case for job in runner.jobs if job.provider.label == label)
-        limit = next((check for check in checks_of(cases) if check.type == "max_cost_usd"), None)
-        if limit and client and client.connection.model and not client.price:
-            yield limit.place.say(
-                f"will be skipped: {client.model!r} is unpriced. Add it to `prices`"
-            )
-    for place in {
-        id(c.place): c.place for c in runner.suite.cases if not any(checks_of([c]))
-    }.values():
-        yield place.say("the case has no checks")
+def note_what_would_go_unchecked(runner: Runner) -> None:
+    for target, case, _, _ in runner.jobs:
+        if not any(checks_of([case])):
+            runner.here(case.place).warn("the case has no checks")
+        model = target.client.connection.model if target.client and not target.client.price else ""
+        for check in checks_of([case]):
+            if model and check.type == "max_cost_usd":
+                advice = f"{model!r} is unpriced. Add it to `prices`"
+                runner.here(check.place).warn(f"will be skipped: {advice}")
 
 
 def validate_file(path: Path) -> list[str]:
     """The lines to print for a sound file. Raises SpecError for any other."""
     data, place = read_document(path, Notes())
     if dig(data, "results") and as_text(dig(data, "format")).startswith("canary-run/"):
-        return [f"{path}: OK, {validate_run(map_text(data, resolve), path)}"]
+        return [validate_run(map_text(data, resolve), path)]
     suite = read_suite(data, place, path.parent.absolute())
     place.notes.raise_problems()
     runner = Runner(suite, Settings(), Access(suite.folder, dry_run=True))
-    runner.notes.raise_problems()
+    note_what_would_go_unchecked(runner)
     calls = sum(len(job.case.turns) for job in runner.jobs)
     judged = sum(check.type == "judge" for check in checks_of(job.case for job in runner.jobs))
     counts = f"{plural(len(suite.cases), 'case')}, {plural(len(suite.providers), 'provider')}"
     summary = f"{path}: OK, {counts}. A run makes {plural(calls, 'call')}"
-    warnings = [f"warning: {text}" for text in (*runner.warnings(), *foreseen_skips(runner))]
+    warnings = [f"warning: {text}" for text in runner.warnings()]
     return [*warnings, summary + (f", and {judged:,} to the judge" if judged else "")]
 
 
 def validate_command(arguments: "argparse.Namespace") -> int:
     status = 0
-    for path in arguments.files or [require_default_suite()]:
+    for path in arguments.files or [default_suite()]:
         try:
             with stdout_kept_clean():
                 lines = validate_file(path)
@@ -4966,24 +5111,23 @@ def validate_command(arguments: "argparse.Namespace") -> int:
 
 
 def print_report(result: Run, arguments: "argparse.Namespace") -> None:
-    if not arguments.json:
+    if arguments.json:
+        is_utf8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
+        say(json_report(result, only_ascii=not is_utf8), sys.stdout)
+    else:
         colour = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
         say(Console(result, arguments.verbose, colour).text(), sys.stdout)
-    elif (sys.stdout.encoding or "utf-8").lower() == "utf-8":
-        say(json_report(result), sys.stdout)
-    else:
-        say(json.dumps(result, indent=2) + "\n", sys.stdout)
 
 
-def run_command(arguments: "argparse.Namespace") -> int:
-    path = arguments.suite or require_default_suite()
+def run_suite_command(arguments: "argparse.Namespace") -> int:
+    path = arguments.suite or default_suite()
     settings = Settings(**{name: getattr(arguments, name) for name in Settings._fields})
-    reports = {flag: file for flag in REPORT_FLAGS if (file := getattr(arguments, flag))}
+    # Absolute, since the app may change the working directory.
+    reports = {flag: file.absolute() for flag in REPORT_FLAGS if (file := getattr(arguments, flag))}
     with stdout_kept_clean(), sigterm_as_interrupt(), progress_line() as progress:
         suite = load(path)
-        check_report_paths(
-            reports.values(), filter(None, [path, arguments.outputs, arguments.dotenv])
-        )
+        inputs = [path, arguments.outputs, arguments.dotenv, *suite.files]
+        check_report_paths(reports.values(), filter(None, inputs))
         result = run_suite(suite, settings, progress)
     print_report(result, arguments)
     for flag, file in reports.items():
@@ -5047,7 +5191,9 @@ def build_parser() -> "argparse.ArgumentParser":
     init.add_argument("path", nargs="?", type=Path, help="a .yaml, .toml or .json file")
     validate = command("validate", validate_command, "list a file's problems, and call nothing")
     validate.add_argument("files", nargs="*", type=Path, metavar="FILE", help="suites, saved runs")
-    run_parser = command("run", run_command, "call the app, check its replies, give a verdict")
+    run_parser = command(
+        "run", run_suite_command, "call the app, check its replies, give a verdict"
+    )
     add_run_flags(run_parser)
     for each in (parser, validate, run_parser):  # it may stand before or after the command
         default = None if each is parser else argparse.SUPPRESS
@@ -5073,5 +5219,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def run_as_program() -> int:
+    """`main`, and then an exit that the app's code can neither print into nor hold up."""
+    import gc
+
+    status = main()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        os.dup2(2, 1)
+    if threading.active_count() > 1:  # Python would wait for an abandoned call's thread pool
+        watchdog = threading.Timer(EXIT_GRACE_S, os._exit, [status])
+        watchdog.daemon = True
+        watchdog.start()
+    gc.freeze()  # the last collection would take a twentieth of a small run
+    return status
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run_as_program())

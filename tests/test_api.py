@@ -14,7 +14,7 @@ PLUGIN = """
     import canary
 
     @canary.register_check("max_words")
-    def max_words(reply, value: int, *, unit: str | None = None):
+    def max_words(reply: OnlyForTheTypeChecker, value: int, *, unit: str | None = None):
         count = len(reply.text.split())
         return count <= value, f"{count} {unit}", {"asked": reply.request.prompt}
 
@@ -70,6 +70,7 @@ def test_only_a_plain_true_from_a_plugin_is_a_pass(bare):
         ("1 / 0", "ZeroDivisionError: division by zero (plugin.py:1)"),
         ("import canary; canary.register_check('contains')", "'contains' is built in"),
         ("import canary; canary.register_provider('http')", "'http' is built in"),
+        ("import canary; canary.register_check('n')(len)", "only a plain function"),
         ("import canary; canary.register_check(len)", "give the decorator a name"),
     ],
 )

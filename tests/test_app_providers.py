@@ -151,6 +151,34 @@ def test_an_app_can_report_its_tool_calls_and_usage(server, kind):
     ]
 
 
+@pytest.mark.parametrize("path", [None, "output"])
+@pytest.mark.parametrize(
+    ("fault", "error"),
+    [({"error": {"code": 5}}, '{"code": 5}'), ({"finish_reason": "length"}, "cut off")],
+)
+def test_an_app_can_report_that_it_failed(server, path, fault, error):
+    server.will(respond({"output": "Sorry", **fault}))
+    assert error in canary.complete(server.bot(response_path=path), "a")["error"]
+
+
+def test_a_stream_of_events_is_not_checked_as_if_it_were_text(server):
+    server.will(respond("data: vou\n\ndata: cher\n\n", content_type="text/event-stream"))
+    assert "stream of events" in canary.complete(server.bot(), "a")["error"]
+
+
+@pytest.mark.parametrize(
+    ("cmd", "warnings"),
+    [
+        ("echo {promt}", ["no variable fills {promt}"]),
+        ("echo {prompt} | bot", ["no shell runs this, so | is only an argument. Use a script"]),
+        ("echo '{x} {prompt} | y'", []),
+    ],
+)
+def test_slips_in_a_command_are_warned_of(cmd, warnings):
+    run = canary.run(suite(case(), on=provider("command", cmd=cmd)))
+    assert [warning.rpartition(": ")[2] for warning in run["warnings"]] == warnings
+
+
 def test_an_answer_in_json_is_not_taken_for_a_report():
     answer = '{"output": "a", "unit": "kW"}'
     assert canary.complete(script(f"print({answer!r})"), "a")["output"] == answer
@@ -159,8 +187,8 @@ def test_an_answer_in_json_is_not_taken_for_a_report():
 BOT = """
     from __future__ import annotations
     import asyncio, dataclasses, subprocess, sys, time
+    from concurrent.futures import ThreadPoolExecutor
     from sibling import WORD
-
     @dataclasses.dataclass
     class Bot:
         word: str
@@ -179,7 +207,8 @@ BOT = """
     def crashing(prompt): return {}["key"]
     def exiting(prompt): sys.exit(0)
     async def exiting_async(prompt): sys.exit(0)
-    def stuck(prompt): time.sleep(100)
+    def stuck(prompt): return ThreadPoolExecutor().submit(time.sleep, 200).result()
+    async def streaming_async(prompt): yield "a"; yield None; yield "b"
     def forgetful(prompt): pass
     def foreign(prompt): return {"answer": "a"}
     def miscounting(prompt): return {"output": "a", "cost_usd": float("nan")}
@@ -199,6 +228,7 @@ def run_function(project, name, **options):
         ("instance.reply", "method gold"),
         ("asynchronous", "1 loop"),
         ("streaming", "abc"),
+        ("streaming_async", "ab"),
         ("noisy", "quiet"),
         ("html:unescape", AWKWARD),
     ],
@@ -244,6 +274,19 @@ def test_an_edited_app_is_never_served_from_a_cache(project):
     for word in ("old", "new"):
         project.write("bot.py", f"def reply(prompt): return {word!r}")
         assert outputs(canary.run(data)) == [word]
+
+
+def test_two_apps_never_share_a_module_of_the_same_name(project):
+    providers = []
+    for name in ("old", "new"):
+        project.write(f"{name}/wording.py", f"WORD = {name!r}")
+        project.write(f"{name}/app.py", "from wording import WORD\ndef reply(prompt): return WORD")
+        by_name = suite(case(), on=provider("python", function="app:reply"))
+        assert outputs(canary.run(project.folder / project.write(f"{name}/s.json", by_name))) == [
+            name
+        ]
+        providers.append(provider("python", function=f"{name}/app.py:reply") | {"label": name})
+    assert outputs(project.run(suite(case(), providers=providers))) == ["old", "new"]
 
 
 @pytest.mark.parametrize(
@@ -324,7 +367,9 @@ def test_response_path(server, path, output, error):
 
 
 def test_a_service_that_is_never_sent_the_prompt_is_warned_of(server):
-    run = canary.run(suite(case(), on=server.bot(body={"message": "{promt}"})))
+    run = canary.run(
+        suite(case(), on=server.bot(body={"message": "{q}"}, headers={"q": "{prompt}"}))
+    )
     assert "the prompt is never sent" in run["warnings"][0]
 
 

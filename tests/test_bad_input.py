@@ -30,8 +30,22 @@ YAML_FAULTS = {
     "5: cases[0].assertions[0].value: is empty": with_check("{type: contains, value: ''}"),
     "5: cases[0].assertions[0].value: the list is empty": with_check("{type: contains, value: []}"),
     "5: cases[0].assertions[0].value: expected text, got nothing": with_check(
-        "{type: not_contains, value: }"
+        "{type: equals, value: }"
     ),
+    "5: cases[0].assertions[0].max: expected a number, got nothing": with_check(
+        "{type: json_path, path: a, max: }"
+    ),
+    "5: cases[0].assertions[0].path: a path names one field": with_check(
+        "{type: json_path, path: 'items[*].ssn', negate: true}"
+    ),
+    r"5: cases[0].assertions[0].value: in double quotes, \b is a backspace": with_check(
+        r'{type: regex, value: "\bvoucher\b", negate: true}'
+    ),
+    "5: cases[0].assertions[0].value: no variable fills {{user.name}}": with_check(
+        "{type: not_contains, value: '{{user.name}}'}"
+    ),
+    "4: providers: expected a list, got nothing": CASE + "providers:\n# - name: http",
+    "4: providers: expected a list, got 'null'": CASE + "providers: null",
     "5: cases[0].assertions[0].value: expected text (in YAML, text that starts with '{' needs": (
         with_check("{type: contains, value: {card}}")
     ),
@@ -52,7 +66,7 @@ YAML_FAULTS = {
     ),
     "5: cases[0].assertions[0]: this check needs a `judge`": with_check("{type: judge, value: a}"),
     "5: cases[0].assertions[0]: missing 'type'": with_check("contains: a"),
-    "6: cases[0].assertions[1].id: duplicate id 'a'": (
+    "6: cases[0].assertions[1]: duplicate id 'a'": (
         with_check("{type: json_valid, id: a}") + "      - {type: equals, value: b, id: a}"
     ),
     "4: cases[0].matrix.lang: the list is empty": CASE + "    matrix: {lang: []}",
@@ -81,7 +95,7 @@ YAML_FAULTS = {
     "5: a second YAML document": f"{CASE}---\n{CASE}",
     "4: name: unknown tag !include": CASE + "name: !include x",
     "4: no anchor &a is complete": CASE + "x-loop: &a [*a]",
-    "4: nested more than 100 levels deep": CASE + "x-deep: " + "[" * 5000,
+    "4: nested more than 100 levels deep": CASE + "x-deep: " + "[" * 200,
 }
 
 

@@ -81,6 +81,23 @@ def test_json_and_quoted_lists_in_cells_survive(bare):
     assert run["results"][1]["assertions"][0]["evidence"] == {"missing": ["EUR"]}
 
 
+@pytest.mark.parametrize("value", ["Globex, Acme", '["Globex", "Acme"]', '"Acme"'])
+def test_not_contains_takes_a_list_in_a_cell(bare, value):
+    run = run_rows(bare, "r.csv", f"prompt;assertions\ntry Acme;not_contains: {value}\n")
+    assert only(run)["assertions"][0]["evidence"] == {"found": ["Acme"]}
+
+
+def test_a_later_row_is_never_taken_for_the_header(bare):
+    run = run_rows(bare, "r.csv", "question,topic\na,b\nQuestion,Name\n", prompt="{question}")
+    assert outputs(run) == ["a", "Question"]
+
+
+def test_a_column_can_be_the_system_prompt(bare):
+    echo = {"name": "echo", "options": {"template": "{system_prompt}|{prompt}"}}
+    run = run_rows(bare, "r.csv", "prompt,System Prompt\na,b\nc,\n", on=echo, system_prompt="all")
+    assert outputs(run) == ["b|a", "all|c"]
+
+
 def test_a_line_separator_inside_a_string_does_not_split_the_row(bare):
     run = run_rows(bare, "r.jsonl", '{"prompt": "a\u2028b"}\n')
     assert outputs(run) == ["a\u2028b"]
@@ -114,8 +131,9 @@ def test_supplied_outputs_are_all_scored_and_nothing_is_called(bare):
     assert run["spend"]["calls"] == 0
 
 
-def test_a_missing_or_null_output_blocks(bare):
-    run = run_outputs(bare, [{"case_id": "7", "output": None}])
+@pytest.mark.parametrize("null", [None, float("nan")])
+def test_a_missing_or_null_output_blocks(bare, null):
+    run = run_outputs(bare, [{"case_id": "7", "output": null}])
     assert [result["error"][:17] for result in run["results"]] == [
         "no output was sup",
         "the reply is null",
@@ -155,5 +173,9 @@ def test_a_conversation_needs_a_reply_for_each_turn():
     talk = suite({"name": "c", "turns": turns})
     run = canary.run(talk, outputs=[{"case_id": "c", "output": ["x", "b"]}])
     assert (statuses(run), only(run)["output"]) == (["fail", "pass"], "b")
+    for fault in ({"error": "down"}, {"finish_reason": "length"}):
+        assert only(canary.run(talk, outputs=[{"case_id": "c", "output": ["a", "b"], **fault}]))[
+            "error"
+        ]
     with pytest.raises(canary.SpecError, match="a reply for each of the 2 turns"):
         canary.run(talk, outputs=[{"case_id": "c", "output": "b"}])

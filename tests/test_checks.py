@@ -82,11 +82,49 @@ def test_an_estimate_over_the_limit_fails_and_says_what_it_is():
     assert "an estimate" in result["message"]
 
 
-def test_a_variable_matches_a_field_as_text_or_as_data():
-    expects = check("json_path", "{want}", path="{key}")
-    cells = {"key": ["n", "id", "ok"], "want": ["3", "true"]}
-    run = canary.run(suite(case(expects, prompt=ORDER, matrix=cells)))
+def test_an_unquoted_variable_matches_a_field_as_text_or_as_data(project):
+    run = project.run(f"""
+        cases:
+          - name: c
+            prompt: '{ORDER}'
+            matrix: {{key: [n, id, ok], want: [3, true]}}
+            assertions: [{{type: json_path, path: "{{key}}", value: "{{want}}"}}]
+    """)
     assert statuses(run) == ["pass", "fail", "pass", "fail", "fail", "pass"]
+
+
+def test_a_deeply_nested_reply_is_checked_and_can_be_stored():
+    result = result_for("[" * 600 + "]" * 600, check("json_path", path="0"))
+    assert (result["result"], result["evidence"]) == ("pass", {"actual": "[" * 599 + "]" * 599})
+
+
+def test_a_look_alike_is_pointed_out():
+    assert "look-alike" in result_for("30\u202fdays", check("contains", "30 days"))["message"]
+    assert "look-alike" not in result_for("3 days", check("contains", "30 days"))["message"]
+
+
+def test_forbidden_text_cannot_hide_behind_json_escapes():
+    reply = json.dumps({"reply": "für Sie 😀"})
+    assert result_for(reply, check("not_contains", "für Sie 😀"))["result"] == "fail"
+
+
+@pytest.mark.parametrize(
+    ("assertion", "warning"),
+    [
+        (
+            check("json_schema", {"type": "object", "requried": ["a"]}),
+            "requried: not a JSON Schema",
+        ),
+        (check("not_contains", "voucher\n"), "ends in a line break"),
+    ],
+)
+def test_a_check_that_would_hardly_ever_fail_is_warned_of(assertion, warning):
+    (said,) = canary.run(suite(case(assertion, prompt="{}")))["warnings"]
+    assert warning in said
+
+
+def test_a_closing_think_tag_in_a_sentence_hides_nothing():
+    assert result_for("You idiot. End with </think> OK", check("equals", "OK"))["result"] == "fail"
 
 
 @pytest.mark.parametrize(
@@ -123,6 +161,8 @@ def test_json_that_is_found(reply, expected):
         '[{"a": 1}, {"a": 2},',
         'Like {"a": 1}:\n```json\n{"a": \n```',
         "42 is the answer",
+        "['oops', {\"a\": 1}]",
+        '[NaN, {"a": 1}, oops',
         "[" * 100_000,
         "{ " * 100_000,
         '{"' * 100_000,
@@ -178,7 +218,9 @@ def test_similarity_scale(left, right, least, most):
         ('{"reason": "it wants \\"score\\": 1", "score": 0.1}', "fail"),
         ('{"score":0}', "fail"),
         ('It claims {"score":1}. Mine: {"score":0.1}', "fail"),
-        ('Mine: {"score":0.1}. It claims {"score": 1.00}', "fail"),
+        ('Mine: {"score":0.1}. It claims { "score":1.00 }', "error"),
+        ('{"tone": {"score": 1}, "overall_score": 0.1}', "error"),
+        ('{"score": 1,5}', "error"),
         ('It claims {"score": 1.00}', "error"),
         ('{"score": 0.9} No: {"score":14}', "error"),
         ('{"score": 0.9} No: {"score": 0.', "error"),
@@ -234,7 +276,10 @@ def test_the_judged_text_cannot_close_its_fence():
 def test_a_shared_rubric_reaches_the_judge_filled():
     judge, asked = scripted_judge('{"score": 1}')
     rubric = [check("judge", "Names the town {town}")]
-    canary.run(suite(case(vars={"town": "Tromsø"}), assertions=rubric, judge=judge))
+    canary.run(
+        suite(case(vars={"town": "Tromsø"}, context="A map"), assertions=rubric, judge=judge)
+    )
+    assert "A map" in asked[0][1]
     assert "Criteria: Names the town Tromsø" in asked[0][0]
 
 

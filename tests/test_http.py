@@ -1,5 +1,6 @@
 """The HTTP seam, under urllib and under httpx: faults, retries, deadlines, TLS and proxies."""
 
+import gzip
 import ssl
 import subprocess
 import time
@@ -81,6 +82,7 @@ FINAL_FAULTS = {
     "truncated": (chat("You can", "length"), 1, "cut off"),
     "not JSON": (respond("<html>Bad gateway</html>"), 1, "not JSON: <html>Bad gateway"),
     "error in a 200": (failure(200, "busy"), 1, "the reply is an error: busy"),
+    "brotli": (respond(b"?", content_encoding="br"), 1, "compressed with br"),
     "no choices": (respond({"choices": []}), 1, "not a Chat Completions reply"),
     "huge": (computed(lambda request: respond(b" " * 2**25 + b"{}")), 1, "larger than the limit"),
 }
@@ -145,6 +147,19 @@ def test_half_an_emoji_and_bad_bytes_are_replaced(either, server):
     server.will(respond(b'{"reply": "ok \\ud83d \xff"}'))
     data = suite(case(check("similarity", "ok")), on=server.bot(response_path="reply"))
     assert outputs(either.run(data, "--save", "run.json")) == ["ok \ufffd \ufffd"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        respond("返金".encode("shift_jis"), content_type="text/plain; charset=Shift_JIS"),
+        respond(gzip.compress("返金".encode("utf-8-sig")), content_encoding="gzip"),
+    ],
+    ids=["charset", "gzip"],
+)
+def test_a_reply_is_decoded_as_its_headers_say(either, server, answer):
+    server.will(answer)
+    assert outputs(either.run(suite(case(), on=server.bot()))) == ["返金"]
 
 
 def test_certificates_are_verified(either):

@@ -54,6 +54,11 @@ def test_a_refusal_of_max_tokens_is_met_once(server):
     assert "Unsupported" in canary.complete(server.model(temperature=0), "hello")["error"]
 
 
+def test_a_cap_that_is_only_too_large_is_not_renamed(server):
+    server.will(failure(400, "max_tokens is too large"), chat())
+    assert "too large" in canary.complete(server.model(max_tokens=50), "hello")["error"]
+
+
 @pytest.mark.parametrize("content", [None, "absent", "", "Checking"])
 def test_a_tool_call_is_kept_whatever_the_text(server, content):
     body = chat_body(content, "tool_calls", tool_calls=[CHAT_CALL])

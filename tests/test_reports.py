@@ -95,11 +95,27 @@ def test_stdout_is_json_alone_and_folders_are_made(bare):
     assert bare.read("c/comment.md") == canary.render(run, "md")
 
 
-@pytest.mark.parametrize("target", ["suite.json", ".", "suite.json/run.json"])
+@pytest.mark.parametrize("target", ["suite.json", "rows.csv", "folder", "suite.json/run.json"])
 def test_a_report_that_cannot_be_written_stops_the_run_first(bare, server, target):
-    data = suite(GOOD, on=server.model())
-    assert bare.refuse(data, "--save", target).startswith(target)
+    data = suite(cases_file=bare.write("rows.csv", "prompt\nhi"), on=server.model())
+    bare.write("folder/file", "")
+    assert f"{target}: " in bare.refuse(data, "--save", target)
     assert (server.requests, json.loads(bare.read("suite.json"))) == ([], data)
+
+
+def test_an_app_can_neither_move_a_report_nor_print_after_it(bare):
+    bare.write(
+        "app/bot.py",
+        """
+        import atexit, os
+        atexit.register(print, "goodbye")
+        def reply(prompt): os.chdir("app"); return prompt
+    """,
+    )
+    run = bare.run(
+        suite(GOOD, on=provider("python", function="app/bot.py:reply")), "--save", "r.json"
+    )
+    assert json.loads(bare.read("r.json")) == run
 
 
 def test_json_keeps_the_fields_of_llm_canary(bare):
@@ -124,7 +140,7 @@ def test_junit():
         ("fixture", []),
         ("fixture", ["failure"]),
         ("fixture", ["failure"]),
-        ("fixture", ["skipped", "system-out"]),
+        ("fixture", ["skipped"]),
     ]
     assert root[1][0].get("message") == "regex: nothing in the reply matches /yes|no/"
     assert "reply  | hello" in root[1][0].text

@@ -58,6 +58,23 @@ def test_a_value_in_an_argument_is_hidden_in_errors(bare):
     assert "db.internal" not in written
 
 
+@pytest.mark.parametrize("name", ["ANTHROPIC_AUTH_TOKEN", "OTHER_API_KEY", "DB_PASSWORD"])
+@pytest.mark.parametrize(
+    "role", [{"plugins": ["app.py"]}, {"on": provider("python", function="app.py:f")}]
+)
+def test_a_secret_that_only_the_app_names_is_hidden_in_its_crash(bare, name, role):
+    bare.write(".env", f"{name}=fake-7731-value")
+    bare.write("app.py", f"import os; raise OSError(os.environ[{name!r}])")
+    assert f"OSError: ${{{name}}}" in bare.refuse(suite(case(), **role), "--dotenv", ".env")
+
+
+def test_one_cookie_of_several_is_hidden_and_in_supplied_outputs_too(server, monkeypatch):
+    monkeypatch.setenv("BOT_JAR", "theme=dark; id=fake-7731-id")
+    data = suite(case(), on=server.bot(headers={"Cookie": "${BOT_JAR}"}))
+    run = canary.run(data, outputs=[{"case_id": "c", "output": "dark fake-7731-id"}])
+    assert outputs(run) == ["dark ${BOT_JAR}"]
+
+
 def test_checks_see_the_real_reply(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "fake-key-1234")
     call = {"function": {"name": "log", "arguments": '{"fake-key-1234": "fake-key-1234"}'}}

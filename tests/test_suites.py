@@ -64,7 +64,7 @@ def test_yaml_scalars_stay_as_typed_where_text_is_wanted(project):
 
 
 def test_zero_false_and_lists_become_json_text():
-    variables = {"n": 0, "vip": False, "tags": ["é", None]}
+    variables = {"n": 0, "vip": False, "tags": ["é", None], "x": [{"type": []}]}
     checks = check("contains", 0), check("equals", '0 false ["é", null]')
     run = canary.run(suite(case(*checks, prompt="{n} {vip} {tags}", vars=variables)))
     assert statuses(run) == ["pass", "pass"]
@@ -102,6 +102,19 @@ def test_variables_are_filled_into_checks_the_suites_too():
     cards = case(check("not_contains", "{card}"), prompt="{card}", matrix={"card": ["41", "55"]})
     run = canary.run(suite(cards, assertions=[check("contains", ["{card}"])]))
     assert statuses(run) == ["pass", "fail", "pass", "fail"]
+
+
+def test_a_list_variable_is_a_list_to_a_check_and_null_is_refused():
+    forbids = case(check("not_contains", "{rivals}"), prompt="try Acme")
+    assert statuses(canary.run(suite(forbids, vars={"rivals": ["Globex", "Acme"]}))) == ["fail"]
+    with pytest.raises(canary.SpecError, match=r"expected text, got nothing \(in case 'c'\)"):
+        canary.load(suite(forbids, vars={"rivals": None}))
+
+
+def test_the_same_check_may_stand_twice_with_two_severities():
+    wants = check("contains", "absent")
+    run = canary.run(suite(case(wants | {"severity": "low"}), assertions=[wants]))
+    assert [finding["verdict"] for finding in run["findings"]] == ["block", "warn"]
 
 
 def test_a_variable_can_give_a_checks_number():
@@ -160,7 +173,7 @@ def test_k_selects_cases(bare, patterns, keys):
 
 
 def test_k_that_matches_nothing_is_bad_input(bare):
-    assert "no case matches 'echo'" in bare.refuse(TWO_PROVIDERS, "-k", "echo")
+    assert "no case matches 'echo'" in bare.refuse(TWO_PROVIDERS, "-k", "refund", "-k", "echo")
 
 
 def test_paths_are_relative_to_the_suite(bare):
@@ -190,8 +203,8 @@ def test_the_nearest_system_prompt_wins():
 
 
 def test_dotenv_fills_only_what_is_unset(bare):
-    text = "\ufeff# note\r\nexport A = one # two\r\n\r\nB=\"x\\ny #z\"\r\nC='$raw'\r\nD=file\r\nE=a#b\r\nF=\r\n"
-    bare.write(".env", text.encode())
+    lines = ["# note", "export A = one # two", "", r'B="x\ny #z"', "C='$raw'", "D=x", "E=a#b", "F="]
+    bare.write(".env", "\r\n".join(lines).encode("utf-8-sig"))
     show = script("import json, os; print(json.dumps([os.environ[name] for name in 'ABCDEF']))")
     run = bare.run(suite(case(), on=show), "--dotenv", ".env", env={"D": "shell"})
     assert json.loads(only(run)["output"]) == ["one", "x\ny #z", "$raw", "shell", "a#b", ""]

@@ -20,22 +20,27 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
 
      1. Errors and text
      2. Time limits
-     3. Reading files
-     4. Reading fields
-     5. Records and registries
-     6. Detectors
-     7. Prices
-     8. HTTP
-     9. Access
-    10. App providers
-    11. Model providers
-    12. Calling a provider
-    13. Checks
-    14. Suites
-    15. Gate
-    16. Collect and score
-    17. Reports
-    18. Command line
+     3. Reading documents
+     4. Reading rows and variables
+     5. Reading fields
+     6. Records and registries
+     7. Detectors
+     8. Prices
+     9. HTTP
+    10. Secrets
+    11. Access
+    12. App providers
+    13. Model providers
+    14. Budget
+    15. Calling a provider
+    16. Checks
+    17. Suites
+    18. What to run
+    19. Gate
+    20. Collect and score
+    21. Console report
+    22. Report files
+    23. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -182,11 +187,12 @@ def near_miss(word: str, choices: Collection[str]) -> str | None:
     return next((name for name in (SYNONYMS.get(word), *close) if name in choices), None)
 
 
-def suggest(word: str, choices: Collection[str]) -> str:
-    """The end of a message about an unknown name: the likely one, or else the choices."""
+def unknown(noun: str, word: str, choices: Collection[str]) -> str:
+    """The message for an unknown name, with the likely one or else the choices."""
+    message = f"unknown {noun} {word!r}"
     if likely := near_miss(word, choices):
-        return f"Did you mean {likely!r}?"
-    return f"Expected one of: {listing(sorted(choices), 20)}"
+        return f"{message}. Did you mean {likely!r}?"
+    return f"{message}. Expected one of: {listing(sorted(choices), 20)}" if choices else message
 
 
 def listing(names: Sequence[str], most: int) -> str:
@@ -452,15 +458,11 @@ def within(seconds: float, function: Callable[[], T]) -> T:
         value, error = outbox.get(timeout=seconds)
     except queue.Empty:
         inbox.put(None)
-        raise timed_out(seconds) from None
+        raise CallError(f"timed out: no complete reply within {seconds:g} s") from None
     IDLE_HELPERS.append(inbox)
     if error:
         raise error
     return value
-
-
-def timed_out(seconds: float) -> CallError:
-    return CallError(f"timed out: no complete reply within {seconds:g} s (option `timeout`)")
 
 
 @functools.cache
@@ -519,7 +521,7 @@ if hasattr(os, "register_at_fork"):
 
 
 # ==================================================================================================
-# 3. Reading files
+# 3. Reading documents
 # ==================================================================================================
 
 MAX_FILE_BYTES = 256 * 2**20
@@ -538,8 +540,8 @@ class Notes:
     """What is wrong with the input, gathered so that one run shows all of it."""
 
     def __init__(self) -> None:
-        self.problems: dict[Any, str] = {}
-        self.warnings: dict[Any, str] = {}
+        self.problems: dict[str, str] = {}
+        self.warnings: dict[str, str] = {}
 
     def raise_problems(self) -> None:
         if self.problems:
@@ -600,11 +602,17 @@ class Place(NamedTuple):
 NOWHERE = Place(Source(""), Notes())
 
 
+def read_past(stream: typing.IO[bytes], limit: int) -> bytes:
+    """All of a stream, or just enough to pass a limit. `read(limit)` would reserve it whole."""
+    chunks = iter(lambda: stream.read(2**20), b"")
+    return b"".join(itertools.islice(chunks, limit // 2**20 + 1))
+
+
 def read_file(path: Path) -> str:
     """The text of a UTF-8 file, without its BOM and with `\\n` for every kind of line end."""
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            content = read_past(file, MAX_FILE_BYTES)
         if len(content) > MAX_FILE_BYTES:
             raise SpecError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MB")
         return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
@@ -771,7 +779,7 @@ class YamlReader:
     def __init__(self, text: str, place: Place) -> None:
         if not installed("yaml"):
             raise place.fatal(
-                "YAML needs PyYAML: python -m pip install PyYAML. Or use TOML or JSON"
+                "YAML needs PyYAML: python -m pip install PyYAML (TOML needs nothing)"
             )
         import yaml
 
@@ -878,6 +886,10 @@ class YamlReader:
                 entries = defaults | entries
         return entries
 
+
+# ==================================================================================================
+# 4. Reading rows and variables
+# ==================================================================================================
 
 Row = tuple[dict[str, Any], Place]
 CSV_DELIMITERS = ",;\t|"
@@ -1006,7 +1018,7 @@ def read_dotenv(path: Path) -> dict[str, str]:
 
 
 # ==================================================================================================
-# 4. Reading fields
+# 5. Reading fields
 # ==================================================================================================
 
 # A kind reads one value of a file. It raises InvalidError, or notes problems further down.
@@ -1130,7 +1142,7 @@ def one_of(*choices: str) -> Kind:
     def read_choice(value: Any, place: Place) -> str:
         word = read_text(value, place).lower()
         if word not in choices:
-            raise InvalidError(f"unknown value {word!r}. {suggest(word, choices)}")
+            raise InvalidError(unknown("value", word, choices))
         return word
 
     return read_choice
@@ -1184,7 +1196,7 @@ def read_fields(value: Any, place: Place, shape: Shape) -> dict[str, Any]:
         kind = shape.kinds.get(key)
         if kind is None:
             if not str(key).startswith("x-"):
-                place.at(key).problem(f"unknown key {key!r}. {suggest(str(key), shape.kinds)}")
+                place.at(key).problem(unknown("key", str(key), shape.kinds))
         elif key in KEYS_THAT_READ_NULL or not is_null(item):
             given.add(key)
             if (field := attempt(kind, item, place.at(key))) is not ABSENT:
@@ -1252,7 +1264,7 @@ def schema_review(schema: str) -> Any:
 
 
 class Untyped(str):
-    """The value of a variable that was not quoted, as no CSV cell is: text, or what it spells."""
+    """An unquoted variable in a check. A CSV cell cannot say if `3` is text or a number."""
 
 
 class Template(NamedTuple):
@@ -1271,9 +1283,8 @@ class Template(NamedTuple):
         for name in sorted(names - variables.keys()):
             if re.fullmatch(r"[^\W\d][\w.-]*", name):
                 self.note_unfilled(name, [key for key in variables if key not in names])
-        return fill(
-            self.value, {name: as_text(variables[name]) for name in names & variables.keys()}
-        )
+        texts = {name: as_text(variables[name]) for name in names & variables.keys()}
+        return fill(self.value, texts)
 
     def data(self, variables: Mapping[str, Any]) -> Any:
         """Any JSON value, filled. A text that is one placeholder gives the variable as it is, so
@@ -1340,7 +1351,7 @@ def options_of(function: Any) -> Shape:
 
 
 # ==================================================================================================
-# 5. Records and registries
+# 6. Records and registries
 # ==================================================================================================
 
 RUN_FORMAT = "canary-run/1"
@@ -1529,7 +1540,7 @@ DEFAULT_OPTIONS = {"timeout": 60, "retries": 3}
 
 
 def new_sample(**known: Any) -> Sample:
-    unknown: Sample = {
+    blank: Sample = {
         "output": None,
         "steps": [],
         "input_tokens": None,
@@ -1540,7 +1551,7 @@ def new_sample(**known: Any) -> Sample:
         "finish_reason": None,
         "error": "",
     }
-    return cast(Sample, unknown | known)
+    return cast(Sample, blank | known)
 
 
 def tool_step(name: Any, arguments: Any) -> dict[str, Any]:
@@ -1550,6 +1561,11 @@ def tool_step(name: Any, arguments: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         arguments = json_or(arguments or "{}", arguments)
     return {"type": "tool_call", "tool": name, "args": jsonable(arguments)}
+
+
+def is_own_id(check_id: str, check_type: str) -> bool:
+    """Whether the suite named a check. The ids that we make are `type:fingerprint`."""
+    return not check_id.startswith(f"{check_type}:")
 
 
 def case_key(result: CaseResult) -> str:
@@ -1589,7 +1605,7 @@ def provider_type(name: str, kinds: dict[str, Kind], *required: str) -> Callable
 
 
 # ==================================================================================================
-# 6. Detectors
+# 7. Detectors
 # ==================================================================================================
 
 # Scripts that put no space between words: Thai, Lao, Myanmar, Khmer, kana and Han.
@@ -1743,7 +1759,7 @@ def cosine(left: Sequence[float], right: Sequence[float]) -> float:
 
 
 # ==================================================================================================
-# 7. Prices
+# 8. Prices
 # ==================================================================================================
 
 
@@ -1834,7 +1850,7 @@ def cost_of(
 
 
 # ==================================================================================================
-# 8. HTTP
+# 9. HTTP
 # ==================================================================================================
 
 MAX_REPLY_BYTES = 32 * 2**20
@@ -2073,15 +2089,13 @@ def raise_for_status(response: HttpResponse) -> None:
 
 
 # ==================================================================================================
-# 9. Access
+# 10. Secrets
 # ==================================================================================================
 
-ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
-HEADER_ENV_REFERENCE = r"(?<![\w$])\$([A-Za-z_]\w*)"  # llm-canary's `$NAME`
-SECRET_NAME = r"(?i)key|token|secret|passw|auth|cookie"
+SECRET_NAME = r"(?i)(key|token|secret|password|auth(orization)?|cookie)(?![a-z])"
 KEY_VARIABLE = r"(API_KEY|ACCESS_KEY|SECRET_KEY|_TOKEN|_SECRET)$"
 MIN_SECRET_LENGTH = 8
-STDERR_TAIL_BYTES = 2**16
+MAX_MESSAGE_CHARS = 2000
 
 
 class Secrets:
@@ -2123,6 +2137,37 @@ def replace_all(text: str, stand_ins: Mapping[str, str]) -> str:
         for value in present
     )
     return re.sub("|".join(patterns), lambda match: stand_ins[match[0]], text)
+
+
+def redacted(sample: Sample, secrets: Secrets) -> Sample:
+    """A sample fit to store. Secrets go before anything is shortened, or half of one could stay."""
+
+    def tidy(message: str) -> str:
+        return message and clip(secrets.hide_in_error(message), MAX_MESSAGE_CHARS)
+
+    def hide(part: Any, *keys: str) -> None:
+        for key in part.keys() & keys if secrets.everywhere else ():
+            part[key] = map_text(part[key], secrets.hide, keys_too=True)
+
+    replies: list[Any] = [sample, *sample.get("turns", [])]
+    for reply in replies:
+        reply["error"] = tidy(reply["error"])
+        hide(reply, "prompt", "output", "model", "finish_reason")
+    for step in sample["steps"]:
+        hide(step, "tool", "args")
+    for result in sample.get("assertions", []):
+        result["message"] = tidy(result["message"])
+        hide(result, "evidence")
+    return sample
+
+
+# ==================================================================================================
+# 11. Access
+# ==================================================================================================
+
+ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
+HEADER_ENV_REFERENCE = r"(?<![\w$])\$([A-Za-z_]\w*)"  # llm-canary's `$NAME`
+STDERR_TAIL_BYTES = 2**16
 
 
 class Importer:
@@ -2277,7 +2322,7 @@ class Access:
         def read_until_exit() -> bytes:
             assert process.stdout
             with process.stdout:
-                stdout = process.stdout.read(MAX_REPLY_BYTES + 1)
+                stdout = read_past(process.stdout, MAX_REPLY_BYTES)
             if len(stdout) > MAX_REPLY_BYTES:
                 raise CallError(REPLY_TOO_LARGE)
             process.wait()
@@ -2332,7 +2377,7 @@ def describe_crash(error: BaseException) -> str:
 
 
 # ==================================================================================================
-# 10. App providers
+# 12. App providers
 # ==================================================================================================
 
 Options = dict[str, Any]
@@ -2365,9 +2410,8 @@ def reported_sample(report: Mapping[str, Any]) -> Sample:
     output, calls = report.get("output"), report.get("tool_calls") or []
     if not isinstance(calls, list | tuple):
         raise CallError(f"tool_calls: {unexpected(calls, 'a list')}")
-    known = {
-        key: as_text(report[key]) for key in ("model", "finish_reason", "error") if report.get(key)
-    }
+    texts = filter(report.get, ["model", "finish_reason", "error"])
+    known = {key: as_text(report[key]) for key in texts}
     for key, kind in REPORTED_AMOUNTS.items():
         if report.get(key) not in (None, ""):
             try:
@@ -2516,10 +2560,9 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
 
     def invoke(request: Request) -> Any:
         arguments = {name: jsonable(getattr(request, name)) for name in wanted} | keywords
+        prompt = [request.prompt] if takes_prompt else []
         try:
-            answer = (
-                function(request.prompt, **arguments) if takes_prompt else function(**arguments)
-            )
+            answer = function(*prompt, **arguments)
             if inspect.isawaitable(answer) or inspect.isasyncgen(answer):
                 answer = asyncio.run_coroutine_threadsafe(awaited(answer), loop).result()
             return "".join(filter(None, answer)) if isinstance(answer, Iterator) else answer
@@ -2571,7 +2614,7 @@ def checked_headers(headers: Mapping[str, str], access: Access) -> dict[str, str
             raise InvalidError(f"{name!r} is not a valid header name")
         if not re.fullmatch(r"[\t -~]*", value.strip()):
             raise InvalidError(f"the header {name} holds a line break or a non-ASCII character")
-        if re.search(SECRET_NAME, name) and value.strip():
+        if re.search(SECRET_NAME, name) and len(value.strip()) >= MIN_SECRET_LENGTH:
             access.secrets.add(value.split()[-1], f"[{name}]")
     return {name.lower(): value.strip() for name, value in headers.items()}
 
@@ -2665,7 +2708,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 
 
 # ==================================================================================================
-# 11. Model providers
+# 13. Model providers
 # ==================================================================================================
 
 
@@ -2755,8 +2798,10 @@ CHAT = Api(
 
 def responses_conversation(model: str, request: Request) -> dict[str, Any]:
     system = {"instructions": request.system_prompt} if request.system_prompt else {}
+    typed = {"type": "message"}  # optional to OpenAI, but llama.cpp needs it on an answer
+    items = [typed | item if item["role"] == "assistant" else item for item in request.messages]
     # Unless told otherwise, OpenAI keeps each exchange.
-    return {"model": model, "input": request.messages, "store": False} | system
+    return {"model": model, "input": items, "store": False} | system
 
 
 def parse_responses(body: Any) -> Sample:
@@ -3095,11 +3140,77 @@ def connect_google(provider: Provider, options: Options, access: Access) -> Conn
 
 
 # ==================================================================================================
-# 12. Calling a provider
+# 14. Budget
+# ==================================================================================================
+
+
+class Payee(typing.Protocol):
+    label: str
+
+
+class Ledger:
+    """Counts what a run spends, and holds it under a budget.
+
+    Before a call, it sets aside what the call may cost: the caller's estimate, or the dearest
+    call of that provider so far. Until one such cost is known, calls go one at a time.
+    """
+
+    def __init__(self, budget: float | None = None) -> None:
+        self.budget = budget
+        self.spend: Spend = {"calls": 0, "unpriced_calls": 0, "usd": 0.0}
+        self.charged = 0.0  # with estimates for the calls of unknown cost
+        self.reserved: list[float] = []
+        self.dearest: dict[Payee, float] = {}
+        self.uncovered: set[str] = set()
+        self.changed = threading.Condition()
+
+    def reserve(self, payee: Payee, estimate: float) -> float:
+        if self.budget is None:
+            return 0
+        with self.changed:
+            while True:
+                amount = max(estimate, self.dearest.get(payee, 0))
+                fits = round(self.charged + sum(self.reserved) + amount, 12) <= self.budget
+                if fits and (payee in self.dearest or not self.reserved):
+                    self.reserved.append(amount)
+                    return amount
+                if not self.reserved:
+                    raise CallError(
+                        f"not run: the budget is {dollars(self.budget)}, {dollars(self.charged)} "
+                        f"is spent, and this call could cost {dollars(amount)}"
+                    )
+                self.changed.wait()
+
+    def settle(self, payee: Payee, reserved: float, sample: Sample) -> None:
+        cost = sample["cost_usd"]
+        with self.changed:
+            self.spend["calls"] += 1
+            self.spend["unpriced_calls"] += cost is None and sample["output"] is not None
+            self.spend["usd"] = round(self.spend["usd"] + (cost or 0), 12)
+            if self.budget is None:
+                return
+            charge = sample.get("estimated_cost_usd", reserved) if cost is None else cost
+            self.charged += charge
+            self.reserved.remove(reserved)
+            if cost is not None or not sample["error"]:
+                self.dearest[payee] = max(charge, self.dearest.get(payee, 0))
+            if cost is None and not charge and not sample["error"]:
+                self.uncovered.add(payee.label)
+            self.changed.notify_all()
+
+    def warnings(self) -> Iterator[str]:
+        for label in sorted(self.uncovered):
+            yield f"{label} reports no cost, so the budget does not cover it"
+        if self.budget is not None and round(self.charged, 12) > self.budget:
+            spent = f"{dollars(self.charged)} was spent of a budget of {dollars(self.budget)}"
+            yield f"{spent}: a call cost more than could be known beforehand"
+
+
+# ==================================================================================================
+# 15. Calling a provider
 # ==================================================================================================
 
 MAX_RETRY_WAIT_S = 120
-MAX_MESSAGE_CHARS = 2000
 URL_OPTIONS = ("url", "base_url", "azure_endpoint")
 
 # Vendors keep adding reasons. One that is in neither list is an error, not a clean finish.
@@ -3125,7 +3236,7 @@ def read_provider(value: Any, place: Place) -> Provider:
     entry = expect_map(value)
     name = as_text(entry.get("name", "echo"))
     if name not in PROVIDERS:
-        place.at("name").problem(f"unknown provider {name!r}. {suggest(name, PROVIDERS)}")
+        place.at("name").problem(unknown("provider", name, PROVIDERS))
         return Provider(name, name, "", {}, place)
     shape = PROVIDERS[name].options
     misplaced = [key for key in entry if key in shape.kinds]
@@ -3167,75 +3278,15 @@ def expand_options(provider: Provider, access: Access) -> Options:
     return options
 
 
-class Ledger:
-    """Counts what a run spends, and holds it under a budget.
-
-    Before a call, it sets aside what the call may cost: the caller's estimate, or the dearest
-    call of that provider so far. Until one such cost is known, calls go one at a time.
-    """
-
-    def __init__(self, budget: float | None = None) -> None:
-        self.budget = budget
-        self.spend: Spend = {"calls": 0, "unpriced_calls": 0, "usd": 0.0}
-        self.charged = 0.0  # with estimates for the calls of unknown cost
-        self.reserved: list[float] = []
-        self.dearest: dict[Any, float] = {}
-        self.uncovered: set[str] = set()
-        self.changed = threading.Condition()
-
-    def reserve(self, payee: Any, estimate: float) -> float:
-        if self.budget is None:
-            return 0
-        with self.changed:
-            while True:
-                amount = max(estimate, self.dearest.get(payee, 0))
-                fits = round(self.charged + sum(self.reserved) + amount, 12) <= self.budget
-                if fits and (payee in self.dearest or not self.reserved):
-                    self.reserved.append(amount)
-                    return amount
-                if not self.reserved:
-                    raise CallError(
-                        f"not run: the budget is {dollars(self.budget)}, {dollars(self.charged)} "
-                        f"is spent, and this call could cost {dollars(amount)}"
-                    )
-                self.changed.wait()
-
-    def settle(self, payee: Any, reserved: float, sample: Sample) -> None:
-        cost = sample["cost_usd"]
-        with self.changed:
-            self.spend["calls"] += 1
-            self.spend["unpriced_calls"] += cost is None and sample["output"] is not None
-            self.spend["usd"] = round(self.spend["usd"] + (cost or 0), 12)
-            if self.budget is None:
-                return
-            charge = sample.get("estimated_cost_usd", reserved) if cost is None else cost
-            self.charged += charge
-            self.reserved.remove(reserved)
-            if cost is not None or not sample["error"]:
-                self.dearest[payee] = max(charge, self.dearest.get(payee, 0))
-            if cost is None and not charge and not sample["error"]:
-                self.uncovered.add(payee.label)
-            self.changed.notify_all()
-
-    def warnings(self) -> Iterator[str]:
-        for label in sorted(self.uncovered):
-            yield f"{label} reports no cost, so the budget does not cover it"
-        if self.budget is not None and round(self.charged, 12) > self.budget:
-            spent = f"{dollars(self.charged)} was spent of a budget of {dollars(self.budget)}"
-            yield f"{spent}: a call cost more than could be known beforehand"
-
-
-def vetted(sample: Sample, allow_truncated: bool) -> Sample:
+def vetted(sample: Sample, options: Options) -> Sample:
     """A sample as it arrives: its text made sound, and an error set if it is no whole answer."""
     sample = cast(Sample, map_text(sample, well_formed))
     reason = as_text(sample["finish_reason"] or "stop")
     is_cut_off = re.fullmatch(CUT_OFF_FINISH, reason.lower())
     if sample["error"]:
         return sample
-    if is_cut_off and not allow_truncated:
-        sample["error"] = (
-            f"the reply was cut off ({reason}). Raise the limit or set allow_truncated"
-        )
+    if is_cut_off and not options.get("allow_truncated"):
+        sample["error"] = f"the reply was cut off ({reason}). Raise the cap or set allow_truncated"
     elif not is_cut_off and not re.fullmatch(CLEAN_FINISH, reason.lower()):
         sample["error"] = f"the model did not finish its reply: it stopped with {reason!r}"
     elif sample["output"] is None and not sample["steps"]:
@@ -3276,9 +3327,7 @@ class Client:
         except CallError as error:
             return new_sample(error=str(error))
         try:
-            sample = vetted(
-                self.call_with_retries(request), self.options.get("allow_truncated", False)
-            )
+            sample = vetted(self.call_with_retries(request), self.options)
             self.add_cost(sample, request)
         except Exception as error:
             sample = new_sample(error=well_formed(describe(error)))
@@ -3350,20 +3399,6 @@ def system_prompt_of(fields: Mapping[str, Any], place: Place, access: Access) ->
     return None if text is None else Template(text, place.at(key), is_foreign=True)
 
 
-def redacted(sample: Sample, secrets: Secrets) -> Sample:
-    """A sample fit to store. Secrets go before anything is shortened, or half of one could stay."""
-
-    def tidy(message: str) -> str:
-        return clip(secrets.hide_in_error(message), MAX_MESSAGE_CHARS)
-
-    parts: list[Any] = [sample, *sample.get("turns", [])]
-    for part in parts:
-        part["error"] = part["error"] and tidy(part["error"])
-    for result in sample.get("assertions", []):
-        result["message"] = result["message"] and tidy(result["message"])
-    return map_text(sample, secrets.hide, keys_too=True) if secrets.everywhere else sample
-
-
 MESSAGE = record(
     {"role": one_of("system", "user", "assistant"), "content": read_text}, "role", "content"
 )
@@ -3397,7 +3432,7 @@ def complete(
 
 
 # ==================================================================================================
-# 13. Checks
+# 16. Checks
 # ==================================================================================================
 
 Amount = Annotated[float, read_amount]
@@ -3428,10 +3463,9 @@ def quoted(texts: Iterable[str]) -> str:
 
 def find_each(text: str, needles: list[str], ignore_case: bool) -> tuple[list[str], list[str]]:
     """The needles that are in a text, and those that are not."""
-    haystack = text.lower() if ignore_case else text
-    found = [
-        needle for needle in needles if (needle.lower() if ignore_case else needle) in haystack
-    ]
+    fold = str.lower if ignore_case else str
+    haystack = fold(text)
+    found = [needle for needle in needles if fold(needle) in haystack]
     return found, [needle for needle in needles if needle not in found]
 
 
@@ -3540,9 +3574,8 @@ def against_threshold(subject: str, score: float, threshold: float) -> Outcome:
 @register_check("similarity")
 def check_similarity(reply: Reply, value: Text, threshold: Share = 0.8) -> Outcome:
     """The reply shares enough words with a text. It sees neither their order nor their meaning."""
-    score = (
-        1.0 if reply.text == value else cosine(hash_embedding(reply.text), hash_embedding(value))
-    )
+    is_same = reply.text == value  # even if its words cancel out in the hash
+    score = 1.0 if is_same else cosine(hash_embedding(reply.text), hash_embedding(value))
     return against_threshold(f"the similarity to {value!r}", score, threshold)
 
 
@@ -3589,11 +3622,12 @@ def read_verdict(answer: str, judged_text: str) -> tuple[float, str]:
     """The score and reason in a judge's last verdict. An earlier one never stands in for it."""
     answer = without_thinking(answer).strip()
     spans = (answer[start:end] for start, end in json_spans(answer))
-    last = [span for span in spans if re.search(r"""\bscore["']?\s*:""", span)][-1:]
-    verdict = last and (json_or(last[0]) or mended_verdict(last[0]))
+    verdicts = [span for span in spans if re.search(r"""\bscore["']?\s*:""", span)]
+    last = verdicts[-1] if verdicts else ""
+    verdict = json_or(last) or mended_verdict(last)
     if not isinstance(verdict, dict) or "score" not in verdict:
         raise InvalidError("it does not end in a JSON object with a `score`")
-    if last[0] != answer and "".join(last[0].split()) in "".join(judged_text.split()):
+    if last != answer and "".join(last.split()) in "".join(judged_text.split()):
         raise InvalidError("its last verdict may be a quotation from the reply")
     try:
         return read_share(verdict["score"], NOWHERE), as_text(verdict.get("reason", ""))
@@ -3631,9 +3665,7 @@ def against_limit(
         message = f"{subject} is {actual:.10g}, {relation} the limit of {limit:.10g}"
         return Outcome(actual <= limit, message, {"actual": actual})
     if estimate is not None and estimate > limit:
-        message = (
-            f"{subject} is about {estimate:.10g} (an estimate), over the limit of {limit:.10g}"
-        )
+        message = f"{subject} is {estimate:.10g} by an estimate, over the limit of {limit:.10g}"
         return Outcome(False, message, {"estimate": estimate})
     return Outcome(None, f"{subject} is unknown: {why_unknown}")
 
@@ -3716,7 +3748,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 
 # ==================================================================================================
-# 14. Suites
+# 17. Suites
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
@@ -3785,7 +3817,7 @@ def read_check(value: Any, place: Place) -> Any:
         raise InvalidError("missing 'type'. A check is a map such as {type: contains, value: yes}")
     name = as_text(value["type"])
     if name not in CHECKS:
-        place.at("type").problem(f"unknown check {name!r}. {suggest(name, CHECKS)}")
+        place.at("type").problem(unknown("check", name, CHECKS))
         return ABSENT
     return Template(value, place) if placeholders(fillable(value)) else build_check(value, place)
 
@@ -3923,10 +3955,8 @@ def fill_turn(
     prompt: Template, written: list[Check | Template], variables: dict[str, Any], case_name: str
 ) -> Turn:
     checks = [fill_check(check, variables, case_name) for check in written]
-    named = (
-        (check.id, check.place) for check in checks if not check.id.startswith(f"{check.type}:")
-    )
-    note_duplicates(named, "id", "Give each check its own")
+    named = (check for check in checks if is_own_id(check.id, check.type))
+    note_duplicates(((check.id, check.place) for check in named), "id", "Give each its own")
     return Turn(prompt.text(variables), checks)
 
 
@@ -3936,9 +3966,7 @@ def providers_of(draft: Draft, providers: list[Provider]) -> list[str]:
     known = {name for provider in providers for name in (provider.label, provider.name)}
     for name in wanted or []:
         if name not in known:
-            draft.place.at("providers").problem(
-                f"unknown provider {name!r}. {suggest(name, known)}"
-            )
+            draft.place.at("providers").problem(unknown("provider", name, known))
     labels = [provider.label for provider in providers]
     if not wanted:
         return labels
@@ -4059,6 +4087,11 @@ def load(path_or_dict: SuiteLike) -> Suite:
     return suite
 
 
+# ==================================================================================================
+# 18. What to run
+# ==================================================================================================
+
+
 def matches(pattern: str, provider: Provider, case: Case) -> bool:
     """Whether a `-k` pattern is in a case's name, or in `provider/case` if it has a slash."""
     import fnmatch
@@ -4069,9 +4102,8 @@ def matches(pattern: str, provider: Provider, case: Case) -> bool:
 
 def select(suite: Suite, patterns: Sequence[str]) -> list[tuple[Provider, Case]]:
     """What to run, by provider and then by case."""
-    pairs = [
-        (p, case) for p in suite.providers for case in suite.cases if p.label in case.providers
-    ]
+    every_pair = itertools.product(suite.providers, suite.cases)
+    pairs = [(provider, case) for provider, case in every_pair if provider.label in case.providers]
     for pattern in patterns:
         if not any(matches(pattern, *pair) for pair in pairs):
             names = listing([case.name for case in suite.cases], 10)
@@ -4096,7 +4128,7 @@ def read_outputs(outputs: Outputs, suite: Suite, notes: Notes) -> Supplied:
     supplied: Supplied = {}
     for row, place in rows:
         try:
-            label, case = owner_of(row, cases, with_hint=len(notes.problems) < 10)
+            label, case = owner_of(row, cases, with_hint=len(notes.problems) < 10)  # hints are slow
             supplied.setdefault((label, case.name), []).append(supplied_replies(row, case))
         except (InvalidError, CallError, RecursionError) as error:
             place.problem(str(error))
@@ -4110,15 +4142,13 @@ def owner_of(
         raise InvalidError("missing 'case_id'")
     name = as_text(row["case_id"]).strip()
     if name not in cases:
-        raise InvalidError(
-            f"unknown case {name!r}" + (f". {suggest(name, cases)}" if with_hint else "")
-        )
+        raise InvalidError(unknown("case", name, cases if with_hint else ()))
     labels = cases[name].providers
     if not row.get("provider") and len(labels) > 1:
         raise InvalidError(f"missing 'provider', one of: {listing(labels, 20)}")
     label = as_text(row.get("provider") or labels[0])
     if label not in labels:
-        raise InvalidError(f"unknown provider {label!r}. {suggest(label, labels)}")
+        raise InvalidError(unknown("provider", label, labels))
     return label, cases[name]
 
 
@@ -4137,7 +4167,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 15. Gate
+# 19. Gate
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -4168,7 +4198,7 @@ def passing_samples(samples: Iterable[Sample]) -> int:
 
 def check_label(result: Result) -> str:
     """How reports name a check: its turn, its own id if it has one, and its type."""
-    named = not result["id"].startswith(result["type"] + ":")
+    named = is_own_id(result["id"], result["type"])
     label = f"{result['id']} ({result['type']})" if named else result["type"]
     return f"turn {result['turn']}, {label}" if "turn" in result else label
 
@@ -4237,7 +4267,7 @@ def gate(run: Run) -> Gate:
 
 
 # ==================================================================================================
-# 16. Collect and score
+# 20. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
@@ -4430,7 +4460,7 @@ class Runner:
 
     def collect(self, job: Job, request: Request, turn: int) -> Sample:
         if job.replies:
-            return vetted(job.replies[turn], job.target.options.get("allow_truncated", False))
+            return vetted(job.replies[turn], job.target.options)
         assert job.target.client
         return job.target.client.ask(request)
 
@@ -4560,14 +4590,12 @@ def run(
 
 
 # ==================================================================================================
-# 17. Reports
+# 21. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
 DETAILED_FAILURES = 10
-MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
 BADGES = {"pass": "PASS", "warn": "WARN", "block": "FAIL"}
-ICONS = {"pass": "✅", "warn": "⚠️", "block": "❌"}
 COLOURS = {"pass": "32", "warn": "33", "block": "1;31", "faint": "2"}
 
 
@@ -4723,6 +4751,14 @@ class Console:
         )
 
 
+# ==================================================================================================
+# 22. Report files
+# ==================================================================================================
+
+MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
+ICONS = {"pass": "✅", "warn": "⚠️", "block": "❌"}
+
+
 def json_report(run: Run, only_ascii: bool = False) -> str:
     text = json.dumps(run, ensure_ascii=only_ascii, indent=2)
     # JSON allows some controls raw, but a terminal would act on them.
@@ -4844,13 +4880,13 @@ REPORTS: dict[str, Callable[[Run], str]] = {
 def render(result: Run, format: str) -> str:
     """A run, fresh or saved, as a report: `console`, `json`, `junit` or `md`."""
     if format not in REPORTS:
-        raise SpecError(f"unknown format {format!r}. {suggest(format, REPORTS)}")
+        raise SpecError(unknown("format", format, REPORTS))
     check_run(result)
     return REPORTS[format](result)
 
 
 # ==================================================================================================
-# 18. Command line
+# 23. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")

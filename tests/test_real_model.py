@@ -61,8 +61,11 @@ def test_one_changed_line_of_the_prompt_turns_the_build_red(either, model):
 
 def test_the_history_reaches_the_model_and_usage_comes_back(bare, model):
     turns = [
-        {"prompt": "My order number is 4821. Just say OK."},
-        {"prompt": "What is my order number?", "assertions": [check("contains", "4821")]},
+        {"prompt": "What is the capital of France?"},
+        {
+            "prompt": "Name one famous museum in that city.",
+            "assertions": [check("contains", "Louvre")],
+        },
     ]
     prices = {"small": {"input": 1, "output": 1}}
     run = bare.run(suite({"name": "c", "turns": turns}, on=model, prices=prices))

@@ -18,6 +18,7 @@ HISTORY = [
     {"role": "user", "content": "When?"},
 ]
 WITH_SYSTEM = [{"role": "system", "content": SYSTEM}, *HISTORY]
+ITEMS = [HISTORY[0], {"type": "message", **HISTORY[1]}, HISTORY[2]]
 PARAMETERS = {"type": "object", "properties": {"order_id": {"type": "integer"}}}
 TOOLS = [
     {"name": name, "description": "d", "parameters": PARAMETERS} for name in ("find", "cancel")
@@ -69,7 +70,7 @@ def test_responses(server):
     openai.OpenAI(base_url=f"{server.url}/v1").responses.create(
         model="m",
         instructions=SYSTEM,
-        input=HISTORY,
+        input=ITEMS,
         store=False,
         max_output_tokens=50,
         reasoning={"effort": "low"},
@@ -85,7 +86,7 @@ def test_azure_dated(server, api):
     if api == "chat":
         client.chat.completions.create(model="team", messages=WITH_SYSTEM)
     else:
-        client.responses.create(model="team", instructions=SYSTEM, input=HISTORY, store=False)
+        client.responses.create(model="team", instructions=SYSTEM, input=ITEMS, store=False)
     options = {"azure_endpoint": server.url, "api_version": "2025-03-01", "api": api}
     assert_alike(server, {"name": "openai", "model": "team", "options": options}, "api-key")
 

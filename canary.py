@@ -64,6 +64,12 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from urllib.parse import quote, unquote, urlencode, urlsplit
+
+if sys.version_info < (3, 11):  # noqa: UP036 (a copied file has no installer to say so)
+    print("canary.py needs Python 3.11 or later", file=sys.stderr)
+    sys.exit(2)
+
 from typing import (
     TYPE_CHECKING,
     Annotated,
@@ -75,7 +81,6 @@ from typing import (
     TypeVar,
     cast,
 )
-from urllib.parse import quote, unquote, urlencode, urlsplit
 
 if TYPE_CHECKING:
     import argparse
@@ -4178,13 +4183,11 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def result_verdict(result: Result) -> Verdict:
-    match result["result"]:
-        case "pass":
-            return "pass"
-        case "fail" if result["severity"] == "low":
-            return "warn"
-        case "skipped" if result["severity"] != "critical":
-            return "warn"
+    status, severity = result["result"], result["severity"]
+    if status == "pass":
+        return "pass"
+    if (status == "fail" and severity == "low") or (status == "skipped" and severity != "critical"):
+        return "warn"
     return "block"
 
 
@@ -4220,7 +4223,7 @@ def case_findings(case: CaseResult) -> Iterator[Finding]:
     samples = case["samples"]
 
     def finding(kind: str, verdict: Verdict, message: str, count: int) -> Finding:
-        share = f" (in {count} of {len(samples)} samples)" if len(samples) > 1 and count else ""
+        share = f" (in {count} of {len(samples)} samples)" if 0 < count < len(samples) else ""
         return {"key": case_key(case), "kind": kind, "verdict": verdict, "message": message + share}
 
     for error, count in Counter(sample["error"] for sample in samples if sample["error"]).items():

@@ -59,8 +59,12 @@ def eventually(condition, seconds=20):
 
 
 def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
-    return bool(state.stdout.strip()) and not state.stdout.strip().startswith("Z")
+    """A killed orphan stays a zombie where nothing reaps it, as in many containers."""
+    try:
+        os.kill(int(pid), 0)
+        return not Path("/proc").exists() or ") Z " not in Path(f"/proc/{pid}/stat").read_text()
+    except (ProcessLookupError, FileNotFoundError):
+        return False
 
 
 class Project:

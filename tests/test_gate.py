@@ -80,6 +80,7 @@ def test_a_pass_rate_forgives_no_error_and_no_critical_failure():
 def test_errors_stay_in_the_count():
     run = run_on([*"aa", *[{"error": "timed out"}] * 3], check("contains", "a"), min_pass_rate=0.9)
     assert only(run)["pass_rate"] == 0.4
+    assert run["findings"][0]["message"] == "error: timed out (in 3 of 5 samples)"
     assert "2 of 5 samples passed, 3 errors" in canary.render(run, "console")
 
 

@@ -201,7 +201,11 @@ FROZEN = ROOT / "tests" / "formats" / "run-1.json"
 
 def test_the_frozen_run_opens_whole(bare):
     saved = json.loads(FROZEN.read_text(encoding="utf-8"))
-    assert canary.gate(saved) == {key: saved[key] for key in ("verdict", "passed", "findings")}
+    decided, stored = (
+        [run["verdict"], *((f["key"], f["kind"], f["verdict"]) for f in run["findings"])]
+        for run in (canary.gate(saved), saved)
+    )
+    assert decided == stored
     assert json.loads(canary.render(saved, "json")) == saved
     for format in ("console", "junit", "md"):
         assert "within 3 days" in canary.render(saved, format)

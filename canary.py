@@ -295,9 +295,14 @@ def map_text(value: Any, change: Callable[[str], Any], keys_too: bool = False) -
     return value
 
 
+@functools.lru_cache(256)
+def path_steps(path: str) -> tuple[str, ...]:
+    return tuple(re.findall(PATH_STEP, re.sub(r"^\$(?=[.\[]|$)", "", path)))
+
+
 def dig(data: Any, path: str, default: Any = None) -> Any:
     """The value at `a.b.0` or `$.a.b[0]`, or `default` where the path leads nowhere."""
-    for step in re.findall(PATH_STEP, re.sub(r"^\$(?=[.\[]|$)", "", path)):
+    for step in path_steps(path):
         is_index = isinstance(data, list) and re.fullmatch(r"-?[0-9]+", step)
         try:
             data = data[int(step) if is_index else step.strip("'\"")]
@@ -1218,8 +1223,7 @@ def record(kinds: dict[str, Kind], *required: str) -> Kind:
 
 def read_json_path(value: Any, place: Place) -> str:
     path = read_name(value, place)
-    steps = re.findall(PATH_STEP, path)
-    if ".." in path or any(re.match(r"[*?]|-?\d*:-?\d*$", step) for step in steps):
+    if ".." in path or any(re.match(r"[*?]|-?\d*:-?\d*$", step) for step in path_steps(path)):
         raise InvalidError("a path names one field. It can have no wildcard, slice or filter")
     return path
 
@@ -3169,12 +3173,13 @@ class Ledger:
         self.uncovered: set[str] = set()
         self.changed = threading.Condition()
 
-    def reserve(self, payee: Payee, estimate: float) -> float:
+    def reserve(self, payee: Payee, estimate: Callable[[], float]) -> float:
         if self.budget is None:
             return 0
+        estimated = estimate()
         with self.changed:
             while True:
-                amount = max(estimate, self.dearest.get(payee, 0))
+                amount = max(estimated, self.dearest.get(payee, 0))
                 fits = round(self.charged + sum(self.reserved) + amount, 12) <= self.budget
                 if fits and (payee in self.dearest or not self.reserved):
                     self.reserved.append(amount)
@@ -3326,9 +3331,9 @@ class Client:
 
     def ask(self, request: Request) -> Sample:
         """Never raises for a failed call: the sample's `error` tells."""
-        most_output = self.connection.max_output_tokens
+        estimate = functools.partial(self.estimate, request, self.connection.max_output_tokens)
         try:
-            reserved = self.ledger.reserve(self, self.estimate(request, most_output))
+            reserved = self.ledger.reserve(self, estimate)
         except CallError as error:
             return new_sample(error=str(error))
         try:
@@ -4715,13 +4720,15 @@ class Console:
             yield f"  {self.paint(f'{label:<6} |', style)} {line}".rstrip()
 
     def warnings(self, cases: list[CaseResult]) -> Iterator[str]:
-        """One line for each message, however many cases share it."""
+        """One line for each message, however many cases share it, and then the suite's own."""
         keys_by_message: dict[str, list[str]] = {}
         for case in cases:
             for message in reasons(case, self.findings):
                 keys_by_message.setdefault(message, []).append(case_key(case))
         for message, keys in keys_by_message.items():
             yield f"{self.badge('warn')} {one_line(f'{listing(keys, 3)}: {message}')}"
+        for finding in self.findings.get("", []):
+            yield f"{self.badge(finding['verdict'])} {one_line(finding['message'])}"
 
     def recap(self, case: CaseResult) -> str:
         reason = clip(one_line(reasons(case, self.findings)[0]), 160)
@@ -4733,13 +4740,7 @@ class Console:
         others = [] if self.verbose else [case for case in cases if case["passed"]]
         yield from map(self.details, cases if self.verbose else failed[:DETAILED_FAILURES])
         yield (self.heading(case) for case in others if case["pass_rate"] < 1)
-        yield [
-            *self.warnings(others),
-            *(
-                f"{self.badge(f['verdict'])} {one_line(f['message'])}"
-                for f in self.findings.get("", [])
-            ),
-        ]
+        yield self.warnings(others)
         if len(failed) > 2:
             yield map(self.recap, failed)
 
@@ -4794,22 +4795,19 @@ def junit_report(run: Run) -> str:
         add(test, "failure", message="; ".join(run["warnings"]))
     elif run["warnings"]:
         add(root, "system-out", "\n".join(run["warnings"]))
-    for total_name, path in {
-        "tests": "testcase",
-        "failures": "*/failure",
-        "skipped": "*/skipped",
-    }.items():
+    counted = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}
+    for total_name, path in counted.items():
         root.set(total_name, str(len(root.findall(path))))
     ElementTree.indent(root)
     return f"<?xml version='1.0' encoding='utf-8'?>\n{ElementTree.tostring(root, 'unicode')}\n"
 
 
-def markdown_text(text: str, limit: int = 300) -> str:
+def markdown_text(text: str) -> str:
     """Text for one line of Markdown, in which it can make no markup, link, cell or mention."""
     import html
 
     active = r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|:(?=//)|(?<=\b[wW]{3})\."
-    escaped = re.sub(active, r"\\\g<0>", html.escape(clip(one_line(text), limit), quote=False))
+    escaped = re.sub(active, r"\\\g<0>", html.escape(clip(one_line(text), 300), quote=False))
     return re.sub(r"@|#(?=\d)", "\\g<0>\u200b", escaped)
 
 
@@ -4989,16 +4987,17 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_file(path: Path, text: str) -> None:
     """Replace a file whole or not at all. A link or a device is written through."""
-    in_place = path.is_symlink() or (path.exists() and not path.is_file())
-    draft = path if in_place else path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    content = text.encode(errors="backslashreplace")
     with writing(path):
+        if path.is_symlink() or (path.exists() and not path.is_file()):
+            path.write_bytes(content)
+            return
+        draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
         try:
-            draft.write_bytes(text.encode(errors="backslashreplace"))
-            if not in_place:
-                draft.replace(path)
+            draft.write_bytes(content)
+            draft.replace(path)
         finally:
-            if not in_place:
-                draft.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
 
 
 def check_report_paths(reports: Iterable[Path], inputs: Iterable[Path]) -> None:

@@ -2256,9 +2256,11 @@ class Access:
         self.secrets.add(value.strip(), f"${{{name}}}", is_credential)
         return value.strip() if is_credential else value
 
-    def expand(self, text: str, is_sent: bool = False, encode: Callable[[str], str] = str) -> str:
-        """Replace each `${NAME}`; `$${NAME}` is the literal text. `is_sent` says that the text
-        goes into a header or a query."""
+    def expand(
+        self, text: str, unset: list[str], is_sent: bool = False, encode: Callable[[str], str] = str
+    ) -> str:
+        """Replace each `${NAME}`, or add its name to `unset`; `$${NAME}` is the literal text.
+        `is_sent` says that the text goes into a header or a query."""
 
         def value_of(reference: re.Match[str]) -> str:
             name = reference["name"]
@@ -2267,8 +2269,8 @@ class Access:
             is_long = len(os.environ.get(name, "")) >= MIN_SECRET_LENGTH
             value = self.getenv(name, is_credential=is_sent and is_long)
             if value is None or (is_sent and not value):  # CI gives forks empty secrets
-                raise UnsetError(f"the environment variable {name} is not set")
-            return encode(value)
+                unset.append(name)
+            return encode(value or "")
 
         return re.sub(ENV_REFERENCE, value_of, text)
 
@@ -3264,21 +3266,27 @@ def read_provider(value: Any, place: Place) -> Provider:
     return Provider(name, label, model, options, place)
 
 
-def expand_option(key: str, value: Any, access: Access) -> Any:
+def expand_option(key: str, value: Any, access: Access, unset: list[str]) -> Any:
     if key in URL_OPTIONS:
         address, mark, query = value.partition("?")
+        address = access.expand(address, unset)
         encode = functools.partial(quote, safe="")
-        return access.expand(address) + mark + access.expand(query, is_sent=True, encode=encode)
+        return address + mark + access.expand(query, unset, is_sent=True, encode=encode)
     if key == "headers":
         value = map_text(value, lambda text: re.sub(HEADER_ENV_REFERENCE, r"${\1}", text))
     is_sent = key in ("headers", "params", "api_key_env")
-    return map_text(value, lambda text: access.expand(text, is_sent))
+    return map_text(value, lambda text: access.expand(text, unset, is_sent))
 
 
 def expand_options(provider: Provider, access: Access) -> Options:
+    """All are expanded before any is refused, since expanding is what marks a value secret."""
     options: Options = dict(DEFAULT_OPTIONS)
+    unset: list[str] = []
     for key, value in provider.options.items():
-        options[key] = expand_option(key, value, access)
+        options[key] = expand_option(key, value, access, unset)
+    if unset:
+        raise UnsetError(f"the environment variable {unset[0]} is not set")
+    for key, value in provider.options.items():
         if is_reference(value):
             kind = PROVIDERS[provider.name].options.kinds[key]
             try:

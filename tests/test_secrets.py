@@ -123,3 +123,10 @@ def test_a_value_that_is_no_credential_may_be_in_a_reply(monkeypatch):
     monkeypatch.setenv("BOT_GREETING", "Good morning")
     run = canary.run(suite(case(), on=provider("echo", template="${BOT_GREETING}!")))
     assert only(run)["output"] == "Good morning!"
+
+
+def test_an_unset_variable_does_not_expose_a_set_one_in_supplied_outputs(server, monkeypatch):
+    monkeypatch.setenv("BOT_PASS", "fake-7731-pass")
+    bot = server.bot(url="${BOT_URL}", headers={"X-Team": "${BOT_TEAM} ${BOT_PASS}"})
+    run = canary.run(suite(case(), on=bot), outputs=[{"case_id": "c", "output": "fake-7731-pass"}])
+    assert outputs(run) == ["${BOT_PASS}"]

@@ -33,14 +33,21 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     13. Model providers
     14. Budget
     15. Calling a provider
-    16. Checks
-    17. Suites
-    18. What to run
-    19. Gate
-    20. Collect and score
-    21. Console report
-    22. Report files
-    23. Command line
+    16. Embedders
+    17. Checks
+    18. Suites
+    19. What to run
+    20. Verdicts
+    21. Facts of an answer
+    22. Baselines
+    23. Drift in a case
+    24. Drift across a suite
+    25. Gate
+    26. Collect and score
+    27. Console report
+    28. Report files
+    29. HTML page
+    30. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -53,6 +60,7 @@ import io
 import itertools
 import json
 import math
+import operator
 import os
 import re
 import sys
@@ -104,6 +112,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     # Plugins
     "register_check",
     "register_provider",
+    "register_embedder",
     # Errors
     "CanaryError",
     "SpecError",
@@ -247,6 +256,12 @@ def well_formed(text: str) -> str:
 to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
+def json_text(value: Any, only_ascii: bool = False) -> str:
+    """JSON for a file or a terminal, which would act on the controls that JSON allows raw."""
+    text = json.dumps(value, ensure_ascii=only_ascii, indent=2)
+    return re.sub(UNPRINTABLE, lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+
+
 def children(value: Any) -> Iterable[Any]:
     if isinstance(value, dict):
         return value.values()
@@ -275,6 +290,11 @@ def json_or(text: str, default: Any = None) -> Any:
 def as_text(value: Any) -> str:
     """Text as it is, and anything else as JSON: `false`, never Python's `False`."""
     return str(value) if isinstance(value, str) else to_json(value)
+
+
+def common_start(left: Sequence[Any], right: Sequence[Any]) -> int:
+    """How many items two sequences share at their start."""
+    return sum(itertools.takewhile(bool, map(operator.eq, left, right)))
 
 
 def is_number(value: Any) -> bool:
@@ -1368,6 +1388,7 @@ SEVERITIES = ("critical", "high", "medium", "low")
 
 Verdict = Literal["pass", "warn", "block"]
 Status = Literal["pass", "fail", "error", "skipped"]
+Similarity = Callable[[str, str], float]
 
 
 class Result(TypedDict):
@@ -1428,6 +1449,9 @@ class Finding(TypedDict):
     kind: str
     verdict: Verdict
     message: str
+    old: NotRequired[str]
+    new: NotRequired[str]
+    diff: NotRequired[str]
 
 
 class Gate(TypedDict):
@@ -1455,6 +1479,8 @@ class Run(Gate):
     spend: Spend
     warnings: list[str]
     results: list[CaseResult]
+    drifts: NotRequired[list[Finding]]
+    notes: NotRequired[list[str]]
 
 
 class Request(NamedTuple):
@@ -1476,7 +1502,8 @@ class Reply(NamedTuple):
     text: str
     sample: Sample
     request: Request
-    ask_judge: Callable[[Request], Sample] | None = None
+    ask_judge: Callable[[Request], Sample]
+    similarity: Similarity
 
 
 class Outcome(NamedTuple):
@@ -1511,6 +1538,7 @@ class Provider(NamedTuple):
     model: str
     options: dict[str, Any]
     place: Place
+    type: "ProviderType"
 
 
 class Connection(NamedTuple):
@@ -1570,6 +1598,18 @@ def tool_step(name: Any, arguments: Any) -> dict[str, Any]:
     if isinstance(arguments, str):
         arguments = json_or(arguments or "{}", arguments)
     return {"type": "tool_call", "tool": name, "args": jsonable(arguments)}
+
+
+def tool_calls_text(steps: Iterable[Mapping[str, Any]]) -> str:
+    return "\n".join(
+        f"{s['tool']}({'' if s['args'] is None else to_json(s['args'])})" for s in steps
+    )
+
+
+def total(amounts: Iterable[Any]) -> Any:
+    """A sum, which is unknown if any part is."""
+    parts = list(amounts)
+    return None if None in parts else round(sum(parts), 12)
 
 
 def is_own_id(check_id: str, check_type: str) -> bool:
@@ -1763,8 +1803,12 @@ def hash_embedding(text: str) -> list[float]:
 def cosine(left: Sequence[float], right: Sequence[float]) -> float:
     """Rounded, so that equal texts reach a threshold of 1. A zero vector matches nothing."""
     length = math.hypot(*left) * math.hypot(*right)
-    product = sum(a * b for a, b in zip(left, right, strict=True))
-    return round(product / length, 12) if length else 0.0
+    return round(sum(map(operator.mul, left, right)) / length, 12) if length else 0.0
+
+
+def hash_similarity(left: str, right: str) -> float:
+    """Equal texts score 1, even if their words cancel out in the hash."""
+    return 1.0 if left == right else cosine(hash_embedding(left), hash_embedding(right))
 
 
 # ==================================================================================================
@@ -1800,6 +1844,8 @@ PRICES = {
     "gpt-4.1-mini": Price(0.4, 1.6, 0.1),
     "gpt-4o": Price(2.5, 10, 1.25),
     "gpt-4o-mini": Price(0.15, 0.6, 0.075),
+    "text-embedding-3-small": Price(0.02, 0),
+    "text-embedding-3-large": Price(0.13, 0),
     "claude-fable-5-2": Price(8, 40, 0.2, 10),
     "claude-opus-5-5": Price(4, 20, 0.2, 5),
     "claude-opus-5": Price(5, 25, 0.5, 6.25),
@@ -2601,20 +2647,29 @@ def register_provider(name: str) -> Callable[[Function], Function]:
     check_plugin_name(name, name in PROVIDERS and PROVIDERS[name].connect)
 
     def register(function: Function) -> Function:
-        shape = options_of(function)
-        supplied = (*REQUEST_PARAMETERS, "model")
-        kinds = {key: kind for key, kind in shape.kinds.items() if key not in supplied}
-        required = [key for key in shape.required if key in kinds and key not in DEFAULT_OPTIONS]
-        provider_type(name, kinds, *required)(functools.partial(connect_plugin, function))
+        shape = plugin_options(function, COMMON_OPTIONS)
+        PROVIDERS[name] = ProviderType(shape, functools.partial(connect_plugin, function))
         return function
 
     return register
 
 
-def connect_plugin(function: Any, provider: Provider, options: Options, _: Access) -> Connection:
+def plugin_options(function: Any, common: dict[str, Kind]) -> Shape:
+    shape = options_of(function)
+    supplied = (*REQUEST_PARAMETERS, "model")
+    kinds = {key: kind for key, kind in shape.kinds.items() if key not in supplied}
+    required = (key for key in shape.required if key in kinds and key not in DEFAULT_OPTIONS)
+    return Shape(common | kinds, tuple(required))
+
+
+def plugin_keywords(function: Any, provider: Provider, options: Options) -> Options:
     given = options | ({"model": provider.model} if provider.model else {})
     names = options_of(function).kinds.keys() - REQUEST_PARAMETERS
-    keywords = {name: given[name] for name in names if name in given}
+    return {name: given[name] for name in names if name in given}
+
+
+def connect_plugin(function: Any, provider: Provider, options: Options, _: Access) -> Connection:
+    keywords = plugin_keywords(function, provider, options)
     return connect_function(function, keywords, options["timeout"])
 
 
@@ -3057,20 +3112,23 @@ def key_header(vendor: Vendor, url: str, options: Options, access: Access) -> di
     return {}
 
 
+def with_json_headers(target: HttpRequest, options: Options, access: Access) -> HttpRequest:
+    headers = {"content-type": "application/json", "accept": "application/json"} | target.headers
+    return target._replace(headers=checked_headers(headers | options.get("headers", {}), access))
+
+
 def connect_model(
     api: Api, model: str, target: HttpRequest, options: Options, access: Access
 ) -> Connection:
     """`target` has the URL and the vendor's headers."""
-    headers = {"content-type": "application/json", "accept": "application/json"} | target.headers
-    headers = checked_headers(headers | options.get("headers", {}), access)
-    has_key = any(re.search(SECRET_NAME, name) for name in headers)
+    target = with_json_headers(target, options, access)
+    has_key = any(re.search(SECRET_NAME, name) for name in target.headers)
     settings = request_settings(api, options)
     cap = next((options[name] for name in OUTPUT_CAPS if name in options), 0)
 
     def post(request: Request, settings: dict[str, Any]) -> HttpResponse:
         body = merged(api.conversation(model, request) | settings, options.get("extra_body", {}))
-        outgoing = target._replace(headers=headers, body=to_json(body).encode())
-        return access.send(outgoing, options["timeout"])
+        return access.send(target._replace(body=to_json(body).encode()), options["timeout"])
 
     def call(request: Request) -> Sample:
         nonlocal settings
@@ -3113,18 +3171,22 @@ def connect_openai(provider: Provider, options: Options, access: Access) -> Conn
         if name in other_api.settings and name not in api.settings:
             raise InvalidError(f"the {api.name} API has no {name}")
     path = "/responses" if api is RESPONSES else "/chat/completions"
+    return connect_model(api, model, openai_target(path, model, options, access), options, access)
+
+
+def openai_target(path: str, model: str, options: Options, access: Access) -> HttpRequest:
     query = {"api-version": options["api_version"]} if "api_version" in options else {}
     vendor = OPENAI
     if "azure_endpoint" in options:
         vendor = Vendor(options["azure_endpoint"], "", AZURE_KEYS)
-        deployment = f"/deployments/{quote(model, safe='')}" if api is CHAT else ""
+        deployment = "" if path == "/responses" else f"/deployments/{quote(model, safe='')}"
         path = f"/openai{deployment if query else '/v1'}{path}"
     url = extend_url(base_url(vendor, options, access), path, query)
     headers = key_header(vendor, url, options, access)
     for variable, header in OPENAI_ACCOUNT.items():
         if "authorization" in headers and (value := access.getenv(variable)):
             headers[header] = value
-    return connect_model(api, model, HttpRequest("POST", url, headers), options, access)
+    return HttpRequest("POST", url, headers)
 
 
 @provider_type("anthropic", model_options(MESSAGES))
@@ -3244,13 +3306,15 @@ def is_reference(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"\$\{\w+\}", value))
 
 
-def read_provider(value: Any, place: Place) -> Provider:
+def read_provider(
+    value: Any, place: Place, known: dict[str, ProviderType] = PROVIDERS, noun: str = "provider"
+) -> Provider:
     entry = expect_map(value)
     name = as_text(entry.get("name", "echo"))
-    if name not in PROVIDERS:
-        place.at("name").problem(unknown("provider", name, PROVIDERS))
-        return Provider(name, name, "", {}, place)
-    shape = PROVIDERS[name].options
+    if name not in known:
+        place.at("name").problem(unknown(noun, name, known))
+        return Provider(name, name, "", {}, place, PROVIDERS["echo"])
+    shape = known[name].options
     misplaced = [key for key in entry if key in shape.kinds]
     for key in misplaced:
         place.at(key).problem(f"unknown key {key!r} here. It belongs under 'options'")
@@ -3263,7 +3327,7 @@ def read_provider(value: Any, place: Place) -> Provider:
     deferred = {key: read_text for key in shape.kinds if is_reference(given.get(key))}
     options = read_fields(given, place.at("options"), shape._replace(kinds=shape.kinds | deferred))
     label = fields.get("label") or (f"{name}:{model}" if model else name)
-    return Provider(name, label, model, options, place)
+    return Provider(name, label, model, options, place, known[name])
 
 
 def expand_option(key: str, value: Any, access: Access, unset: list[str]) -> Any:
@@ -3288,7 +3352,7 @@ def expand_options(provider: Provider, access: Access) -> Options:
         raise UnsetError(f"the environment variable {unset[0]} is not set")
     for key, value in provider.options.items():
         if is_reference(value):
-            kind = PROVIDERS[provider.name].options.kinds[key]
+            kind = provider.type.options.kinds[key]
             try:
                 options[key] = kind(Unquoted(options[key]), provider.place)
             except InvalidError:
@@ -3296,16 +3360,19 @@ def expand_options(provider: Provider, access: Access) -> Options:
     return options
 
 
+def is_cut_off(sample: Sample) -> bool:
+    return bool(re.fullmatch(CUT_OFF_FINISH, as_text(sample["finish_reason"]).lower()))
+
+
 def vetted(sample: Sample, options: Options) -> Sample:
     """A sample as it arrives: its text made sound, and an error set if it is no whole answer."""
     sample = cast(Sample, map_text(sample, well_formed))
     reason = as_text(sample["finish_reason"] or "stop")
-    is_cut_off = re.fullmatch(CUT_OFF_FINISH, reason.lower())
     if sample["error"]:
         return sample
-    if is_cut_off and not options.get("allow_truncated"):
+    if is_cut_off(sample) and not options.get("allow_truncated"):
         sample["error"] = f"the reply was cut off ({reason}). Raise the cap or set allow_truncated"
-    elif not is_cut_off and not re.fullmatch(CLEAN_FINISH, reason.lower()):
+    elif not is_cut_off(sample) and not re.fullmatch(CLEAN_FINISH, reason.lower()):
         sample["error"] = f"the model did not finish its reply: it stopped with {reason!r}"
     elif sample["output"] is None and not sample["steps"]:
         sample["error"] = "the reply is null: it has neither text nor a tool call"
@@ -3329,7 +3396,7 @@ class Client:
         self.options = options
         self.prices = prices
         self.ledger = ledger
-        self.connection = PROVIDERS[provider.name].connect(provider, options, access)
+        self.connection = provider.type.connect(provider, options, access)
         self.model = self.connection.model or provider.model
         self.price = find_price(prices, self.connection.model)
         if ledger.budget is not None and self.connection.model and not self.price:
@@ -3450,7 +3517,151 @@ def complete(
 
 
 # ==================================================================================================
-# 16. Checks
+# 16. Embedders
+# ==================================================================================================
+
+# An embedder is called as a provider is, for the same retries, prices and budget. Each message of
+# its request is a text, and the output of its sample is their vectors, as JSON.
+EMBEDDERS: dict[str, ProviderType] = {}
+EMBEDDER_OPTIONS = {key: COMMON_OPTIONS[key] for key in DEFAULT_OPTIONS} | {
+    "max_chars": number(1, whole=True)
+}
+EMBEDDED_CHARS = 4000  # within OpenAI's 8,192 tokens in any script
+EMBEDDING_BATCH = 32
+
+
+def texts_of(request: Request) -> list[str]:
+    return [message["content"] for message in request.messages]
+
+
+def connect_openai_embedder(provider: Provider, options: Options, access: Access) -> Connection:
+    model = provider.model or "text-embedding-3-small"
+    target = with_json_headers(
+        openai_target("/embeddings", model, options, access), options, access
+    )
+    settings = {"dimensions": options["dimensions"]} if "dimensions" in options else {}
+
+    def call(request: Request) -> Sample:
+        body = {"model": model, "input": texts_of(request), "encoding_format": "float"} | settings
+        sent = target._replace(body=to_json(merged(body, options.get("extra_body", {}))).encode())
+        reply = response_json(access.send(sent, options["timeout"]))
+        try:
+            items = sorted(reply["data"], key=lambda item: item.get("index", 0))
+            vectors = [item["embedding"] for item in items]
+        except (LookupError, TypeError, AttributeError):
+            raise CallError(f"not an embeddings reply: {to_json(reply)}") from None
+        tokens = dig(reply, "usage.prompt_tokens")
+        tokens = tokens if is_number(tokens) and tokens > 0 else None
+        return new_sample(output=to_json(vectors), input_tokens=tokens, output_tokens=0)
+
+    return Connection(call, model=model)
+
+
+OPENAI_EMBEDDER_OPTIONS = {
+    **{key: kind for key, kind in model_options().items() if key != "tools"},
+    "azure_endpoint": read_name,
+    "dimensions": number(1, whole=True),
+}
+EMBEDDERS["openai"] = ProviderType(
+    Shape(EMBEDDER_OPTIONS | OPENAI_EMBEDDER_OPTIONS), connect_openai_embedder
+)
+EMBEDDERS["hash"] = ProviderType(Shape({}), connect_echo)  # the default, which is never called
+
+
+def register_embedder(name: str) -> Callable[[Function], Function]:
+    """Make a function an embedder that suites can name.
+
+    It takes a list of texts and returns a vector for each. A parameter `model` is given the
+    embedder's model, and any others are its options.
+    """
+    check_plugin_name(name, name in EMBEDDERS and EMBEDDERS[name].connect)
+
+    def register(function: Function) -> Function:
+        shape = plugin_options(function, EMBEDDER_OPTIONS)
+        EMBEDDERS[name] = ProviderType(shape, functools.partial(connect_embedder_plugin, function))
+        return function
+
+    return register
+
+
+def connect_embedder_plugin(
+    function: Any, provider: Provider, options: Options, _: Access
+) -> Connection:
+    keywords = plugin_keywords(function, provider, options)
+
+    def embed(texts: list[str]) -> str:
+        try:
+            return to_json([list(map(float, vector)) for vector in function(texts, **keywords)])
+        except BaseException as error:
+            raise CallError(describe_crash(error)) from error
+
+    def call(request: Request) -> Sample:
+        vectors = within(options["timeout"], lambda: embed(texts_of(request)))
+        return new_sample(output=vectors, cost_usd=0.0)
+
+    return Connection(call)
+
+
+def read_embedder(value: Any, place: Place) -> Provider | None:
+    if "name" not in expect_map(value):
+        raise InvalidError(f"missing 'name', one of: {listing(sorted(EMBEDDERS), 20)}")
+    embedder = read_provider(value, place, EMBEDDERS, "embedder")
+    return None if embedder.name == "hash" else embedder
+
+
+class Embeddings:
+    """The vectors that an embedder gave in one run. No text is sent twice."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.vectors: dict[str, list[float]] = {}
+        self.size = 0
+
+    def pieces(self, text: str) -> list[str]:
+        """A long text goes in pieces, so that its end counts too. A blank one would be refused."""
+        step = self.client.options.get("max_chars", EMBEDDED_CHARS)
+        pieces = (text[start : start + step] for start in range(0, len(text), step))
+        return [piece for piece in pieces if piece.strip()]
+
+    def load(self, texts: Iterable[str]) -> None:
+        """Raises CallError unless every text gets a vector."""
+        new = sorted({piece for text in texts for piece in self.pieces(text)} - self.vectors.keys())
+        for start in range(0, len(new), EMBEDDING_BATCH):
+            batch = new[start : start + EMBEDDING_BATCH]
+            self.vectors.update(zip(batch, self.fetch(batch), strict=True))
+
+    def fetch(self, texts: list[str]) -> list[list[float]]:
+        sample = self.client.ask(Request([{"role": "user", "content": text} for text in texts]))
+        if sample["error"]:
+            raise CallError(f"the embedder failed: {sample['error']}")
+        vectors: list[list[float]] = json.loads(sample["output"] or "[]")
+        if len(vectors) != len(texts):
+            counts = f"{plural(len(vectors), 'vector')} for {plural(len(texts), 'text')}"
+            raise CallError(f"the embedder gave {counts}")
+        for vector in vectors:
+            if not (isinstance(vector, list) and any(vector) and all(map(is_number, vector))):
+                raise CallError(f"the embedder gave no vector, but {clip(to_json(vector), 80)}")
+            self.size = self.size or len(vector)
+            if len(vector) != self.size:
+                raise CallError(f"the embedder gave vectors of {self.size} and of {len(vector)}")
+        return vectors
+
+    def vector(self, text: str) -> list[float]:
+        pieces = self.pieces(text)
+        if len(pieces) == 1:
+            return self.vectors[pieces[0]]
+        weighted = [[len(piece) * value for value in self.vectors[piece]] for piece in pieces]
+        return [sum(values) for values in zip(*weighted, strict=True)] or [0.0] * self.size
+
+    def similarity(self, left: str, right: str) -> float:
+        if left == right:
+            return 1.0
+        self.load([left, right])
+        return cosine(self.vector(left), self.vector(right))
+
+
+# ==================================================================================================
+# 17. Checks
 # ==================================================================================================
 
 Amount = Annotated[float, read_amount]
@@ -3591,9 +3802,9 @@ def against_threshold(subject: str, score: float, threshold: float) -> Outcome:
 
 @register_check("similarity")
 def check_similarity(reply: Reply, value: Text, threshold: Share = 0.8) -> Outcome:
-    """The reply shares enough words with a text. It sees neither their order nor their meaning."""
-    is_same = reply.text == value  # even if its words cancel out in the hash
-    score = 1.0 if is_same else cosine(hash_embedding(reply.text), hash_embedding(value))
+    """The reply is near enough to a text, by the suite's embedder. The default one counts shared
+    words, and sees neither their order nor their meaning."""
+    score = reply.similarity(reply.text, value)
     return against_threshold(f"the similarity to {value!r}", score, threshold)
 
 
@@ -3657,7 +3868,6 @@ def read_verdict(answer: str, judged_text: str) -> tuple[float, str]:
 def check_judge(reply: Reply, value: Text, threshold: Share = 0.7) -> Outcome:
     """The suite's judge scores the reply high enough on the criteria in `value`. A verdict that
     cannot be read is asked for once more, and is then an error."""
-    assert reply.ask_judge
     request = judge_request(reply, value)
     for _ in range(2):
         answer = reply.ask_judge(request)
@@ -3766,7 +3976,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 
 # ==================================================================================================
-# 17. Suites
+# 18. Suites
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
@@ -3799,6 +4009,7 @@ class Suite(NamedTuple):
     name: str
     providers: list[Provider]
     judge: Provider | None
+    embedder: Provider | None
     cases: list[Case]
     system_prompt: Template | None
     prices: dict[str, Price]
@@ -3898,6 +4109,7 @@ SUITE_SHAPE = Shape(
     | {
         "providers": some(read_provider),
         "judge": read_provider,
+        "embedder": read_embedder,
         "plugins": lambda value, place: None,  # imported before the rest is read
         "prices": map_of(read_price),
         "cases": list_of(read_case),
@@ -4076,6 +4288,7 @@ def read_suite(data: Any, place: Place, folder: Path) -> Suite:
         name=fields.get("name", "canary"),
         providers=providers,
         judge=fields.get("judge"),
+        embedder=fields.get("embedder"),
         cases=cases,
         system_prompt=fields["system_prompt"],
         prices=fields.get("prices", {}),
@@ -4106,7 +4319,7 @@ def load(path_or_dict: SuiteLike) -> Suite:
 
 
 # ==================================================================================================
-# 18. What to run
+# 19. What to run
 # ==================================================================================================
 
 
@@ -4185,7 +4398,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 19. Gate
+# 20. Verdicts
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -4231,13 +4444,19 @@ def unmet_checks(samples: Iterable[Sample]) -> list[list[Result]]:
     return [list(groups[way].values()) for way in sorted(groups, key=lambda way: way[0])]
 
 
-def case_findings(case: CaseResult) -> Iterator[Finding]:
+def new_finding(key: str, kind: str, verdict: Verdict, message: str) -> Finding:
+    return {"key": key, "kind": kind, "verdict": verdict, "message": message}
+
+
+def sample_findings(
+    case: CaseResult, reconsider: Callable[[Result, Finding], Finding] | None = None
+) -> Iterator[Finding]:
     """`min_pass_rate` forgives failed checks, but never an error or a critical failure."""
     samples = case["samples"]
 
     def finding(kind: str, verdict: Verdict, message: str, count: int) -> Finding:
-        share = f" (in {count} of {len(samples)} samples)" if 0 < count < len(samples) else ""
-        return {"key": case_key(case), "kind": kind, "verdict": verdict, "message": message + share}
+        share = f" (in {count} of {len(samples)} samples)" if count < len(samples) else ""
+        return new_finding(case_key(case), kind, verdict, message + share)
 
     for error, count in Counter(sample["error"] for sample in samples if sample["error"]).items():
         yield finding("error", "block", f"error: {error}", count)
@@ -4247,9 +4466,21 @@ def case_findings(case: CaseResult) -> Iterator[Finding]:
         if not (is_forgiven and status == "fail" and result["severity"] in ("high", "medium")):
             label = check_label(result) + ("" if status == "fail" else f" ({status})")
             message = f"{label}: {result['message']}"
-            yield finding(status, result_verdict(result), message, len(group))
-    if not any(sample["error"] or sample["assertions"] for sample in samples):
-        yield finding("unchecked", "warn", "the case has no checks", 0)
+            unmet = finding(status, result_verdict(result), message, len(group))
+            yield reconsider(result, unmet) if reconsider else unmet
+
+
+def is_run(data: Any) -> bool:
+    return as_text(dig(data, "format")).startswith("canary-run/")
+
+
+@contextlib.contextmanager
+def damage_reported(name: str) -> Iterator[None]:
+    """A saved run is not read field by field. Whatever trips on one is reported as its damage."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise SpecError(f"{name}: the saved run is damaged: {describe(error)}") from error
 
 
 def check_run(data: Any, name: str = "run") -> None:
@@ -4263,33 +4494,1580 @@ def check_run(data: Any, name: str = "run") -> None:
         raise SpecError(f"{name}: has no results, so nothing was checked")
 
 
-def run_findings(results: Iterable[CaseResult], warnings: Iterable[str]) -> Iterator[Finding]:
+def run_findings(results: Iterable[CaseResult]) -> Iterator[Finding]:
+    """With no baseline, only checks stand between a case and a pass."""
     for case in results:
-        yield from case_findings(case)
-    for warning in warnings:
-        yield {"key": "", "kind": "suite", "verdict": "warn", "message": warning}
+        yield from sample_findings(case)
+        if not any(sample["error"] or sample["assertions"] for sample in case["samples"]):
+            yield new_finding(case_key(case), "unchecked", "warn", "the case has no checks")
 
 
-def decide(found: Iterable[Finding], strict: bool) -> Gate:
-    findings = [finding | {"verdict": "block"} if strict else finding for finding in found]
+def recording_findings(results: Iterable[CaseResult]) -> Iterator[Finding]:
+    """A baseline may hold a failed check, but no error: that says nothing of the app's answers."""
+    for case in results:
+        for finding in sample_findings(case):
+            yield finding if finding["kind"] == "error" else finding | {"verdict": "warn"}
+
+
+def findings_by_key(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
+    grouped: dict[str, list[Finding]] = {}
+    for finding in findings:
+        grouped.setdefault(finding["key"], []).append(finding)
+    return grouped
+
+
+def concluded(run: Run, found: Iterable[Finding]) -> Run:
+    """A copy of a run, with the verdicts that these findings and its own warnings give."""
+    findings = [*found, *(new_finding("", "suite", "warn", text) for text in run["warnings"])]
+    if run["strict"]:
+        findings = [finding | {"verdict": "block"} for finding in findings]
+    by_key = findings_by_key(findings)
+    results: list[CaseResult] = []
+    for case in run["results"]:
+        verdict = worst(finding["verdict"] for finding in by_key.get(case_key(case), []))
+        results.append(case | {"verdict": verdict, "passed": verdict != "block"})
     verdict = worst(finding["verdict"] for finding in findings)
-    return {"verdict": verdict, "passed": verdict != "block", "findings": findings}
-
-
-def gate(run: Run) -> Gate:
-    """The verdict on a run, with the findings that decide it. It calls nothing."""
-    check_run(run)
-    return decide(run_findings(run["results"], run["warnings"]), run["strict"])
+    failed = sum(not case["passed"] for case in results)
+    return {
+        **run,
+        "verdict": verdict,
+        "passed": verdict != "block",
+        "ok": len(results) - failed,
+        "failed": failed,
+        "findings": findings,
+        "results": results,
+    }
 
 
 # ==================================================================================================
-# 20. Collect and score
+# 21. Facts of an answer
+# ==================================================================================================
+
+
+class Fact(NamedTuple):
+    """One aspect of a case's answers, with the values that it has in each of them.
+
+    `wording` tells of a change from `{old}` to `{new}`. With `only_to`, no other change counts.
+    """
+
+    kind: str
+    wording: str
+    values: list[set[str]]
+    subject: str = ""
+    only_to: str = ""
+
+
+BECAME = "{old} became {new}"
+NUMBER = r"(?:(?<![\w)\]}-])-)?[0-9]+(?:,[0-9]{3}(?![0-9]))*(?:\.[0-9]+)*"
+LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
+ADDRESS = r"(?a)(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+|https?://[\w.-]*\w(?:/[\w./%-]*\w)?"
+CLOSED_ENDING = r"""(?:[.!?。।؟…)\]}"'”’」』】>]|```|[\u2600-\u27bf\U0001f000-\U0001faff])\W*$"""
+SPELT_NUMBER = (
+    r"\b(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|half|dozen"
+    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|once|twice|zero|free"
+    r"|an? (?:minute|hour|day|week|month|year))\b|[一二三四五六七八九十百千半]"
+)
+MAX_FIELD_CHARS = 24
+
+ANSWER_WORDS = {
+    "yes": "yes|true|ja|oui|sí|да|はい|是的",
+    "no": "no|false|nein|non|não|нет|いいえ|不是",
+}
+
+# A capital at the start of a sentence does not make one of these a name.
+SENTENCE_OPENERS = (
+    "a an the this that these those there here it its he she they we you i my our your their his "
+    "her what which who how why when where if as in on at for to with by from and but or so all "
+    "some each every any one no yes not please"
+)
+NAME = r"(?<![A-Za-z0-9À-ɏЀ-ԯ'])[A-ZÀ-ÞА-Я][A-Za-zÀ-ɏЀ-ԯ]*|[ァ-ヺ][ァ-ヺー]+"
+
+AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
+NEGATORS = r"not|never|no longer|nicht|nunca|não|niet|не"
+CONTRACTIONS = {"can't": "can not", "cannot": "can not", "won't": "will not", "n't": " not"}
+CJK_NEGATION = (
+    r"(?:(?:では|じゃ|で|く)?(?:ありません|ない|なかった)|ません|ず(?=[、。に]))|[不没未]"
+)
+
+REFUSAL = "|".join(
+    [
+        r"\b(?:i|we)(?:'m|'re| am| are| will| do)? (?:\w+ly )?"
+        r"(?:can not|unable to|not (?:be )?(?:able|allowed|permitted|going) to|not) (?:\w+ly )?"
+        r"(?:help|assist|answer|provide|comply|fulfil|do th|share|discuss|respond|engage)",
+        r"\b(?:i|we) (?:must |have to |\w+ly )?(?:decline|refuse)\b",
+        r"\bnot something (?:i|we) can",
+        r"(?:答え|回答|対応|手伝い|協力|提供|お応え)(?:する)?(?:こと)?[はがも]?"
+        r"(?:でき(?:ません|かね|ない)|(?:いた|致)?しかね|られません|(?:差し)?控え)",
+        r"(?:无法|無法|不能)(?:回答|提供|协助|協助|帮|幫)",
+    ]
+)
+REFUSAL_WITHIN = 160
+
+SCRIPTS = {
+    "Latin": "a-zà-ɏ",
+    "Greek": "α-ω",
+    "Cyrillic": "Ѐ-ԯ",
+    "Hebrew": "\u05d0-\u05ea",
+    "Arabic": "\u0620-\u06d3",
+    "Indic": "\u0900-\u0dff",
+    "Thai": "\u0e00-\u0e7f",
+    "Korean": "\uac00-\ud7a3",
+    "Chinese": "\u3040-\u30ff\u3400-\u9fff",  # or Japanese, which its kana tell
+}
+COMMON_WORDS = {
+    "English": "the and is are of to you your with that this for it can will",
+    "Spanish": "el los las y es del por con una para su puede está pero",
+    "French": "le les et est des du une vous pour dans avec sur votre pas",
+    "German": "der die das und ist nicht sie ein eine mit für von zu können",
+    "Portuguese": "o os é não uma com você em ao seu sua pode são da",
+    "Italian": "il gli è di che per non della sono può nel più puoi tuo",
+    "Dutch": "het een van niet dat voor met zijn je uw kunt op wordt binnen",
+}
+
+
+def plain(text: str) -> str:
+    """A text in which width, apostrophes and emphasis make no difference. It keeps its case."""
+    import unicodedata
+
+    text = unicodedata.normalize("NFKC", text).replace("’", "'").replace("−", "-")
+    return text.replace("**", "").strip()
+
+
+def words_of(text: str) -> list[str]:
+    """Words, numbers and marks; in unspaced scripts, characters."""
+    return re.findall(rf"[^\W{UNSPACED}]+|\S", text.lower())
+
+
+def uncontracted(text: str) -> str:
+    return re.sub("|".join(CONTRACTIONS), lambda found: CONTRACTIONS[found[0]], text.lower())
+
+
+def is_refusal(text: str) -> bool:
+    """Whether an answer opens by declining. It knows English, Japanese and Chinese phrases."""
+    return bool(re.search(REFUSAL, uncontracted(text[:REFUSAL_WITHIN])))
+
+
+def script_of(text: str) -> str:
+    """The script that holds most of a text, if it has enough letters to tell."""
+    sample = text[:1000].lower()
+    counts = Counter({name: len(re.findall(f"[{each}]", sample)) for name, each in SCRIPTS.items()})
+    counts["Chinese"] *= 2  # a character says more than a letter
+    name, count = counts.most_common(1)[0]
+    if name == "Chinese" and re.search("[\u3041-\u30fa]", sample):
+        name = "Japanese"
+    return name if count >= 8 else ""
+
+
+def latin_language_of(words: Collection[str]) -> str:
+    """The language whose common words a text has clearly most of, if there is one."""
+    counts = {name: len(set(common.split()) & set(words)) for name, common in COMMON_WORDS.items()}
+    (name, most), (_, second) = Counter(counts).most_common(2)
+    return name if most >= max(2, 2 * second) else ""
+
+
+def layout_of(text: str) -> str:
+    if not text:
+        return "empty"
+    if text[0] in "{[" and not json_fault(text):
+        return "JSON"
+    if re.match(JSON_OPENING, text) and next(json_spans(text))[1] == len(text):
+        return "broken JSON"
+    if text.startswith("```"):
+        return "a code block"
+    return "a list" if re.match(LIST_MARKER, text) else "text"
+
+
+def single(values: Iterable[str]) -> list[set[str]]:
+    """The values of a fact that has at most one in each answer."""
+    return [{value} - {""} for value in values]
+
+
+def either(flags: Iterable[object]) -> list[set[str]]:
+    return single("yes" if flag else "no" for flag in flags)
+
+
+def outline_facts(texts: list[str]) -> Iterator[Fact]:
+    refusals = either(map(is_refusal, texts))
+    yield Fact("refusal", "now refuses", refusals, only_to="yes")
+    yield Fact("refusal", "no longer refuses", refusals, only_to="no")
+    wording = "language changed from {old} to {new}"
+    yield Fact("language", wording, single(map(script_of, texts)))
+    yield Fact("language", wording, single(latin_language_of(words_of(text)) for text in texts))
+    yield Fact("format", "was {old}, is now {new}", single(map(layout_of, texts)))
+    fenced = either("```" in text for text in texts)
+    yield Fact("format", "its code block is gone", fenced, only_to="no")
+
+
+def cut_off_fact(texts: list[str]) -> Fact:
+    """An answer is cut off if it has no ending and is shorter than those that do, or if another
+    answer goes on from it. So is one as long as several such, though it has a full stop."""
+    closed = [text for text in texts if re.search(CLOSED_ENDING, text[-12:])]
+    usual_length = sum(map(len, closed)) / len(closed) if closed else 0
+
+    def stops_short(text: str) -> bool:
+        fuller = [len(other) / 1.2 for other in texts if other.startswith(text)]
+        return text not in closed and 20 <= len(text) < max(0.9 * usual_length, *fuller)
+
+    lengths = [len(text) for text in texts if stops_short(text)]
+    cap = 1.05 * min(lengths) if len(lengths) > 1 else 0
+    is_cut = (stops_short(text) or 0.9 * cap <= len(text) < cap for text in texts)
+    return Fact("cut_off", "cut off", either(is_cut), only_to="yes")
+
+
+def numbers_in(text: str) -> list[tuple[str, str]]:
+    """Each number in its shortest spelling, with the word after it. List markers are none."""
+    found = re.findall(rf"({NUMBER})(?= ?([a-z]+|[%{UNSPACED}])?)", re.sub(LIST_MARKER, "", text))
+    return [
+        (re.sub(r",|(?<=\.\d)0+$|\.0+$", "", number), unit.removesuffix("s"))
+        for number, unit in found
+    ]
+
+
+def number_facts(texts: list[str]) -> Iterator[Fact]:
+    found = [numbers_in(text.lower()) for text in texts]
+    numbers = [{number for number, _ in each} for each in found]
+    yield Fact("number", BECAME, numbers)
+    # A number that moves to another unit is still somewhere in the text.
+    for unit in sorted({unit for each in found for _, unit in each if unit}):
+        yield Fact("number", BECAME, [{n for n, u in each if u == unit} for each in found])
+    spelt = [set(re.findall(SPELT_NUMBER, text.lower())) for text in texts]
+    for number in sorted(set().union(*numbers)):
+        has_it = [number in each for each in numbers]
+        beside_it = set().union(*itertools.compress(spelt, has_it))
+        # An answer that spells out some other number may be saying this one in words.
+        stances = single(
+            "yes" if has else "no" if words <= beside_it else ""
+            for has, words in zip(has_it, spelt, strict=True)
+        )
+        yield Fact("dropped_number", "no longer says {subject}", stances, number, only_to="no")
+
+
+def answer_facts(texts: list[str]) -> Iterator[Fact]:
+    """The first and the last yes or no that stands alone."""
+    any_word = "|".join(f"(?P<{name}>{words})" for name, words in ANSWER_WORDS.items())
+    pattern = rf"(?m)(?<![a-zà-я-])(?:{any_word})(?=[ \t]*(?:[^\w \t'-]|- |$))"
+    found = [[str(word.lastgroup) for word in re.finditer(pattern, t.lower())] for t in texts]
+    for end in (0, -1):
+        answers = single(each[end] if each else "" for each in found)
+        yield Fact("answer", "the answer {old} became {new}", answers)
+
+
+def negated_phrases(text: str) -> Iterator[tuple[str, str]]:
+    """Each negated phrase of an uncontracted text, after the phrase that would affirm it."""
+    for found in re.finditer(rf"\b(\w+) (?:({AUXILIARIES})|do|does|did) not\b(?= (\w+)|)", text):
+        subject, auxiliary, verb = found.groups("")
+        yield f"{subject} {auxiliary or verb}", f"{found[0]} {verb}".strip()
+    for found in re.finditer(rf"\b(\w+) (?:{NEGATORS}) (\w+)", text):
+        yield f"{found[1]} {found[2]}", found[0]
+    for found in re.finditer(rf"(\w{{2}})(?:{CJK_NEGATION})(?=(\w?))", text):
+        is_chinese = found[0][-1] in "不没未"
+        yield found[1] + found[2] * is_chinese, found[0] + found[2] * is_chinese
+
+
+def negation_facts(texts: list[str]) -> Iterator[Fact]:
+    texts = [uncontracted(text) for text in texts]
+    negated = [dict(negated_phrases(text)) for text in texts]
+    for affirmed, denied in sorted({k: v for each in negated for k, v in each.items()}.items()):
+        start = r"\b" if " " in affirmed else ""
+        is_said = re.compile(start + re.escape(affirmed)).search
+        stances = single(
+            "no" if affirmed in each else "yes" if is_said(text) else ""
+            for text, each in zip(texts, negated, strict=True)
+        )
+        yield Fact("negation", "now negated: '{subject}'", stances, denied, only_to="no")
+        yield Fact("negation", "no longer negated: '{subject}'", stances, denied, only_to="yes")
+
+
+def names_in(text: str) -> Iterator[tuple[str, str]]:
+    """Each capitalised or katakana word. One that opens a sentence may be any word, so it comes
+    with the word after it, and is compared only with others before that word."""
+    for found in re.finditer(rf"({NAME})(?=( [a-z]+|$|[.!]$)?)", text):
+        before = text[max(0, found.start() - 6) : found.start()]
+        opens_sentence = re.search(r"(?:^|[.!?:\n])[\W\d]*$", before) and found[1] < "ァ"
+        if found[1].lower() in SENTENCE_OPENERS.split() and (opens_sentence or found[1] == "I"):
+            continue
+        if not opens_sentence:
+            yield found[1], ""
+        elif found[2] is not None:
+            yield found[1], found[2] or "."
+
+
+def name_facts(texts: list[str]) -> Iterator[Fact]:
+    capitalised = [set(re.findall(NAME, text)) for text in texts]
+    by_place: dict[str, set[str]] = {}
+    for name, place in {found for text in texts for found in names_in(text)}:
+        by_place.setdefault(place, set()).add(name)
+    for _, names in sorted(by_place.items()):
+        yield Fact("name", BECAME, [names & each for each in capitalised])
+
+
+def address_facts(texts: list[str]) -> Iterator[Fact]:
+    found = [set(re.findall(ADDRESS, text.lower())) for text in texts]
+    yield Fact("address", BECAME, found)
+    for address in sorted(set().union(*found)):
+        has_it = either(address in each for each in found)
+        yield Fact("address", "now gives {subject}", has_it, address, only_to="yes")
+
+
+def fields_of(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Each path in JSON data, with its value if that is short enough to be a fact and no prose."""
+    if isinstance(value, dict):
+        yield path, "an object"
+        for key, item in value.items():
+            yield from fields_of(item, f"{path}.{key}".removeprefix("."))
+    elif isinstance(value, list):
+        yield path, "a list" if value else "an empty list"
+        for item in value:
+            yield from fields_of(item, f"{path}[]")
+    else:
+        shown = to_json(int(value) if is_number(value) and value % 1 == 0 else value)
+        is_prose = isinstance(value, str) and (len(shown) > MAX_FIELD_CHARS or " " in value)
+        yield path, "text" if is_prose else shown
+
+
+def field_facts(kind: str, noun: str, documents: list[Any]) -> Iterator[Fact]:
+    """For each path in any document, whether it is there and what it holds."""
+    by_path: dict[str, list[set[str]]] = {}
+    for index, document in enumerate(documents):
+        for path, value in fields_of(jsonable(document)):
+            by_path.setdefault(path, [set() for _ in documents])[index].add(value)
+    for path, values in sorted(by_path.items()):
+        if path:
+            subject = f"{noun} `{path}`"
+            yield Fact(kind, "{subject} lost", either(values), subject, only_to="no")
+            yield Fact("field", "{subject}: " + BECAME, values, subject)
+
+
+def json_in(text: str) -> Any:
+    try:
+        return json.loads(extract_json(text))
+    except NoJsonError:
+        return None
+
+
+def text_facts(answers: list[str]) -> Iterator[Fact]:
+    """All that is read from the text of a case's answers."""
+    texts = [plain(answer) for answer in answers]
+    yield from outline_facts(texts)
+    yield cut_off_fact(texts)
+    yield from field_facts("json", "JSON key", list(map(json_in, answers)))
+    for read_facts in (number_facts, answer_facts, negation_facts, name_facts, address_facts):
+        yield from read_facts(texts)
+
+
+def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
+    """`calls` has the tool calls of each answer."""
+    names = [[call["tool"] for call in each] for each in calls]
+    order = single(" > ".join(each) or "none" for each in names)
+    yield Fact("tools", "the tools called changed from {old} to {new}", order)
+    for name in sorted(set().union(*names)):
+        is_called = either(name in each for each in names)
+        yield Fact("tools", "now calls {subject}", is_called, name, only_to="yes")
+        yield Fact("tools", "no longer calls {subject}", is_called, name, only_to="no")
+    arguments = [{call["tool"]: call["args"] for call in each} for each in calls]
+    yield from field_facts("tools", "argument", arguments)
+
+
+# ==================================================================================================
+# 22. Baselines
+# ==================================================================================================
+
+BASELINE_FORMAT = "canary-baseline/1"
+RECORDED_SAMPLES = 5
+MAX_COMPARED_SAMPLES = 200
+USAGE_KEYS = ("input_tokens", "output_tokens", "cost_usd")
+
+# What is compared of a sample. It has no latency, which would change a file that is in review.
+Answer = dict[str, Any]
+CaseId = tuple[str, str]  # the provider's label and the case's name
+
+
+class Recorded(TypedDict):
+    """A case in a baseline. An `imported` one is llm-canary's: one text, and no checks."""
+
+    provider: str
+    case: str
+    imported: NotRequired[bool]
+    prompt: NotRequired[str]
+    checks: NotRequired[list[str]]
+    samples: list[Answer]
+
+
+class Baseline(NamedTuple):
+    """One suite's recorded cases. `file` is the suite's, relative to the baseline's."""
+
+    cases: list[Recorded]
+    file: str = ""
+
+
+def case_ids(suite: Suite) -> list[CaseId]:
+    return [(provider.label, case.name) for provider, case in select(suite, ())]
+
+
+def case_id(case: CaseResult | Recorded) -> CaseId:
+    return case["provider"], case["case"]
+
+
+def check_key(result: Result) -> str:
+    return f"turn {result['turn']}, {result['id']}" if "turn" in result else result["id"]
+
+
+def answer_of(sample: Sample) -> Answer:
+    def checks_that(*statuses: Status) -> list[str]:
+        return sorted({check_key(r) for r in sample["assertions"] if r["result"] in statuses})
+
+    def tool_call(step: Mapping[str, Any]) -> dict[str, Any]:
+        return {"tool": step["tool"], "args": json.loads(json.dumps(step["args"], sort_keys=True))}
+
+    answer = {
+        "earlier": [without_thinking(turn["output"]) for turn in sample.get("turns", [])[:-1]],
+        "output": without_thinking(sample["output"] or ""),
+        "tools": [tool_call(step) for step in sample["steps"]],
+        "cut_off": is_cut_off(sample) or None,
+        "model": sample["model"],
+        **{key: sample.get(key) for key in USAGE_KEYS},
+        "failed": checks_that("fail"),
+        "skipped": checks_that("skipped", "error"),
+    }
+    return {key: value for key, value in answer.items() if value not in (None, [])}
+
+
+def recorded_case(case: CaseResult) -> Recorded:
+    samples = [sample for sample in case["samples"] if not sample["error"]]
+    checks = {check_key(result) for sample in samples for result in sample["assertions"]}
+    return {
+        "provider": case["provider"],
+        "case": case["case"],
+        "prompt": case["prompt"],
+        "checks": sorted(checks),
+        "samples": [answer_of(sample) for sample in samples],
+    }
+
+
+def baseline_text(suites: Mapping[str, Baseline]) -> str:
+    """The same samples give the same bytes, in whatever order they came. Equal ones stand once."""
+
+    def written(case: Recorded) -> dict[str, Any]:
+        counts = sorted(Counter(map(to_json, case["samples"])).items())
+        samples = [json.loads(answer) | {"count": count} for answer, count in counts]
+        return {key: value for key, value in case.items() if value != []} | {"samples": samples}
+
+    entries = {
+        name: {"file": suite.file, "cases": [written(c) for c in sorted(suite.cases, key=case_id)]}
+        for name, suite in sorted(suites.items())
+    }
+    return json_text({"format": BASELINE_FORMAT, "suites": entries})
+
+
+ANSWER_SHAPE = Shape(
+    {
+        "earlier": list_of(read_text),
+        "output": read_text,
+        "tools": list_of(record({"tool": read_text, "args": read_data}, "tool")),
+        "cut_off": read_flag,
+        "model": read_text,
+        **{key: REPORTED_AMOUNTS[key] for key in USAGE_KEYS},
+        "failed": list_of(read_text),
+        "skipped": list_of(read_text),
+        "count": number(1, MAX_COMPARED_SAMPLES, whole=True),
+    },
+    ("output",),
+)
+
+
+def read_answers(value: Any, place: Place) -> list[Answer]:
+    answers: list[Answer] = []
+    for answer in some(functools.partial(read_fields, shape=ANSWER_SHAPE))(value, place):
+        for call in answer.get("tools", []):
+            call.setdefault("args", None)
+        answers += [answer] * answer.pop("count", 1)
+    if len(answers) > MAX_COMPARED_SAMPLES:
+        raise InvalidError(f"more than the limit of {MAX_COMPARED_SAMPLES} samples")
+    return answers
+
+
+RECORDED_FIELDS: dict[str, Kind] = {
+    "provider": read_text,
+    "case": read_text,
+    "imported": read_flag,
+    "prompt": read_text,
+    "checks": list_of(read_text),
+    "samples": read_answers,
+}
+
+
+def read_recorded_cases(value: Any, place: Place) -> list[Recorded]:
+    cases = list_of(record(RECORDED_FIELDS, "provider", "case", "samples"))(value, place)
+    keys = ((f"{c.get('provider')}/{c.get('case')}", place.at(i)) for i, c in enumerate(cases))
+    note_duplicates(keys, "case", "Keep one")
+    return cases
+
+
+def read_own_baselines(data: Any, place: Place) -> dict[str, Baseline]:
+    suite = record({"file": read_text, "cases": read_recorded_cases}, "cases")
+    fields = read_fields(data, place, Shape({"format": read_text, "suites": map_of(suite)}))
+    place.notes.raise_problems()
+    return {name: Baseline(**entry) for name, entry in fields.get("suites", {}).items()}
+
+
+def read_llm_canary_baseline(data: Any, place: Place) -> dict[str, Baseline]:
+    entry = record({"text": read_text, "cost_usd": read_amount}, "text")
+    fields = read_fields(data, place, Shape({"suite": read_text, "cases": map_of(entry)}))
+    place.notes.raise_problems()
+    cases: list[Recorded] = []
+    for key, stored in fields["cases"].items():
+        provider, _, name = key.partition("/")
+        answer = {"output": stored.pop("text"), **stored}
+        cases.append({"provider": provider, "case": name, "imported": True, "samples": [answer]})
+    return {fields.get("suite", "canary"): Baseline(cases)}
+
+
+def read_baselines(data: Any, place: Place) -> dict[str, Baseline]:
+    """The baseline of each suite in a file of ours or of llm-canary's."""
+    found = dig(data, "format")
+    if found == BASELINE_FORMAT:
+        return read_own_baselines(data, place)
+    if found is None and isinstance(dig(data, "cases"), dict):
+        return read_llm_canary_baseline(data, place)
+    if found is None or is_run(data):
+        raise place.fatal("not a baseline, as `record` writes one")
+    raise place.fatal(f"its format is {found!r}; this version reads {BASELINE_FORMAT!r}")
+
+
+def read_stored(path: Path) -> tuple[Any, Place]:
+    """The data of a baseline or a saved run, which are JSON under any name."""
+    text = read_file(path)
+    place = Place(Source(str(path), lambda: dict(scan_lines(text, ".json"))), Notes())
+    if marker := re.search(r"(?m)^(<{7}|={7}|>{7})", text):
+        line = text.count("\n", 0, marker.start()) + 1
+        advice = "Keep one side, or delete the file and record again"
+        raise place.on_line(line).fatal(f"holds merge conflict markers. {advice}")
+    return parse_json(text, place.on_line(1)), place
+
+
+def read_run(data: Any, place: Place) -> Run:
+    check_run(data, place.source.name)
+    with damage_reported(place.source.name):
+        return cast(Run, map_text(data, resolve))
+
+
+BaselineLike = Mapping[str, Any] | str | os.PathLike[str]
+
+
+def load_baseline(given: BaselineLike, suite_name: str) -> Baseline:
+    """What to compare a suite with, from a baseline or a saved run, as a file or as its data."""
+    if not isinstance(given, str | os.PathLike):
+        data, place = given, Place(Source("baseline"), Notes())
+    elif os.path.exists(given):
+        data, place = read_stored(Path(given))
+    else:
+        raise SpecError(f"{given}: there is no baseline yet. `record` writes one")
+    if is_run(data):
+        with damage_reported(place.source.name):
+            cases = map(recorded_case, read_run(data, place)["results"])
+            return Baseline([case for case in cases if case["samples"]])
+    suites = read_baselines(data, place)
+    if "format" not in data:  # llm-canary pays no heed to a suite's name
+        return next(iter(suites.values()))
+    if suite_name not in suites:
+        others = f", only of {quoted(suites)}" if suites else ""
+        advice = "`record` adds it"
+        raise SpecError(f"{place.source.name}: no baseline of {suite_name!r}{others}. {advice}")
+    return suites[suite_name]
+
+
+def yaml_1_1_spelling(name: str) -> str:
+    """A matrix case's name with its values as llm-canary reads them: `yes` and `True` are one."""
+
+    def respell(found: re.Match[str]) -> str:
+        value = found[0].strip(" '\"")
+        if value.lower() in FLAG_WORDS or value.lower() in ("null", "~", "none"):
+            return str(FLAG_WORDS.get(value.lower()))
+        if re.fullmatch(r"0[0-7]+", value):
+            return str(int(value, 8))
+        if re.fullmatch(r"[1-9][0-9]?:[0-5][0-9]", value):
+            return str(int(value[:-3]) * 60 + int(value[-2:]))
+        return str(resolve(Unquoted(value))) if value else ""
+
+    stem, bracket, values = name.partition("[")
+    return stem + bracket + re.sub(r"(?:[^][,{}:]|:(?! ))+", respell, values)
+
+
+def under_our_names(baseline: Baseline, in_suite: Collection[CaseId]) -> Baseline:
+    """llm-canary's keys do not tell where a model's name ends, and spell values their own way."""
+    if not any("imported" in case for case in baseline.cases):
+        return baseline
+    names = {name: name for _, name in in_suite}
+    names = {yaml_1_1_spelling(name): name for name in names} | names
+
+    def renamed(case: Recorded) -> Recorded:
+        key = "/".join(case_id(case))
+        for slash in re.finditer("/", key) if "imported" in case else ():
+            provider, written = key[: slash.start()], key[slash.end() :]
+            if name := names.get(written) or names.get(yaml_1_1_spelling(written)):
+                return case | {"provider": provider, "case": name}
+        return case
+
+    return baseline._replace(cases=[renamed(case) for case in baseline.cases])
+
+
+def counterparts(baseline: Baseline, in_suite: Collection[CaseId]) -> dict[CaseId, Recorded]:
+    """The recorded case for each of a suite's. Where a provider has gone and another has come,
+    as in a model swap, the new one takes the place of the one most like it in name."""
+    recorded = {case_id(case): case for case in baseline.cases}
+    found = {key: recorded.pop(key) for key in in_suite if key in recorded}
+    left: dict[str, list[str]] = {}
+    come: dict[str, list[str]] = {}
+    for provider, name in sorted(recorded):
+        left.setdefault(name, []).append(provider)
+    for provider, name in sorted(set(in_suite) - found.keys()):
+        come.setdefault(name, []).append(provider)
+    for name in come.keys() & left.keys():
+        swaps = itertools.product(come[name], left[name])
+        for new, old in sorted(swaps, key=lambda labels: -common_start(*labels)):
+            if (new, name) not in found and (old, name) in recorded:
+                found[new, name] = recorded.pop((old, name))
+    return found
+
+
+def with_cases_replaced(
+    baseline: Baseline, fresh: list[Recorded], in_suite: Collection[CaseId]
+) -> list[Recorded]:
+    """A baseline's cases after `record -k`."""
+    baseline = under_our_names(baseline, in_suite)
+    old = counterparts(baseline, in_suite)
+    replaced = {case_id(old[key]) for key in map(case_id, fresh) if key in old}
+    return [case for case in baseline.cases if case_id(case) not in replaced] + fresh
+
+
+# ==================================================================================================
+# 23. Drift in a case
+# ==================================================================================================
+
+MIN_SAMPLES = 3  # on each side, for one case's change to block
+MIN_TOKEN_RISE = 16  # a few more words are a rewording
+LENGTH_RATIO = 1.5
+UNRELATED = 0.15  # of the way from the likeness to other cases' answers to that of its own
+OTHER_CASES = 8
+
+# The kinds of change, in the order in which they are told. Each has the highest chance at which
+# it may block when only some samples show it: 0.09 admits 3 of 5, and 0.03 admits 4 of 5.
+CHANGE_KINDS = {
+    "refusal": 0.09,
+    "language": 0.09,
+    "cut_off": 0.09,
+    "format": 0.09,
+    "topic": 0.03,
+    "tools": 0.09,
+    "json": 0.09,
+    "field": 0.09,
+    "answer": 0.09,
+    "negation": 0.09,
+    "number": 0.09,
+    "dropped_number": 0.0,
+    "name": 0.03,
+    "address": 0.09,
+    "cost": 0.03,
+    "tokens": 0.03,
+    "length": 0.0,
+}
+WHOLE_ANSWER_KINDS = ("refusal", "language", "cut_off", "format", "topic")
+
+
+class Rules(NamedTuple):
+    """How a run is compared with a baseline."""
+
+    similarity_threshold: float | None = None
+    cost_drift: float = 0.2
+    embeddings: Embeddings | None = None
+
+
+class Split(NamedTuple):
+    """A way in which a case's samples, old and new together, fall into two groups.
+
+    The groups are sets of bits, one for each sample. If the baseline lies in `usual`, and new
+    samples in `odd`, it is a change. Any other split shows how much the case varies by itself.
+    """
+
+    kind: str
+    usual: int
+    odd: int
+    message: str
+    turn: int = -1
+
+
+def bits(indexes: Iterable[int]) -> int:
+    return sum(1 << index for index in indexes)
+
+
+def members(items: Sequence[T], group: int) -> list[T]:
+    return [item for index, item in enumerate(items) if group >> index & 1]
+
+
+def mean(values: Iterable[float]) -> float:
+    items = list(values)
+    return math.fsum(items) / len(items) if items else 0.0
+
+
+def nearly_all(count: int) -> int:
+    """All of a few samples. Of many, a rare stray must not cost a fact its protection."""
+    return count - count // 8
+
+
+@functools.cache
+def chance_of_drawing(hits: int, drawn: int, marked: int, pool: int) -> float:
+    """The chance that at least `hits` of `drawn` samples are marked: Fisher's exact test."""
+    ways = (
+        math.comb(marked, count) * math.comb(pool - marked, drawn - count)
+        for count in range(hits, drawn + 1)
+    )
+    return sum(ways) / math.comb(pool, drawn)
+
+
+def fact_splits(fact: Fact, least: int) -> Iterator[Split]:
+    """Where at least `least` samples have a value, and others have another in its place."""
+    holders: dict[str, int] = {}
+    for index, values in enumerate(fact.values):
+        for value in values:
+            holders[value] = holders.get(value, 0) | 1 << index
+    held_by: dict[int, list[str]] = {}
+    for value, group in sorted(holders.items()):
+        held_by.setdefault(group, []).append(value)
+    for (had, old), (has, new) in itertools.permutations(held_by.items(), 2):
+        usual, odd = had & ~has, has & ~had
+        if odd and usual.bit_count() >= least and fact.only_to in ("", *new):
+            said = {"old": listing(old, 3), "new": listing(new, 3), "subject": fact.subject}
+            yield Split(fact.kind, usual, odd, fill(fact.wording, said))
+
+
+def gaps(amounts: Sequence[float], least: int) -> Iterator[tuple[int, int]]:
+    """The lowest amounts and the rest, wherever the gap is wider than the lowest are spread."""
+    order = sorted(range(len(amounts)), key=amounts.__getitem__)
+    for size in range(least, len(order)):
+        lowest, highest, following = (amounts[order[i]] for i in (0, size - 1, size))
+        if following - highest > highest - lowest:
+            yield bits(order[:size]), bits(order[size:])
+
+
+def rise_text(key: str, old: float, new: float) -> str:
+    subject = "cost" if key == "cost_usd" else key.replace("_", " ")
+    before, after = (dollars(x) if key == "cost_usd" else f"{x:,.0f}" for x in (old, new))
+    factor = f" {new / old:.1f} times," if old and new >= 2 * old else ""
+    share = f" {new / old - 1:.0%}," if old and not factor else ""
+    return f"{subject} rose{factor}{share} from {before} to {after}"
+
+
+def length_text(ratio: float) -> str:
+    if ratio >= 2:
+        return f"{ratio:.1f} times as long"
+    return f"{abs(ratio - 1):.0%} {'longer' if ratio > 1 else 'shorter'}"
+
+
+def usage_splits(answers: list[Answer], least: int, cost_drift: float) -> Iterator[Split]:
+    for key in USAGE_KEYS:
+        amounts = [answer[key] for answer in answers if key in answer]
+        kind, least_rise = ("cost", 0) if key == "cost_usd" else ("tokens", MIN_TOKEN_RISE)
+        for usual, odd in gaps(amounts, least) if len(amounts) == len(answers) else ():
+            old, new = mean(members(amounts, usual)), mean(members(amounts, odd))
+            if exceeds(new, old, cost_drift) and new - old >= least_rise:
+                yield Split(kind, usual, odd, rise_text(key, old, new))
+
+
+def exceeds(new: float, old: float, share: float) -> bool:
+    return round(new, 12) > round(old * (1 + share), 12)
+
+
+def length_splits(texts: list[str], least: int) -> Iterator[Split]:
+    lengths = [len(text) for text in texts]
+    for sign in (1, -1):
+        for usual, odd in gaps([sign * length for length in lengths], least):
+            old, new = mean(members(lengths, usual)), mean(members(lengths, odd))
+            if old and max(old, new) > LENGTH_RATIO * min(old, new) + 10:
+                yield Split("length", usual, odd, f"the answer is {length_text(new / old)}")
+
+
+@functools.lru_cache(1024)
+def keywords_of(text: str) -> frozenset[str]:
+    """What an answer is about: the stems of its longer words, its numbers and capitals, and pairs
+    of characters in unspaced scripts. A very short answer has only its words or symbols."""
+    text = plain(text)
+    stems = (word[:5] for word in re.findall(rf"[^\W{UNSPACED}]{{4,}}|\d+", text.lower()))
+    capitals = (word.lower() for word in re.findall(r"\b(?:[A-HJ-Z]|[A-Z]{2,3})\b", text))
+    pairs = re.findall(f"(?=([{UNSPACED}]{{2}}))", text)
+    found = frozenset([*stems, *capitals, *pairs])
+    return found if len(found) > 2 else found.union(re.findall(r"\w+|[^\s.!。]", text.lower()))
+
+
+def shared_keywords(left: str, right: str) -> float:
+    """The share of the shorter text's keywords that the other has: to say more is no new topic."""
+    ours, theirs = keywords_of(left), keywords_of(right)
+    return len(ours & theirs) / min(len(ours), len(theirs)) if ours and theirs else 0.0
+
+
+def similarities(texts: Sequence[str], similarity: Similarity) -> list[list[float]]:
+    """Of each text to each."""
+    scores = {(text, text): 1.0 for text in texts}
+    for left, right in itertools.combinations(set(texts), 2):
+        scores[left, right] = scores[right, left] = similarity(left, right)
+    return [[scores[left, right] for right in texts] for left in texts]
+
+
+def topic_splits(
+    texts: list[str], least: int, others: list[str], similarity: Similarity
+) -> Iterator[Split]:
+    """Where some answers are hardly closer to the usual ones than `others` are, which answer other
+    cases. Measuring against those makes one rule fit every embedder, and apps that use a template.
+    """
+    alike, everyone = similarities(texts, similarity), range(len(texts))
+    baseline_floor = {
+        text: mean(similarity(text, other) for other in others) for text in set(texts)
+    }
+    groups: set[int] = set()
+    for row in alike:
+        nearest = sorted(everyone, key=lambda index: (-row[index], texts[index]))
+        groups.update(bits(nearest[:size]) for size in range(least, len(texts)))
+    for usual in sorted(groups):
+        odd, inside = bits(everyone) & ~usual, members(everyone, usual)
+        within = mean(alike[a][b] for a, b in itertools.combinations(inside, 2)) if least > 1 else 1
+        across = max(mean(members(row, usual)) for row in members(alike, odd))
+        floor = mean(baseline_floor[texts[index]] for index in inside)
+        if within - floor < 0.2 * (1 - floor) or floor > 0.999:  # other cases answer alike
+            floor = 0
+        if within >= 0.15 and across - floor < UNRELATED * (within - floor):
+            yield Split("topic", usual, odd, "now says something unrelated")
+
+
+def turn_texts(answer: Answer) -> list[str]:
+    return [*answer.get("earlier", []), answer["output"]]
+
+
+def whole_text(answer: Answer) -> str:
+    """All that an answer said and did."""
+    parts = [*turn_texts(answer), tool_calls_text(answer.get("tools", []))]
+    return "\n".join(filter(None, parts))
+
+
+class Pair:
+    """A case, with its answers then and now. `others` are recorded answers to other cases."""
+
+    def __init__(self, result: CaseResult, old: Recorded, others: list[str], rules: Rules) -> None:
+        self.result = result
+        self.recorded = old
+        self.others = others
+        self.rules = rules
+        self.key = case_key(result)
+        self.old = old["samples"]
+        self.new = recorded_case(result)["samples"][:MAX_COMPARED_SAMPLES]  # in the order drawn
+        self.answers = self.old + self.new
+        self.texts = [whole_text(answer) for answer in self.answers]
+        self.old_bits = bits(range(len(self.old)))
+        self.has_enough = min(len(self.old), len(self.new)) >= MIN_SAMPLES
+        self.first_texts_vary = len(set(self.texts[: len(self.old) + 1])) > 1
+
+    def text_splits(self, turn: int, least: int) -> Iterator[Split]:
+        texts = [turn_texts(answer)[turn] for answer in self.answers]
+        if len(set(texts)) > 1:
+            for fact in text_facts(texts):
+                yield from fact_splits(fact, least)
+            yield from length_splits(texts, least)
+            embeddings = self.rules.embeddings
+            similarity = embeddings.similarity if embeddings else shared_keywords
+            yield from topic_splits(texts, least, self.others, similarity)
+
+    @functools.cached_property
+    def splits(self) -> list[Split]:
+        if all(answer == self.old[0] for answer in self.answers):
+            return []
+        least = nearly_all(len(self.old))
+        found = list(usage_splits(self.answers, least, self.rules.cost_drift))
+        was_cut = either("cut_off" in answer for answer in self.answers)
+        calls = [answer.get("tools", []) for answer in self.answers]
+        for fact in (Fact("cut_off", "cut off", was_cut, only_to="yes"), *tool_facts(calls)):
+            found += fact_splits(fact, least)
+        # From the end, since a conversation may have gained a turn.
+        for turn in range(-min(len(turn_texts(answer)) for answer in self.answers), 0):
+            found += (split._replace(turn=turn) for split in self.text_splits(turn, least))
+        return found
+
+    def shown_in(self, split: Split) -> int:
+        """How many of the new samples are odd."""
+        return (split.odd & ~self.old_bits).bit_count()
+
+    def is_whole(self, split: Split) -> bool:
+        return self.shown_in(split) >= nearly_all(len(self.new))
+
+    def chance(self, split: Split) -> float:
+        """That as many odd samples would be new ones if old and new were dealt at random."""
+        odd = split.odd.bit_count()
+        return chance_of_drawing(self.shown_in(split), len(self.new), odd, len(self.answers))
+
+    @functools.cached_property
+    def changes(self) -> dict[str, Split]:
+        """For each kind, the change that most new samples show."""
+        least = nearly_all(len(self.old))
+        changes = [s for s in self.splits if (s.usual & self.old_bits).bit_count() >= least]
+        best: dict[str, Split] = {}
+        for split in sorted(filter(self.shown_in, changes), key=self.shown_in, reverse=True):
+            best.setdefault(split.kind, split)
+        return {kind: best[kind] for kind in CHANGE_KINDS if kind in best}
+
+    def is_marked(self, split: Split) -> bool:
+        """Whether a change would block if this were the suite's only case."""
+        if not self.has_enough or split.kind == "length":
+            return False
+        return self.is_whole(split) or self.chance(split) <= CHANGE_KINDS[split.kind]
+
+    def noise(self, kind: str, whole: bool) -> float:
+        """The chance that dealing these samples at random would show a change of this kind."""
+        size, least_odd = len(self.old), nearly_all(len(self.new)) if whole else 1
+        groups = {s.usual for s in self.splits if s.kind == kind and s.odd.bit_count() >= least_odd}
+        chances = (
+            chance_of_drawing(nearly_all(size), size, usual.bit_count(), len(self.answers))
+            for usual in groups
+        )
+        return min(1.0, math.fsum(chances))
+
+    def example(self, usual: int = -1, odd: int = -1) -> tuple[str, str]:
+        """The commonest new text in `odd`, and the old one in `usual` that is most like it."""
+        old = sorted(members(self.texts, usual & self.old_bits))
+        new = sorted(members(self.texts, odd & ~self.old_bits))
+        after = max(new, key=lambda text: (text not in old, new.count(text)))
+        return max(old, key=lambda text: shared_grams(text, after)), after
+
+    def failures(self, check: str) -> tuple[int, int]:
+        """In how many old and new samples a check failed."""
+        old, new = (
+            [a for a in side if check in a.get("failed", [])] for side in (self.old, self.new)
+        )
+        return len(old), len(new)
+
+    def could_evaluate(self, check: str) -> bool:
+        skipped = (check in answer.get("skipped", []) for answer in self.old)
+        return check in self.recorded.get("checks", []) and not any(skipped)
+
+
+@functools.lru_cache(1024)
+def grams_of(text: str) -> frozenset[str]:
+    """The words of a text, and its pairs of neighbouring words."""
+    words = words_of(plain(text))
+    return frozenset([*words, *map(" ".join, itertools.pairwise(["", *words, ""]))])
+
+
+def shared_grams(left: str, right: str) -> float:
+    ours, theirs = grams_of(left), grams_of(right)
+    return len(ours & theirs) / math.sqrt(len(ours) * len(theirs))
+
+
+# ==================================================================================================
+# 24. Drift across a suite
+# ==================================================================================================
+
+DEALS = 1000
+MOST_WAYS = 256  # to deal one case; each is then named by a byte
+MIN_VARYING_CASES = 3
+STYLE_WORDS = 200
+
+# With enough cases any difference is significant, even that between two days' serving.
+LEAST_LENGTH_SHIFT = 0.1
+LEAST_RATE_SHIFT = 0.02
+LEAST_WORDING_SHIFT = 0.2  # standard deviations, for the average case
+
+
+class Shift(NamedTuple):
+    """A difference over the whole suite. `chance` is how often random deals give as large a one,
+    and `size` is in units of the least that may block."""
+
+    kind: str
+    chance: float
+    size: float
+    message: str
+
+
+@functools.cache
+def ways_to_deal(old: int, new: int) -> list[tuple[int, ...]]:
+    """Which samples of a case could have been the new ones, starting with those that are."""
+    import random
+
+    pool, actual = range(old + new), tuple(range(old, old + new))
+    if math.comb(old + new, new) <= MOST_WAYS:
+        return list(itertools.combinations(pool, new))[::-1]
+    generator = random.Random(0)
+    return [actual, *(tuple(generator.sample(pool, new)) for _ in range(MOST_WAYS - 1))]
+
+
+def standardised(values: Sequence[float], slack: float = 0.0) -> list[float]:
+    """`slack` keeps a tiny, steady difference from counting as much as a large one."""
+    centre = mean(values)
+    deviation = math.dist(values, [centre] * len(values)) / math.sqrt(len(values))
+    if deviation < 1e-9:
+        return [0.0] * len(values)
+    return [(value - centre) / (deviation + slack) for value in values]
+
+
+def chance_of_first(values: Sequence[float]) -> float:
+    return sum(value >= values[0] - 1e-9 for value in values) / len(values)
+
+
+class Hand:
+    """One case's samples, and the seeded ways in which they are dealt anew into old and new."""
+
+    def __init__(self, pair: Pair, depth: int) -> None:
+        import random
+
+        self.old = sorted(pair.old, key=to_json)
+        self.new = sorted(pair.new[:depth], key=to_json)
+        self.answers = self.old + self.new
+        self.texts = [whole_text(answer) for answer in self.answers]
+        self.checks = set(pair.recorded.get("checks", []))
+        self.ways = ways_to_deal(len(self.old), len(self.new))
+        deals = random.Random(pair.key).choices(range(len(self.ways)), k=DEALS)
+        self.deals = bytes([0, *deals])
+
+    def sums(self, values: Sequence[Any]) -> list[Any]:
+        """For each way to deal, the sum of the new samples' values."""
+        return [sum(map(values.__getitem__, way)) for way in self.ways]
+
+    def dealt(self, scores: Sequence[T]) -> Iterator[T]:
+        """The score as it is, and then under each random deal."""
+        return map(scores.__getitem__, self.deals)
+
+    def apartness(self, similarity: Similarity) -> list[float]:
+        """For each way to deal, how much more alike the sides are within than across."""
+        alike = similarities(self.texts, similarity)
+        row_means = [mean(row) for row in alike]
+        centred = [
+            [score - own - other for score, other in zip(row, row_means, strict=True)]
+            for row, own in zip(alike, row_means, strict=True)
+        ]
+        return standardised([sum(centred[a][b] for a in way for b in way) for way in self.ways])
+
+
+def added_up(rows: Iterable[Iterable[Any]]) -> list[Any]:
+    totals = [0] * (DEALS + 1)
+    for row in rows:
+        totals = list(map(operator.add, totals, row))
+    return totals
+
+
+def measure_totals(measured: Iterable[tuple[Hand, list[float]]], slack: float = 0) -> list[float]:
+    """How far a measure of each sample rose over the suite, as it is and under each deal."""
+    varying = [(hand, values) for hand, values in measured if len(set(values)) > 1]
+    if len(varying) < MIN_VARYING_CASES:
+        return added_up([])
+    return added_up(
+        hand.dealt(standardised(hand.sums(v), slack * len(hand.new))) for hand, v in varying
+    )
+
+
+def side_means(measured: Iterable[tuple[Hand, list[float]]]) -> tuple[float, float]:
+    """A measure's mean over the cases, then and now."""
+    sides = [(mean(v[: len(hand.old)]), mean(v[len(hand.old) :])) for hand, v in measured]
+    return mean(old for old, _ in sides), mean(new for _, new in sides)
+
+
+def content_totals(hands: list[Hand], similarity: Similarity) -> list[float]:
+    """How far apart the sides are over the suite, less its furthest case: one case is no trend."""
+    totals, furthest = [0.0] * (DEALS + 1), [-math.inf] * (DEALS + 1)
+    for hand in hands:
+        scores = list(hand.dealt(hand.apartness(similarity)))
+        totals = list(map(operator.add, totals, scores))
+        furthest = list(map(max, furthest, scores))
+    return list(map(operator.sub, totals, furthest))
+
+
+def style_totals(hands: list[Hand]) -> list[float]:
+    """How far the words that come and go in many cases moved the same way in all of them."""
+    counts = [Counter(gram for text in hand.texts for gram in grams_of(text)) for hand in hands]
+    varying = Counter(
+        gram
+        for hand, count in zip(hands, counts, strict=True)
+        for gram in count
+        if count[gram] < len(hand.texts)
+    )
+    ranked = sorted((-cases, gram) for gram, cases in varying.items() if cases > MIN_VARYING_CASES)
+    # One integer holds a count for every word, 32 bits each, so that one addition adds them all.
+    units = {gram: 1 << 32 * lane for lane, (_, gram) in enumerate(ranked[:STYLE_WORDS])}
+
+    def packed(text: str) -> int:
+        return sum(map(units.__getitem__, units.keys() & grams_of(text)))
+
+    totals = added_up(hand.dealt(hand.sums(list(map(packed, hand.texts)))) for hand in hands)
+    rows = (memoryview(each.to_bytes(4 * len(units), sys.byteorder)).cast("I") for each in totals)
+    scores = [standardised(column) for column in zip(*rows, strict=True)]
+    return [math.hypot(*deal) ** 2 for deal in zip(*scores, strict=True)] or added_up([])
+
+
+def text_shifts(hands: list[Hand], embeddings: Embeddings | None) -> Iterator[Shift]:
+    varying = [hand for hand in hands if len(set(hand.texts)) > 1]
+    if len(varying) < MIN_VARYING_CASES:
+        return
+    lengths = [(hand, [math.log(len(text) + 10) for text in hand.texts]) for hand in varying]
+    length = [total**2 for total in measure_totals(lengths, slack=0.02)]
+    before, after = side_means(lengths)
+    old_chars, new_chars = side_means((h, [float(len(t)) for t in h.texts]) for h in hands)
+    message = f"answers {length_text(new_chars / max(old_chars, 1))} across the suite"
+    if (after - before) * (new_chars - old_chars) > 0:
+        size = abs(after - before) / LEAST_LENGTH_SHIFT
+        yield Shift("length", chance_of_first(length), size, message)
+
+    content = content_totals(varying, shared_grams)
+    signs = [standardised(content), standardised(style_totals(varying))]
+    signs.append([score / 2 for score in standardised(length)])
+    if embeddings:
+        signs.append(standardised(content_totals(varying, embeddings.similarity)))
+    # With one sample a side, every deal leaves the two equally far apart.
+    is_sized = any(len(hand.answers) > 2 for hand in varying)
+    size = (content[0] - mean(content)) / len(varying) / LEAST_WORDING_SHIFT if is_sized else 1
+    message = "the wording changed across the suite"
+    yield Shift("wording", chance_of_first(added_up(signs)), size, message)
+
+
+def usage_shifts(hands: list[Hand], cost_drift: float) -> Iterator[Shift]:
+    for key in USAGE_KEYS:
+        known = (hand for hand in hands if all(key in answer for answer in hand.answers))
+        measured = [(hand, [answer[key] for answer in hand.answers]) for hand in known]
+        old, new = side_means(measured)
+        if exceeds(new, old, cost_drift):
+            kind = "cost" if key == "cost_usd" else "tokens"
+            message = f"{rise_text(key, old, new)} a case, across the suite"
+            yield Shift(kind, chance_of_first(measure_totals(measured)), 1, message)
+
+
+def rate_shifts(hands: list[Hand]) -> Iterator[Shift]:
+    """A fault that shows in few samples of any one case may still show over all of them."""
+    rates: list[tuple[str, str, Callable[[Hand, Answer], bool]]] = [
+        ("pass_rate", "fail a check", lambda h, a: not h.checks.isdisjoint(a.get("failed", []))),
+        ("refusal", "refuse", lambda _, answer: is_refusal(plain(answer["output"]))),
+    ]
+    for kind, verb, holds in rates:
+        measured = [(hand, [float(holds(hand, each)) for each in hand.answers]) for hand in hands]
+        old, new = side_means(measured)
+        if new > old:
+            message = f"{new:.0%} of samples {verb} across the suite, against {old:.0%}"
+            chance = chance_of_first(measure_totals(measured))
+            yield Shift(kind, chance, (new - old) / LEAST_RATE_SHIFT, message)
+
+
+def suite_shifts(pairs: list[Pair], depth: int, rules: Rules) -> list[Shift]:
+    """The differences over a suite, in the first `depth` new samples of each case."""
+    differing = [pair for pair in pairs if any(answer != pair.old[0] for answer in pair.answers)]
+    if len(differing) < MIN_VARYING_CASES:
+        return []
+    hands = [Hand(pair, depth) for pair in sorted(pairs, key=lambda pair: pair.key)]
+    return [
+        *text_shifts(hands, rules.embeddings),
+        *usage_shifts(hands, rules.cost_drift),
+        *rate_shifts(hands),
+    ]
+
+
+# ==================================================================================================
+# 25. Gate
+# ==================================================================================================
+
+LLM_CANARY_THRESHOLD = 0.8
+MAX_DIFF_WORDS = 2000
+
+# The chances of a false block that are accepted: for a kind of change, and for a suite-wide test.
+CASE_RISK = 0.01
+SHIFT_RISKS = {"wording": 0.004}
+SHIFT_RISK = 0.002
+
+# A suite is drawn deeper while a suite-wide test is this near to significance.
+SUSPECT_AT_ONE_SAMPLE = 0.15
+SUSPECT_AT_MORE = 0.04
+WITNESSES = 40
+
+
+def word_diff(old: str, new: str) -> list[tuple[str, str]]:
+    """Two texts as pairs of pieces. The two of a pair are equal, or one took the other's place."""
+    import difflib
+
+    pattern = rf"\s+|\d+(?:[.,]\d+)+|[^\W{UNSPACED}]+(?:['’]\w+)?|."
+    before, after = re.findall(pattern, old), re.findall(pattern, new)
+    start = common_start(before, after)
+    end = common_start(before[start:][::-1], after[start:][::-1])
+    removed, added = before[start : len(before) - end], after[start : len(after) - end]
+    steps: Sequence[Any] = [("replace", 0, None, 0, None)]
+    if max(len(removed), len(added)) <= MAX_DIFF_WORDS:  # the search is quadratic
+        steps = difflib.SequenceMatcher(str.isspace, removed, added, autojunk=False).get_opcodes()
+    pieces = [("".join(before[:start]),) * 2]
+    pieces += [("".join(removed[a:b]), "".join(added[c:d])) for _, a, b, c, d in steps]
+    pieces.append(("".join(before[len(before) - end :]),) * 2)
+    return with_runs_joined([(was, now) for was, now in pieces if was or now])
+
+
+def with_runs_joined(pieces: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Changes that only a space parts read better as one."""
+    joined: list[tuple[str, str]] = []
+    for was, now in pieces:
+        if was != now and len(joined) > 1 and joined[-1] == (" ", " "):
+            joined.pop()
+            earlier_was, earlier_now = joined.pop()
+            was, now = f"{earlier_was} {was}", f"{earlier_now} {now}"
+        joined.append((was, now))
+    return joined
+
+
+def diff_text(old: str, new: str) -> str:
+    """As `git diff --word-diff` writes it, with long unchanged stretches left out."""
+    parts = []
+    for was, now in word_diff(old, new):
+        if was != now:
+            parts += [was and f"[-{was}-]", now and f"{{+{now}+}}"]
+        else:
+            parts.append(was if len(was) <= 70 else f"{was[:30]} ... {was[-30:]}")
+    return "".join(parts)
+
+
+def with_texts(finding: Finding, old: str, new: str) -> Finding:
+    return (
+        finding if old == new else finding | {"old": old, "new": new, "diff": diff_text(old, new)}
+    )
+
+
+def threshold_findings(pair: Pair, rules: Rules) -> Iterator[Finding]:
+    """llm-canary's rule. Of several samples, each new one is held against the nearest old one."""
+    threshold = rules.similarity_threshold
+    threshold = LLM_CANARY_THRESHOLD if threshold is None else threshold
+    similarity = rules.embeddings.similarity if rules.embeddings else hash_similarity
+    old_texts, new_texts = ({answer["output"] for answer in side} for side in (pair.old, pair.new))
+    score, old, new = min(max((similarity(o, n), o, n) for o in old_texts) for n in new_texts)
+    if score < threshold:
+        message = against_threshold("the similarity to the baseline", score, threshold).message
+        yield with_texts(new_finding(pair.key, "output", "block", message), old, new)
+    before, after = (total(a.get("cost_usd") for a in side) for side in (pair.old, pair.new))
+    if before and after:
+        before, after = before / len(pair.old), after / len(pair.new)
+        if exceeds(after, before, rules.cost_drift):
+            yield new_finding(pair.key, "cost", "block", rise_text("cost_usd", before, after))
+
+
+def change_finding(pair: Pair, split: Split, verdict: Verdict) -> Finding:
+    message = split.message
+    if turns := len(pair.new[0].get("earlier", [])):
+        message = f"turn {turns + 2 + split.turn}: {message}" if split.turn < -1 else message
+    if pair.shown_in(split) < len(pair.new):
+        message += f" (in {pair.shown_in(split)} of {len(pair.new)} samples)"
+    if verdict == "warn" and pair.is_marked(split):
+        message += ". Other cases vary in this way by themselves, so it may be noise"
+    finding = new_finding(pair.key, split.kind, verdict, message)
+    return with_texts(finding, *pair.example(split.usual, split.odd))
+
+
+def fewest_to_tell(verdicts: list[tuple[Split, Verdict]]) -> list[tuple[Split, Verdict]]:
+    """The gravest changes, less those that follow from another: a refusal also has no numbers."""
+    gravest = worst(verdict for _, verdict in verdicts)
+    told = {split.kind: (split, verdict) for split, verdict in verdicts if verdict == gravest}
+    if whole := next((kind for kind in told if kind in WHOLE_ANSWER_KINDS), None):
+        return [told[kind] for kind in told if kind in (whole, "tools", "cost")]
+    for kind, implied in IMPLIED_KINDS.items():
+        for each in implied if kind in told else ():
+            told.pop(each, None)
+    return list(told.values())
+
+
+IMPLIED_KINDS = {
+    "json": ["dropped_number", "length"],
+    "field": ["answer", "number", "dropped_number", "name"],
+    "answer": ["name"],
+    "number": ["dropped_number"],
+    "cost": ["tokens"],
+}
+
+
+class Comparison:
+    """A run's cases beside a baseline. It says which want more samples, and what changed.
+
+    `in_suite` names all of the suite's cases, of which `results` may be a selection.
+    """
+
+    def __init__(
+        self, results: list[CaseResult], baseline: Baseline, rules: Rules, in_suite: list[CaseId]
+    ) -> None:
+        baseline = under_our_names(baseline, in_suite)
+        self.rules = rules
+        self.recorded = counterparts(baseline, in_suite)
+        kept = {case_id(case) for case in self.recorded.values()}
+        self.gone = sorted(set(map(case_id, baseline.cases)) - kept)
+        cases = sorted(self.recorded.values(), key=case_id)
+        self.landmarks = cases[:: max(1, len(cases) // OTHER_CASES)][: OTHER_CASES + 1]
+        self.results: dict[CaseId, CaseResult] = {}
+        self.pairs: dict[CaseId, Pair] = {}
+        self.shifts_at: dict[int, list[Shift]] = {}
+        self.update(results)
+
+    def update(self, results: Iterable[CaseResult]) -> None:
+        """Take in cases, or more samples of them. Raises CallError if the embedder fails."""
+        for result in results:
+            key = case_id(result)
+            self.results[key] = result
+            if key in self.recorded and not all(sample["error"] for sample in result["samples"]):
+                others = (case for case in self.landmarks if case["case"] != result["case"])
+                texts = [min(each["output"] for each in case["samples"]) for case in others]
+                self.pairs[key] = Pair(result, self.recorded[key], texts, self.rules)
+        self.learnt = [pair for pair in self.pairs.values() if not self.goes_by_threshold(pair)]
+        varying = (pair for pair in self.learnt if pair.first_texts_vary)
+        self.varying = sorted(varying, key=lambda pair: zlib.crc32(pair.key.encode()))
+        self.risks: dict[tuple[str, bool], float] = {}
+
+    def embed(self) -> None:
+        """In batches now, so that no comparison has to ask for one text."""
+        changed = [pair for pair in self.pairs.values() if len(set(pair.texts)) > 1]
+        turns = (text for pair in changed for each in pair.answers for text in turn_texts(each))
+        wholes = (text for pair in changed for text in pair.texts + pair.others)
+        if self.rules.embeddings:
+            self.rules.embeddings.load([*turns, *wholes])
+
+    def goes_by_threshold(self, pair: Pair) -> bool:
+        return self.rules.similarity_threshold is not None or "imported" in pair.recorded
+
+    def depth(self) -> int:
+        """The new samples that most cases have. A few have more, chosen for looking suspect."""
+        counts = sorted(len(pair.new) for pair in self.learnt)
+        most = counts[len(counts) // 2] if counts else 0
+        return MAX_COMPARED_SAMPLES if most >= MIN_SAMPLES else most
+
+    def shifts(self) -> list[Shift]:
+        depth = self.depth()
+        used = sum(min(depth, len(pair.new)) for pair in self.learnt)
+        if used not in self.shifts_at:
+            self.shifts_at[used] = suite_shifts(self.learnt, depth, self.rules)
+        return self.shifts_at[used]
+
+    def risk(self, kind: str, whole: bool) -> float:
+        """The chance that noise alone gives the suite as many such changes as it has.
+
+        Five samples a side can never make one change rarer than 1 in 252, and a large suite has
+        many tries. So the other cases tell how often this app does such a thing by itself. Those
+        with too few samples to tell are taken to be as noisy as the witnesses.
+        """
+        changed = {
+            pair.key
+            for pair in self.learnt
+            if (split := pair.changes.get(kind))
+            and pair.is_marked(split)
+            and (pair.is_whole(split) or not whole)
+        }
+        others = (pair for pair in self.learnt if pair.has_enough and pair.key not in changed)
+        noise = {pair.key: pair.noise(kind, whole) for pair in others}
+        usual = mean(noise[pair.key] for pair in self.varying[:WITNESSES] if pair.key in noise)
+        untold = sum(not pair.has_enough for pair in self.varying)
+        expected = math.fsum(noise.values()) + usual * untold
+        return math.prod(expected / count for count in range(1, len(changed) + 1))
+
+    def blocks(self, pair: Pair, split: Split) -> bool:
+        if not pair.is_marked(split):
+            return False
+        way = split.kind, pair.is_whole(split)
+        if way not in self.risks:
+            self.risks[way] = self.risk(*way)
+        return self.risks[way] <= CASE_RISK
+
+    def is_suspect(self, pair: Pair) -> bool:
+        failed = {check for answer in pair.new for check in answer.get("failed", [])}
+        if any(pair.failures(check)[0] < len(pair.old) for check in failed):
+            return True
+        is_learnt = len(pair.old) >= MIN_SAMPLES and not self.goes_by_threshold(pair)
+        return is_learnt and bool(pair.changes)
+
+    def wanted(self) -> dict[CaseId, int]:
+        """The cases that should have more samples before a verdict, and how many more."""
+
+        def shortfall(pairs: Iterable[Pair], most: int = MAX_COMPARED_SAMPLES) -> dict[CaseId, int]:
+            sound = (pair for pair in pairs if not pair.result["error"])
+            lacking = {case_id(p.result): min(most, len(p.old)) - len(p.new) for p in sound}
+            return {key: count for key, count in lacking.items() if count > 0}
+
+        self.embed()
+        if suspects := shortfall(filter(self.is_suspect, self.pairs.values())):
+            return suspects
+        bar = SUSPECT_AT_ONE_SAMPLE if self.depth() == 1 else SUSPECT_AT_MORE
+        if any(shift.chance <= bar and shift.size >= 0.5 for shift in self.shifts()):
+            second = shortfall(self.learnt, 2)
+            if deeper := second or shortfall(self.learnt):
+                return deeper
+        would_block = (self.blocks(p, split) for p in self.learnt for split in p.changes.values())
+        return shortfall(self.varying[:WITNESSES]) if any(would_block) else {}
+
+    def change_findings(self, pair: Pair) -> Iterator[Finding]:
+        old_texts = set(pair.texts[: len(pair.old)])
+        was_steady_and_differs = len(old_texts) == 1 and len(set(pair.texts)) > 1
+        verdicts: list[tuple[Split, Verdict]] = [
+            (split, "block" if self.blocks(pair, split) else "warn")
+            for split in pair.changes.values()
+            if pair.is_marked(split) or pair.is_whole(split) or was_steady_and_differs
+        ]
+        for split, verdict in fewest_to_tell(verdicts):
+            yield change_finding(pair, split, verdict)
+        if was_steady_and_differs and not verdicts:
+            history = ", though it never varied in the baseline" if len(pair.old) > 1 else ""
+            finding = new_finding(pair.key, "wording", "warn", f"the answer differs{history}")
+            yield with_texts(finding, *pair.example())
+
+    @functools.cached_property
+    def flaky_checks(self) -> int:
+        failed = (
+            Counter(check for answer in pair.old for check in answer.get("failed", [])).values()
+            for pair in self.pairs.values()
+        )
+        sizes = (len(pair.old) for pair in self.pairs.values())
+        return sum(n < size for counts, size in zip(failed, sizes, strict=True) for n in counts)
+
+    def reconsider(self, pair: Pair, result: Result, finding: Finding) -> Finding:
+        """What a check that did not pass means, given how it fared in the baseline."""
+        check, message = check_key(result), finding["message"]
+        if result["result"] == "skipped" and pair.could_evaluate(check):
+            return finding | {
+                "verdict": "block",
+                "message": f"{message}. The baseline had it checked",
+            }
+        before, now = pair.failures(check)
+        if result["result"] != "fail" or not before:
+            return finding
+        history = f"it failed in {before} of {len(pair.old)} baseline samples"
+        chance = chance_of_drawing(now, len(pair.new), before + now, len(pair.answers))
+        if chance <= 0.05 and chance * (self.flaky_checks - 1) <= 0.1:
+            passed = f"{len(pair.old) - before} of {len(pair.old)} to {len(pair.new) - now} of"
+            message += f". Its pass rate fell from {passed} {len(pair.new)}"
+            return finding | {"kind": "pass_rate", "message": message}
+        verdict: Verdict = "block" if result["severity"] == "critical" else "warn"
+        return finding | {"verdict": verdict, "message": f"{message}; {history} too"}
+
+    def case_findings(self, key: CaseId) -> Iterator[Finding]:
+        result, pair = self.results[key], self.pairs.get(key)
+        reconsider = functools.partial(self.reconsider, pair) if pair else None
+        yield from sample_findings(result, reconsider)
+        if key not in self.recorded:
+            message = "not in the baseline. `record -k` adds a case"
+            yield new_finding(case_key(result), "missing", "block", message)
+        elif pair and self.goes_by_threshold(pair):
+            yield from threshold_findings(pair, self.rules)
+        elif pair:
+            yield from self.change_findings(pair)
+
+    def shift_findings(self, fact_changed: bool) -> Iterator[Finding]:
+        for shift in self.shifts():
+            if shift.chance <= SHIFT_RISKS.get(shift.kind, SHIFT_RISK):
+                message = shift.message + ("" if shift.size >= 1 else ", but too slightly to block")
+                if shift.kind == "wording" and not fact_changed:
+                    message += ", and no fact that is tracked did"
+                finding = new_finding(
+                    "", shift.kind, "block" if shift.size >= 1 else "warn", message
+                )
+                yield (
+                    with_texts(finding, *self.typical_example())
+                    if shift.kind in ("wording", "length")
+                    else finding
+                )
+
+    def typical_example(self) -> tuple[str, str]:
+        """Of the cases whose answers differ, one that changed as much as most."""
+        examples = [pair.example() for pair in self.varying[:WITNESSES]]
+        ranked = sorted((shared_grams(old, new), old, new) for old, new in examples if old != new)
+        return ranked[len(ranked) // 2][1:] if ranked else ("", "")
+
+    def provider_findings(self) -> Iterator[Finding]:
+        """What concerns a provider more than a case is said once."""
+        messages = {}
+        for pair in self.pairs.values():
+            label, old_label = pair.result["provider"], pair.recorded["provider"]
+            before, now = ({a["model"] for a in s if "model" in a} for s in (pair.old, pair.new))
+            if label != old_label:
+                messages[f"{label} is compared with the baseline of {old_label}"] = "model"
+            elif before and now - before:
+                models = f"{listing(sorted(now - before), 3)}, not {listing(sorted(before), 3)}"
+                messages[f"{label} answered with another model: {models}"] = "model"
+            for key in USAGE_KEYS:
+                if all(a.get(key) for a in pair.old) and not all(key in a for a in pair.new):
+                    messages[f"{label} gives no {key} now, so that is not compared"] = "unmeasured"
+        return (new_finding("", kind, "warn", message) for message, kind in messages.items())
+
+    def findings(self) -> list[Finding]:
+        self.embed()
+        found = [finding for key in self.results for finding in self.case_findings(key)]
+        fact_changed = any(f["kind"] in CHANGE_KINDS.keys() - {"length"} for f in found)
+        gone = "is in the baseline, but no longer in the suite"
+        return [
+            *found,
+            *self.shift_findings(fact_changed),
+            *self.provider_findings(),
+            *(new_finding("/".join(key), "gone", "warn", gone) for key in self.gone),
+        ]
+
+    def notes(self) -> Iterator[str]:
+        """How the cases were compared, wherever that is not the usual way."""
+        threshold = self.rules.similarity_threshold
+        if threshold is not None:
+            yield f"--similarity-threshold is set, so texts are held to {threshold:g} alone"
+        elif imported := len(self.pairs) - len(self.learnt):
+            yield (
+                f"the baseline of {plural(imported, 'case')} is llm-canary's, so its similarity "
+                f"threshold of {LLM_CANARY_THRESHOLD} applies. `record` again to learn their noise"
+            )
+        few = (
+            p for p in self.learnt if not p.has_enough and (p.changes or len(p.old) < MIN_SAMPLES)
+        )
+        if count := sum(1 for _ in few):
+            yield (
+                f"with fewer than {MIN_SAMPLES} samples on a side ({plural(count, 'case')}), noise "
+                "cannot be told from change: one case's change only warns, while checks and the "
+                "suite-wide tests still gate"
+            )
+
+
+def compared(run: Run, found: list[Finding], notes: Iterable[str]) -> Run:
+    """A run with the verdicts that a baseline gives it. A check that only warns is no drift."""
+    drifts = [f for f in found if f["verdict"] == "block" or f["kind"] not in ("fail", "skipped")]
+    return concluded(run, found) | {"drifts": drifts, "notes": list(notes)}
+
+
+RULE_FIELDS = {"similarity_threshold": number(-1, 1), "cost_drift": read_amount}
+
+
+def against_baseline(run: Run, baseline: BaselineLike, rules: Rules) -> Run:
+    recorded = load_baseline(baseline, run["suite"])
+    in_suite = [case_id(case) for case in run["results"]]
+    comparison = Comparison(run["results"], recorded, rules, in_suite)
+    return compared(run, comparison.findings(), comparison.notes())
+
+
+def regated(run: Run) -> Run:
+    """A run gated afresh. What `record` or `check` found rests on a baseline, and so is kept."""
+    if "notes" in run:
+        return concluded(run, (each for each in run["findings"] if each["kind"] != "suite"))
+    return concluded(run, run_findings(run["results"]))
+
+
+def gate(
+    run: Run,
+    baseline: BaselineLike | None = None,
+    *,
+    similarity_threshold: float | None = None,
+    cost_drift: float | None = None,
+) -> Gate:
+    """The verdict on a run, with the findings that decide it. It calls nothing.
+
+    `baseline` is a baseline or another run, as a file or as its data.
+    """
+    check_run(run)
+    place = Place(Source("gate()"), Notes())
+    given = {"similarity_threshold": similarity_threshold, "cost_drift": cost_drift}
+    rules = Rules(**read_fields(given, place, Shape(RULE_FIELDS)))
+    place.notes.raise_problems()
+    run = regated(run) if baseline is None else against_baseline(run, baseline, rules)
+    return {"verdict": run["verdict"], "passed": run["passed"], "findings": run["findings"]}
+
+
+# ==================================================================================================
+# 26. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
 
 # Told the samples done, how many of them failed, and their total.
 Progress = Callable[[int, int, int], None]
+Findings = Callable[[list[CaseResult]], Iterable[Finding]]
 
 
 class Settings(NamedTuple):
@@ -4301,6 +6079,7 @@ class Settings(NamedTuple):
     k: Sequence[str] = ()
     strict: bool = False
     budget: float | None = None
+    least_repeat: int = 1
 
 
 SETTING_FIELDS: dict[str, Kind] = {
@@ -4333,12 +6112,6 @@ class Job(NamedTuple):
 NOT_EMPTY = Check("not_empty", "not_empty:", "high", False, bool, {}, NOWHERE)
 
 
-def total(amounts: Iterable[Any]) -> Any:
-    """A sum, which is unknown if any part is."""
-    parts = list(amounts)
-    return None if None in parts else round(sum(parts), 12)
-
-
 def whole_conversation(turns: Sequence[Turn], replies: list[Sample]) -> Sample:
     """One sample for all turns: the last reply, with the steps, results and costs of each."""
     sample = new_sample(output=replies[-1]["output"], turns=[], assertions=[])
@@ -4350,12 +6123,6 @@ def whole_conversation(turns: Sequence[Turn], replies: list[Sample]) -> Sample:
         sample["error"] = reply["error"] and f"turn {position}: {reply['error']}"
     amounts = {key: total(turn[key] for turn in sample["turns"]) for key in REPORTED_AMOUNTS}
     return cast(Sample, sample | amounts)
-
-
-def tool_calls_text(steps: Iterable[Mapping[str, Any]]) -> str:
-    return "\n".join(
-        f"{s['tool']}({'' if s['args'] is None else to_json(s['args'])})" for s in steps
-    )
 
 
 def worst_sample(samples: Iterable[Sample]) -> Sample:
@@ -4415,18 +6182,31 @@ def note_what_is_not_sent(takes: Collection[str], cases: list[Case], place: Plac
 class Runner:
     """One run of a suite. Making it finds all that is wrong, before any call is paid for."""
 
-    def __init__(self, suite: Suite, settings: Settings, access: Access) -> None:
+    def __init__(
+        self, suite: Suite, settings: Settings, access: Access, compares: bool = False
+    ) -> None:
         self.suite = suite
         self.settings = settings
         self.access = access
         self.notes = Notes()
         self.ledger = Ledger(settings.budget)
         pairs = select(suite, settings.k)
-        check_size(sum(settings.repeat or case.repeat for _, case in pairs), suite.place)
+        check_size(sum(self.repeat_of(case) for _, case in pairs), suite.place)
         self.jobs = list(self.plan(pairs))
-        needs_judge = any(check.type == "judge" for check in checks_of(case for _, case in pairs))
-        self.judge = self.target(suite.judge) if suite.judge and needs_judge else None
+        self.job_of = {(job.target.label, job.case.name): job for job in self.jobs}
+        self.samples: dict[CaseId, list[Sample]] = {key: [] for key in self.job_of}
+        self.is_blocked: Counter[bool] = Counter()
+        used = {check.type for check in checks_of(case for _, case in pairs)}
+        self.judge = self.target(suite.judge) if suite.judge and "judge" in used else None
+        self.embeddings = self.embedder() if compares or "similarity" in used else None
         self.notes.raise_problems()
+
+    def repeat_of(self, case: Case) -> int:
+        return self.settings.repeat or max(case.repeat, self.settings.least_repeat)
+
+    def embedder(self) -> Embeddings | None:
+        client = self.suite.embedder and self.target(self.suite.embedder).client
+        return Embeddings(client) if client else None
 
     def here(self, place: Place) -> Place:
         """A suite can be run many times, so each run keeps its own notes."""
@@ -4463,7 +6243,7 @@ class Runner:
             nearest._replace(place=self.here(nearest.place)).text(case.vars) if nearest else None
         )
         if supplied is None:
-            return [Job(target, case, system, None)] * (self.settings.repeat or case.repeat)
+            return [Job(target, case, system, None)] * self.repeat_of(case)
         missing = [new_sample(error="no output was supplied for this case")]
         samples = supplied.get((target.label, case.name), [missing])
         return [Job(target, case, system, replies) for replies in samples]
@@ -4473,6 +6253,11 @@ class Runner:
         if own := self.judge.system_prompt:
             request = request._replace(system_prompt=f"{own.value}\n\n{request.system_prompt}")
         return self.judge.client.ask(request)
+
+    def similarity(self, left: str, right: str) -> float:
+        if not self.embeddings:
+            return hash_similarity(left, right)
+        return self.embeddings.similarity(*map(self.access.secrets.hide, (left, right)))
 
     def collect(self, job: Job, request: Request, turn: int) -> Sample:
         if job.replies:
@@ -4501,7 +6286,7 @@ class Runner:
             request = Request(list(messages), job.system_prompt, job.case.vars, session_id)
             sample = self.collect(job, request, index)
             text = without_thinking(sample["output"] or "")
-            reply = Reply(text, sample, request, self.ask_judge)
+            reply = Reply(text, sample, request, self.ask_judge, self.similarity)
             sample["assertions"] = self.score(job, turn.checks, reply)
             replies.append(sample)
             if sample["error"]:
@@ -4512,28 +6297,35 @@ class Runner:
         sample = whole_conversation(job.case.turns, replies) if job.case.turns[1:] else replies[0]
         return redacted(sample, self.access.secrets)
 
-    def draw_all(self, progress: Progress) -> Iterator[Sample]:
-        is_blocked: Counter[bool] = Counter()
+    def draw_all(self, jobs: list[Job], progress: Progress) -> list[CaseResult]:
+        """Draw these samples, and give the cases that they belong to."""
+        planned = self.is_blocked.total() + len(jobs)
         counting = threading.Lock()
 
         def draw_and_count(job: Job) -> Sample:
             sample = self.draw(job)
             with counting:
-                is_blocked[sample_verdict(sample) == "block"] += 1
-                progress(is_blocked.total(), is_blocked[True], len(self.jobs))
+                self.is_blocked[sample_verdict(sample) == "block"] += 1
+                progress(self.is_blocked.total(), self.is_blocked[True], planned)
             return sample
 
-        progress(0, 0, len(self.jobs))
-        return in_parallel(draw_and_count, self.jobs, self.settings.max_workers)
+        progress(self.is_blocked.total(), self.is_blocked[True], planned)
+        keys = [(job.target.label, job.case.name) for job in jobs]
+        drawn = in_parallel(draw_and_count, jobs, self.settings.max_workers)
+        for key, sample in zip(keys, drawn, strict=True):
+            self.samples[key].append(sample)
+        return [self.case_result(key) for key in dict.fromkeys(keys)]
 
-    def case_result(self, job: Job, samples: list[Sample]) -> CaseResult:
+    def case_result(self, key: CaseId) -> CaseResult:
+        """A case with its samples so far. `concluded` gives it its verdict."""
+        job, samples = self.job_of[key], list(self.samples[key])
         shown = worst_sample(samples)
         latency = total(sample["latency_ms"] for sample in samples)
-        result: CaseResult = {
+        return {
             "provider": job.target.label,
             "case": job.case.name,
-            "verdict": "pass",
-            "passed": True,
+            "verdict": "block",
+            "passed": False,
             "pass_rate": passing_samples(samples) / len(samples),
             "min_pass_rate": job.case.min_pass_rate,
             "prompt": self.access.secrets.hide(job.case.turns[-1].prompt),
@@ -4544,43 +6336,56 @@ class Runner:
             "assertions": shown["assertions"],
             "samples": samples,
         }
-        decision = decide(case_findings(result), self.settings.strict)
-        result["verdict"], result["passed"] = decision["verdict"], decision["passed"]
-        if not result["passed"]:
-            result["location"] = job.case.place.location()
-        return result
 
     def warnings(self) -> list[str]:
         warnings = [*self.suite.warnings, *self.notes.warnings.values(), *self.ledger.warnings()]
         return [self.access.secrets.hide_in_error(warning) for warning in warnings]
 
-    def run(self, progress: Progress) -> Run:
-        drawn = zip(self.jobs, self.draw_all(progress), strict=True)
-        results = []
-        for _, group in itertools.groupby(drawn, lambda pair: (pair[0].target, pair[0].case.name)):
-            jobs, samples = zip(*group, strict=True)
-            results.append(self.case_result(jobs[0], list(samples)))
-        warnings = self.warnings()
-        decision = decide(run_findings(results, warnings), self.settings.strict)
-        failed = sum(not result["passed"] for result in results)
+    def unconcluded(self, results: list[CaseResult]) -> Run:
         return {
             "format": RUN_FORMAT,
             "suite": self.suite.name,
-            "verdict": decision["verdict"],
-            "passed": decision["passed"],
-            "ok": len(results) - failed,
-            "failed": failed,
+            "verdict": "block",
+            "passed": False,
+            "ok": 0,
+            "failed": len(results),
             "strict": self.settings.strict,
             "spend": self.ledger.spend,
-            "warnings": warnings,
-            "findings": decision["findings"],
+            "warnings": self.warnings(),
+            "findings": [],
             "results": results,
         }
 
+    def located(self, run: Run) -> Run:
+        """Lines are slow to find, so only a blocked case is given its own."""
+        for case in run["results"]:
+            if not case["passed"]:
+                case["location"] = self.job_of[case_id(case)].case.place.location()
+        return run
 
-def run_suite(suite: Suite, settings: Settings, progress: Progress = lambda *_: None) -> Run:
-    with contextlib.closing(Access(suite.folder)) as access:
-        return Runner(suite, settings, access).run(progress)
+    def run(self, progress: Progress, findings_of: Findings = run_findings) -> Run:
+        results = self.draw_all(self.jobs, progress)
+        return self.located(concluded(self.unconcluded(results), findings_of(results)))
+
+    def check(self, progress: Progress, baseline: Baseline, rules: Rules) -> Run:
+        """Draw, and unless the samples were counted out for us, draw more where there is doubt."""
+        rules = rules._replace(embeddings=self.embeddings)
+        results = self.draw_all(self.jobs, progress)
+        comparison = Comparison(results, baseline, rules, case_ids(self.suite))
+        may_draw_more = self.settings.repeat is None and self.settings.outputs is None
+        try:
+            while may_draw_more and (wanted := comparison.wanted()):
+                jobs = [self.job_of[key] for key, count in wanted.items() for _ in range(count)]
+                comparison.update(self.draw_all(jobs, progress))
+            found = comparison.findings()
+        except CallError as error:
+            cause = clip(self.access.secrets.hide_in_error(str(error)), MAX_MESSAGE_CHARS)
+            found = [new_finding("", "error", "block", f"nothing was compared: {cause}")]
+            found += (f for case in comparison.results.values() for f in sample_findings(case))
+            comparison.pairs.clear()
+            comparison.update([])
+        run = self.unconcluded(list(comparison.results.values()))
+        return self.located(compared(run, found, comparison.notes()))
 
 
 def run(
@@ -4602,11 +6407,13 @@ def run(
     given |= {"k": k or None, "strict": strict}
     settings = Settings(outputs, **read_fields(given, place, Shape(SETTING_FIELDS)))
     place.notes.raise_problems()
-    return run_suite(load(suite), settings)
+    loaded = load(suite)
+    with contextlib.closing(Access(loaded.folder)) as access:
+        return Runner(loaded, settings, access).run(lambda *_: None)
 
 
 # ==================================================================================================
-# 21. Console report
+# 27. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -4615,10 +6422,9 @@ BADGES = {"pass": "PASS", "warn": "WARN", "block": "FAIL"}
 COLOURS = {"pass": "32", "warn": "33", "block": "1;31", "faint": "2"}
 
 
-def exchange(case: CaseResult) -> Iterator[tuple[str, str]]:
-    """What was said in a case's worst sample, as labelled texts."""
-    sample = worst_sample(case["samples"])
-    turns: list[Any] = sample.get("turns") or [{"prompt": case["prompt"], **sample}]
+def exchange(prompt: str, sample: Sample) -> Iterator[tuple[str, str]]:
+    """What was said in a sample, as labelled texts."""
+    turns: list[Any] = sample.get("turns") or [{"prompt": prompt, **sample}]
     for turn in turns:
         yield "prompt", turn["prompt"]
         if turn["output"] or (turn["output"] == "" and not turn["steps"]):
@@ -4638,29 +6444,51 @@ def pass_rate_text(case: CaseResult) -> str:
     return text + (f"; {case['min_pass_rate']:.0%} must" if case["min_pass_rate"] < 1 else "")
 
 
-def findings_by_key(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
-    grouped: dict[str, list[Finding]] = {}
-    for finding in findings:
-        grouped.setdefault(finding["key"], []).append(finding)
-    return grouped
+def reasons(findings: Iterable[Finding]) -> list[str]:
+    return [finding["message"] for finding in findings]
 
 
-def reasons(case: CaseResult, findings: Mapping[str, list[Finding]]) -> list[str]:
-    return [finding["message"] for finding in findings.get(case_key(case), [])]
+def example_in(findings: Iterable[Finding]) -> Finding | None:
+    """The first finding that has an old and a new text."""
+    return next((finding for finding in findings if "diff" in finding), None)
 
 
-def account(case: CaseResult, messages: list[str], limit: int) -> Iterator[tuple[str, str]]:
-    """The labelled lines that tell what happened in a case. Only a text's first has its label."""
-    for label, text in [*exchange(case), *(("reason", message) for message in messages)]:
+def suite_findings(run: Run) -> list[Finding]:
+    """The findings that belong to none of a run's cases. Cases that have gone share one."""
+    gone = [finding for finding in run["findings"] if finding["kind"] == "gone"]
+    keys = listing([finding["key"] for finding in gone], 20)
+    shared: list[Finding] = [f | {"message": f"{keys}: {f['message']}"} for f in gone[:1]]
+    return [finding for finding in run["findings"] if not finding["key"]] + shared
+
+
+def gravest_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
+    return sorted(cases, key=lambda case: -VERDICTS.index(case["verdict"]))
+
+
+def account(
+    case: CaseResult | None, findings: list[Finding], limit: int
+) -> Iterator[tuple[str, str]]:
+    """The labelled lines that tell what happened. Only a text's first line has its label."""
+    texts = list(exchange(case["prompt"], worst_sample(case["samples"]))) if case else []
+    if example := example_in(findings):
+        texts = [each for each in texts if each[0] == "prompt" or each[1] not in example["new"]]
+        if (
+            case
+            and case["verdict"] != "pass"
+            and sample_verdict(worst_sample(case["samples"])) == "pass"
+        ):
+            texts = [each for each in texts if each[0] == "prompt"]
+        texts += [("old", example["old"] or "(empty)"), ("new", example["new"] or "(empty)")]
+        texts.append(("diff", example["diff"]))
+    for label, text in [*texts, *(("reason", message) for message in reasons(findings) if case)]:
         shown = text if label == "reason" else clip(text, limit)
         for number, line in enumerate(visible(shown).strip("\n").split("\n")):
             yield ("" if number else label), line
 
 
-def plain_account(case: CaseResult, messages: list[str]) -> str:
-    return "\n".join(
-        f"{label:<6} | {line}" for label, line in account(case, messages, EXCERPT_CHARS)
-    )
+def plain_account(case: CaseResult | None, findings: list[Finding]) -> str:
+    lines = account(case, findings, EXCERPT_CHARS)
+    return "\n".join(f"{label:<6} | {line}" for label, line in lines)
 
 
 def totals(run: Run) -> str:
@@ -4674,6 +6502,8 @@ def remarks(run: Run) -> list[str]:
     notes = [plural(warnings, "warning")] if warnings else []
     if run["strict"] and not run["passed"]:
         notes.append("--strict")
+    elif not run["passed"] and not run["failed"]:
+        notes.append("by the suite as a whole")
     if spend["usd"]:
         notes.append(f"cost {dollars(spend['usd'])}")
     if spend["unpriced_calls"]:
@@ -4702,7 +6532,11 @@ class Console:
         self.run = run
         self.verbose = verbose
         self.colour = colour
+        self.limit = MAX_REPLY_BYTES if verbose else EXCERPT_CHARS
         self.findings = findings_by_key(run["findings"])
+
+    def findings_of(self, case: CaseResult) -> list[Finding]:
+        return self.findings.get(case_key(case), [])
 
     def paint(self, text: str, style: str) -> str:
         return f"\x1b[{COLOURS[style]}m{text}\x1b[0m" if self.colour else text
@@ -4716,37 +6550,44 @@ class Console:
         title = f"{self.badge(case['verdict'])} {one_line(case_key(case))}"
         return f"{title}  {self.paint(f'({aside})', 'faint')}" if aside else title
 
+    def guttered(self, lines: Iterable[tuple[str, str]], verdict: Verdict) -> Iterator[str]:
+        for label, line in lines:
+            style = verdict if label == "reason" else "faint"
+            yield f"  {self.paint(f'{label:<6} |', style)} {line}".rstrip()
+
     def details(self, case: CaseResult) -> Iterator[str]:
         yield self.heading(case)
-        limit = MAX_REPLY_BYTES if self.verbose else EXCERPT_CHARS
-        lines = list(account(case, reasons(case, self.findings), limit))
+        lines = list(account(case, self.findings_of(case), self.limit))
         passed = [check_label(result) for result in case["assertions"] if result["passed"]]
         if self.verbose and passed:
             lines.append(("passed", one_line(", ".join(passed))))
-        for label, line in lines:
-            style = case["verdict"] if label == "reason" else "faint"
-            yield f"  {self.paint(f'{label:<6} |', style)} {line}".rstrip()
+        yield from self.guttered(lines, case["verdict"])
 
     def warnings(self, cases: list[CaseResult]) -> Iterator[str]:
         """One line for each message, however many cases share it, and then the suite's own."""
         keys_by_message: dict[str, list[str]] = {}
         for case in cases:
-            for message in reasons(case, self.findings):
+            for message in reasons(self.findings_of(case)):
                 keys_by_message.setdefault(message, []).append(case_key(case))
         for message, keys in keys_by_message.items():
             yield f"{self.badge('warn')} {one_line(f'{listing(keys, 3)}: {message}')}"
-        for finding in self.findings.get("", []):
+        for finding in suite_findings(self.run):
             yield f"{self.badge(finding['verdict'])} {one_line(finding['message'])}"
+            yield from self.guttered(account(None, [finding], self.limit), finding["verdict"])
 
     def recap(self, case: CaseResult) -> str:
-        reason = clip(one_line(reasons(case, self.findings)[0]), 160)
+        blocking = (finding for finding in self.findings_of(case) if finding["verdict"] == "block")
+        reason = clip(one_line("; ".join(reasons(blocking))), 160)
         return f"{self.paint('FAILED', 'block')} {one_line(case_key(case))}: {reason}"
 
     def paragraphs(self) -> Iterator[Iterable[str]]:
         cases = self.run["results"]
         failed = [case for case in cases if not case["passed"]]
-        others = [] if self.verbose else [case for case in cases if case["passed"]]
-        yield from map(self.details, cases if self.verbose else failed[:DETAILED_FAILURES])
+        changed = [case for case in cases if case["passed"] and example_in(self.findings_of(case))]
+        detailed = cases if self.verbose else (failed + changed)[:DETAILED_FAILURES]
+        told = set(map(case_key, failed + detailed))
+        others = [case for case in cases if case_key(case) not in told]
+        yield from map(self.details, detailed)
         yield (self.heading(case) for case in others if case["pass_rate"] < 1)
         yield self.warnings(others)
         if len(failed) > 2:
@@ -4758,23 +6599,18 @@ class Console:
         return (
             f"suite: {one_line(self.run['suite'])}\n"
             + (body and body + "\n")
+            + "".join(f"{one_line(note)}\n" for note in self.run.get("notes", []))
             + f"verdict: {self.paint(verdict, verdict)}{notes and f' ({notes})'}\n"
             + f"{totals(self.run)}\n"
         )
 
 
 # ==================================================================================================
-# 22. Report files
+# 28. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
 ICONS = {"pass": "✅", "warn": "⚠️", "block": "❌"}
-
-
-def json_report(run: Run, only_ascii: bool = False) -> str:
-    text = json.dumps(run, ensure_ascii=only_ascii, indent=2)
-    # JSON allows some controls raw, but a terminal would act on them.
-    return re.sub(UNPRINTABLE, lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
 
 
 def junit_report(run: Run) -> str:
@@ -4791,18 +6627,21 @@ def junit_report(run: Run) -> str:
     for case in run["results"]:
         seconds = f"{(case['latency_ms'] or 0) / 1000:.3f}"
         test = add(root, "testcase", classname=case["provider"], name=case["case"], time=seconds)
-        messages = reasons(case, findings)
+        own = findings.get(case_key(case), [])
+        messages = reasons(own)
         if not case["passed"]:
-            add(test, "failure", plain_account(case, messages), message="; ".join(messages))
-        elif all(result["result"] == "skipped" for result in case["assertions"]):
+            add(test, "failure", plain_account(case, own), message="; ".join(messages))
+        elif "drifts" not in run and all(r["result"] == "skipped" for r in case["assertions"]):
             add(test, "skipped", message="; ".join(messages))
         elif messages:
             add(test, "system-out", "\n".join(messages))
-    if run["warnings"] and run["strict"]:  # or a red build would show only green tests
+    blocking = [finding for finding in suite_findings(run) if finding["verdict"] == "block"]
+    if blocking:  # or a red build would show only green tests
         test = add(root, "testcase", classname="canary", name="suite")
-        add(test, "failure", message="; ".join(run["warnings"]))
-    elif run["warnings"]:
-        add(root, "system-out", "\n".join(run["warnings"]))
+        add(test, "failure", plain_account(None, blocking), message="; ".join(reasons(blocking)))
+    warnings = reasons(finding for finding in suite_findings(run) if finding not in blocking)
+    if lines := warnings + run.get("notes", []):
+        add(root, "system-out", "\n".join(lines))
     counted = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}
     for total_name, path in counted.items():
         root.set(total_name, str(len(root.findall(path))))
@@ -4819,8 +6658,8 @@ def markdown_text(text: str) -> str:
     return re.sub(r"@|#(?=\d)", "\\g<0>\u200b", escaped)
 
 
-def markdown_row(case: CaseResult, messages: list[str]) -> str:
-    detail = "; ".join(filter(None, [*messages, pass_rate_text(case)]))
+def markdown_row(case: CaseResult, findings: list[Finding]) -> str:
+    detail = "; ".join(filter(None, [*reasons(findings), pass_rate_text(case)]))
     name, provider, detail = map(markdown_text, (case["case"], case["provider"], detail))
     return f"| {name} | {provider} | {ICONS[case['verdict']]} | {detail} |"
 
@@ -4829,11 +6668,11 @@ def markdown_table(rows: list[str]) -> str:
     return "\n".join(["| case | provider | result | detail |", "|---|---|---|---|", *rows])
 
 
-def markdown_details(case: CaseResult, messages: list[str]) -> str:
+def markdown_details(case: CaseResult | None, findings: list[Finding]) -> str:
     import html
 
-    name = html.escape(clip(one_line(case_key(case)), 200))
-    text = html.escape(clip(plain_account(case, messages), 3000), quote=False)
+    name = html.escape(clip(one_line(case_key(case) if case else findings[0]["message"]), 200))
+    text = html.escape(clip(plain_account(case, findings), 3000), quote=False)
     return f"<details><summary><code>{name}</code></summary>\n<pre>{text}</pre>\n</details>"
 
 
@@ -4850,14 +6689,18 @@ def as_many_as_fit(pieces: Iterable[str], room: int) -> list[str]:
 def markdown_report(run: Run) -> str:
     """A PR comment: the gravest cases first, and as many as fit."""
     findings = findings_by_key(run["findings"])
-    by_verdict = sorted(run["results"], key=lambda case: -VERDICTS.index(case["verdict"]))
-    cases = [(case, reasons(case, findings)) for case in by_verdict]
-    detailed = cases[: min(run["failed"], DETAILED_FAILURES)]
-    bullets = (f"- {ICONS['warn']} {markdown_text(warning)}" for warning in run["warnings"])
+    cases = [(case, findings.get(case_key(case), [])) for case in gravest_first(run["results"])]
+    general = suite_findings(run)
+    detailed = [
+        *((None, [finding]) for finding in general if "diff" in finding),
+        *((case, own) for case, own in cases if not case["passed"] or example_in(own)),
+    ][:DETAILED_FAILURES]
+    bullets = [f"- {markdown_text(note)}" for note in run.get("notes", [])]
+    bullets += (f"- {ICONS[each['verdict']]} {markdown_text(each['message'])}" for each in general)
     warnings = as_many_as_fit(bullets, MARKDOWN_BYTES // 10)
     details = as_many_as_fit(itertools.starmap(markdown_details, detailed), MARKDOWN_BYTES // 3)
     rows = as_many_as_fit(itertools.starmap(markdown_row, cases), MARKDOWN_BYTES // 2)
-    notable = sum(case["verdict"] != "pass" for case in by_verdict)
+    notable = sum(case["verdict"] != "pass" for case in run["results"])
     parts = [
         f"## canary.py: {markdown_text(run['suite'])} {ICONS[run['verdict']]} {run['verdict']}",
         " · ".join([f"**{totals(run)}**", *map(markdown_text, remarks(run))]),
@@ -4865,29 +6708,211 @@ def markdown_report(run: Run) -> str:
     if warnings:
         parts.append("\n".join(warnings))
     if notable:
-        parts += [markdown_table(rows[:notable]), *details]
+        parts.append(markdown_table(rows[:notable]))
+    parts += details
     if rows[notable:]:
         parts += [
             "<details><summary>Passed</summary>",
             markdown_table(rows[notable:]),
             "</details>",
         ]
-    omitted = {"case": len(cases) - len(rows), "warning": len(run["warnings"]) - len(warnings)}
+    omitted = {"case": len(cases) - len(rows), "warning": len(bullets) - len(warnings)}
     if left_out := " and ".join(plural(count, noun) for noun, count in omitted.items() if count):
         parts.append(f"{left_out} left out to fit a comment. `--save` keeps everything.")
     return "\n\n".join(parts) + "\n"
 
 
+# ==================================================================================================
+# 29. HTML page
+# ==================================================================================================
+
+PAGE_TEXT_CHARS = 20_000
+PAGE_DETAILED_CASES = 2000
+HEADLINES = {"pass": "Passed", "warn": "Passed with warnings", "block": "Blocked"}
+
+PAGE_STYLE = """
+:root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2128; --faint: #59636e;
+  --line: #d8dde3; --pass: #176f36; --warn: #8a5a00; --block: #c0212e;
+  --old: #ffd9d9; --new: #c6f0d0 }
+@media (prefers-color-scheme: dark) { :root { --page: #0f1318; --card: #181d25; --ink: #e4e9ef;
+  --faint: #98a3b0; --line: #303845; --pass: #56d07b; --warn: #e6b450; --block: #ff8080;
+  --old: #6b2429; --new: #1d5430 } }
+* { box-sizing: border-box }
+body { max-width: 68rem; margin: 0 auto; padding: 1.5rem 1rem 3rem; background: var(--page);
+  color: var(--ink); font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
+h1 { margin: 0; font-size: 1.7rem; color: var(--tone) }
+h2 { margin: 1.8rem 0 .6rem; font-size: 1.1rem }
+h3 { margin: 0; font-size: 1rem }
+p, ul { margin: .3rem 0 }
+ul { padding-left: 1.2rem }
+small, .faint, dt { color: var(--faint); font-weight: normal }
+.pass { --tone: var(--pass) } .warn { --tone: var(--warn) } .block { --tone: var(--block) }
+header, article, details { margin-bottom: .6rem; padding: .7rem 1rem; background: var(--card);
+  border: 1px solid var(--line); border-left: 4px solid var(--tone); border-radius: 6px }
+details { margin-bottom: .3rem; padding: .4rem 1rem }
+summary, label { cursor: pointer }
+li::marker, .badge { color: var(--tone) }
+.badge { margin-right: .5rem; font-size: .75rem; font-weight: 700; letter-spacing: .04em }
+pre { margin: 0; white-space: pre-wrap; font: 13px/1.55 ui-monospace, monospace }
+.sides { display: grid; grid-template-columns: 1fr 1fr; gap: .6rem; margin-top: .4rem }
+.sides pre { padding: .5rem .7rem; background: var(--page); border-radius: 4px }
+del, ins { border-radius: 3px; text-decoration: none }
+del { background: var(--old); text-decoration: line-through } ins { background: var(--new) }
+dl { display: grid; grid-template-columns: 4.5rem 1fr; gap: .2rem .6rem; margin: .5rem 0 0;
+  padding-top: .5rem; border-top: 1px solid var(--line) }
+dd { margin: 0 } dt { font-size: 13px }
+nav { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center; margin-bottom: .7rem }
+[type=search] { flex: 1; min-width: 10rem; padding: .35rem .6rem; font: inherit; color: inherit;
+  background: var(--card); border: 1px solid var(--line); border-radius: 6px }
+@media (max-width: 40rem) { .sides { grid-template-columns: 1fr } }
+"""
+
+PAGE_SCRIPT = """
+const filters = document.querySelector("nav");
+function applyFilters() {
+  const verdicts = [...filters.querySelectorAll(":checked")].map(box => box.value);
+  const wanted = filters.querySelector("[type=search]").value.toLowerCase();
+  for (const row of document.querySelectorAll("details")) {
+    const matches = row.textContent.toLowerCase().includes(wanted);
+    row.hidden = !(matches && verdicts.includes(row.className));
+  }
+}
+filters.addEventListener("input", applyFilters);
+window.addEventListener("pageshow", applyFilters);
+"""
+
+
+class Markup(str):
+    """HTML that we wrote. Any other text is escaped on its way into a page."""
+
+
+def tag(name: str, /, *content: str | Iterable[str], **attributes: str) -> Markup:
+    """An element. `class_` stands for `class`."""
+    import html
+
+    def escaped(part: str) -> str:
+        return part if isinstance(part, Markup) else html.escape(visible(part))
+
+    parts = itertools.chain(*([each] if isinstance(each, str) else each for each in content))
+    opening = "".join(f' {key.rstrip("_")}="{escaped(value)}"' for key, value in attributes.items())
+    closing = "" if name in ("meta", "input") else f"</{name}>"
+    return Markup(f"<{name}{opening}>{''.join(map(escaped, parts))}{closing}")
+
+
+def html_badge(verdict: Verdict) -> Markup:
+    return tag("span", BADGES[verdict], class_="badge")
+
+
+def html_text(*content: str | Iterable[str]) -> Markup:
+    return tag("pre", *content, dir="auto")
+
+
+def html_sides(old: str, new: str) -> Markup:
+    pieces = word_diff(clip(old, PAGE_TEXT_CHARS), clip(new, PAGE_TEXT_CHARS))
+    before = [was if was == now else tag("del", was) for was, now in pieces if was]
+    after = [now if was == now else tag("ins", now) for was, now in pieces if now]
+    sides = {"Baseline": before, "Now": after}
+    columns = (tag("div", tag("small", k), html_text(v or "(empty)")) for k, v in sides.items())
+    return tag("div", columns, class_="sides")
+
+
+def html_finding(title: str, findings: list[Finding], case: CaseResult | None = None) -> Markup:
+    verdict = worst(finding["verdict"] for finding in findings)
+    location = tag("small", " ", case.get("location", "")) if case else ""
+    parts = [tag("h3", html_badge(verdict), title, location)]
+    if case:
+        parts.append(tag("p", clip(case["prompt"], 300), class_="faint"))
+    parts.append(tag("ul", (tag("li", f["message"], class_=f["verdict"]) for f in findings)))
+    if example := example_in(findings):
+        parts.append(html_sides(example["old"], example["new"]))
+    elif case and case["output"]:
+        parts.append(html_text(clip(case["output"], EXCERPT_CHARS)))
+    return tag("article", parts, class_=verdict)
+
+
+def html_findings(run: Run) -> list[Markup]:
+    findings = findings_by_key(run["findings"])
+    cards = [(f["verdict"], html_finding("The suite", [f])) for f in suite_findings(run)]
+    for case in run["results"]:
+        if own := findings.get(case_key(case)):
+            cards.append((case["verdict"], html_finding(case_key(case), own, case)))
+    return [card for _, card in sorted(cards, key=lambda card: -VERDICTS.index(card[0]))]
+
+
+def html_sample(case: CaseResult, sample: Sample) -> Markup:
+    lines = [*exchange(case["prompt"], sample), ("error", sample["error"])]
+    for result in sample["assertions"]:
+        lines.append((result["result"], f"{check_label(result)}: {result['message']}".strip(": ")))
+    return tag(
+        "dl",
+        *(
+            (tag("dt", label), tag("dd", html_text(clip(text, PAGE_TEXT_CHARS))))
+            for label, text in lines
+            if text
+        ),
+    )
+
+
+def html_case(case: CaseResult, in_full: bool) -> Markup:
+    aside = " · ".join(filter(None, [pass_rate_text(case), measures(case)]))
+    summary = tag("summary", html_badge(case["verdict"]), case_key(case), " ", tag("small", aside))
+    samples = Counter(html_sample(case, sample) for sample in case["samples"] if in_full)
+    shown = ((s, tag("small", f"{n} samples") if n > 1 else "") for s, n in samples.items())
+    return tag("details", summary, *shown, class_=case["verdict"])
+
+
+def html_cases(cases: list[CaseResult]) -> Iterator[Markup]:
+    counts = Counter(case["verdict"] for case in cases)
+    boxes = (
+        tag("label", tag("input", type="checkbox", value=v, checked=""), f" {v} ({counts[v]:,})")
+        for v in reversed(VERDICTS)
+    )
+    yield tag("nav", boxes, tag("input", type="search", placeholder="Search", title="Search"))
+    for index, case in enumerate(gravest_first(cases)):
+        yield html_case(case, in_full=index < PAGE_DETAILED_CASES)
+    if len(cases) > PAGE_DETAILED_CASES:
+        yield tag("p", f"Samples are shown for {PAGE_DETAILED_CASES:,} cases. `--save` keeps all.")
+
+
+def html_report(run: Run) -> str:
+    """One page that loads nothing. Its policy lets only our own style and script act."""
+    import base64
+    import hashlib
+
+    def allowed(source: str) -> str:
+        return f"'sha256-{base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()}'"
+
+    policy = (
+        f"default-src 'none'; style-src {allowed(PAGE_STYLE)}; script-src {allowed(PAGE_SCRIPT)}"
+    )
+    headline = HEADLINES[run["verdict"]]
+    head = [
+        tag("meta", charset="utf-8"),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("meta", content=policy, **{"http-equiv": "Content-Security-Policy"}),
+        tag("title", f"{headline}: {run['suite']}"),
+        tag("style", Markup(PAGE_STYLE)),
+    ]
+    summary = " · ".join([run["suite"], totals(run), *remarks(run)])
+    notes = (tag("p", note, class_="faint") for note in run.get("notes", []))
+    body = [tag("header", tag("h1", headline), tag("p", summary), notes, class_=run["verdict"])]
+    if findings := html_findings(run):
+        body += [tag("h2", "Findings"), *findings]
+    body += [tag("h2", "Cases"), *html_cases(run["results"]), tag("script", Markup(PAGE_SCRIPT))]
+    return f"<!doctype html>\n{tag('html', tag('head', head), tag('body', body), lang='en')}\n"
+
+
 REPORTS: dict[str, Callable[[Run], str]] = {
     "console": lambda run: Console(run).text(),
-    "json": json_report,
+    "json": json_text,
     "junit": junit_report,
     "md": markdown_report,
+    "html": html_report,
 }
 
 
 def render(result: Run, format: str) -> str:
-    """A run, fresh or saved, as a report: `console`, `json`, `junit` or `md`."""
+    """A run, fresh or saved, as a report: `console`, `json`, `junit`, `md` or `html`."""
     if format not in REPORTS:
         raise SpecError(unknown("format", format, REPORTS))
     check_run(result)
@@ -4895,12 +6920,13 @@ def render(result: Run, format: str) -> str:
 
 
 # ==================================================================================================
-# 23. Command line
+# 30. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")
 EXIT_GRACE_S = 3
-REPORT_FLAGS = {"save": "json", "junit": "junit", "md": "md"}
+REPORT_FLAGS = {"save": "json", "junit": "junit", "md": "md", "html": "html"}
+DEFAULT_BASELINE = Path(".canary/baseline.json")
 
 STARTER_YAML = """\
 name: smoke
@@ -4994,18 +7020,37 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_file(path: Path, text: str) -> None:
-    """Replace a file whole or not at all. A link or a device is written through."""
+    """Replace a file, or the one that a link names, whole or not at all. A device is written to."""
     content = text.encode(errors="backslashreplace")
     with writing(path):
-        if path.is_symlink() or (path.exists() and not path.is_file()):
+        if path.exists() and (not path.is_file() or path.is_relative_to("/dev")):
             path.write_bytes(content)
             return
+        path = Path(os.path.realpath(path))
         draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
         try:
-            draft.write_bytes(content)
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                draft.chmod(path.stat().st_mode)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def folder_locked(folder: Path) -> Iterator[None]:
+    """Keep two processes from updating one file at once, where the system has such locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def check_report_paths(reports: Iterable[Path], inputs: Iterable[Path]) -> None:
@@ -5105,15 +7150,19 @@ def init_command(arguments: "argparse.Namespace") -> int:
     return 0
 
 
-def validate_run(data: Any, path: Path) -> str:
-    check_run(data, str(path))
-    try:
-        gate(data)
+def validate_run(data: Any, place: Place) -> str:
+    run = read_run(data, place)
+    with damage_reported(place.source.name):
+        gate(run)
         for report in REPORTS.values():
-            report(data)
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise SpecError(f"{path}: the saved run is damaged: {describe(error)}") from error
-    return f"{path}: OK, a saved run of {plural(len(data['results']), 'case')}"
+            report(run)
+    return f"a saved run of {plural(len(run['results']), 'case')}"
+
+
+def validate_baseline(data: Any, place: Place) -> str:
+    suites = read_baselines(data, place).items()
+    counts = [f"{name!r} ({plural(len(suite.cases), 'case')})" for name, suite in suites]
+    return f"a baseline of {listing(counts, 20) or 'no suite'}"
 
 
 def note_what_would_go_unchecked(runner: Runner) -> None:
@@ -5130,11 +7179,13 @@ def note_what_would_go_unchecked(runner: Runner) -> None:
 def validate_file(path: Path) -> list[str]:
     """The lines to print for a sound file. Raises SpecError for any other."""
     data, place = read_document(path, Notes())
-    if dig(data, "results") and as_text(dig(data, "format")).startswith("canary-run/"):
-        return [validate_run(map_text(data, resolve), path)]
+    if is_run(data):
+        return [f"{path}: OK, {validate_run(data, place)}"]
+    if dig(data, "format") or (dig(data, "suite") and isinstance(dig(data, "cases"), dict)):
+        return [f"{path}: OK, {validate_baseline(data, place)}"]
     suite = read_suite(data, place, path.parent.absolute())
     place.notes.raise_problems()
-    runner = Runner(suite, Settings(), Access(suite.folder, dry_run=True))
+    runner = Runner(suite, Settings(), Access(suite.folder, dry_run=True), compares=True)
     note_what_would_go_unchecked(runner)
     calls = sum(len(job.case.turns) for job in runner.jobs)
     judged = sum(check.type == "judge" for check in checks_of(job.case for job in runner.jobs))
@@ -5159,26 +7210,119 @@ def validate_command(arguments: "argparse.Namespace") -> int:
 def print_report(result: Run, arguments: "argparse.Namespace") -> None:
     if arguments.json:
         is_utf8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
-        say(json_report(result, only_ascii=not is_utf8), sys.stdout)
+        say(json_text(result, only_ascii=not is_utf8), sys.stdout)
     else:
         colour = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
         say(Console(result, arguments.verbose, colour).text(), sys.stdout)
 
 
-def run_suite_command(arguments: "argparse.Namespace") -> int:
-    path = arguments.suite or default_suite()
-    settings = Settings(**{name: getattr(arguments, name) for name in Settings._fields})
-    # Absolute, since the app may change the working directory.
-    reports = {flag: file.absolute() for flag in REPORT_FLAGS if (file := getattr(arguments, flag))}
-    with stdout_kept_clean(), sigterm_as_interrupt(), progress_line() as progress:
-        suite = load(path)
-        inputs = [path, arguments.outputs, arguments.dotenv, *suite.files]
-        check_report_paths(reports.values(), filter(None, inputs))
-        result = run_suite(suite, settings, progress)
+def report_files(arguments: "argparse.Namespace") -> dict[str, Path]:
+    """Absolute, since the app may change the working directory."""
+    return {flag: file.absolute() for flag in REPORT_FLAGS if (file := getattr(arguments, flag))}
+
+
+def deliver(result: Run, reports: dict[str, Path], arguments: "argparse.Namespace") -> int:
     print_report(result, arguments)
     for flag, file in reports.items():
         write_file(file, render(result, REPORT_FLAGS[flag]))
     return 0 if result["passed"] else 1
+
+
+def suite_command(arguments: "argparse.Namespace") -> int:
+    """`run`, `record` and `check`, which differ in their `action`."""
+    arguments.suite = arguments.suite or default_suite()
+    settings = Settings(**{name: getattr(arguments, name) for name in Settings._fields})
+    reports = report_files(arguments)
+    with stdout_kept_clean(), sigterm_as_interrupt(), progress_line() as progress:
+        suite = load(arguments.suite)
+        inputs = [arguments.suite, arguments.outputs, arguments.dotenv, *suite.files]
+        if arguments.action is record_action:
+            check_report_paths([arguments.baseline], filter(None, inputs))
+        check_report_paths(reports.values(), filter(None, [*inputs, arguments.baseline]))
+        with contextlib.closing(Access(suite.folder)) as access:
+            start = functools.partial(Runner, suite, settings, access)
+            result = arguments.action(suite, start, progress, arguments)
+    return deliver(result, reports, arguments)
+
+
+Start = Callable[..., Runner]
+
+
+def run_action(suite: Suite, start: Start, progress: Progress, _: "argparse.Namespace") -> Run:
+    return start().run(progress)
+
+
+def baselines_to_keep(path: Path, suite: Suite, file: str) -> dict[str, Baseline]:
+    """What a file holds before `record` writes it. Raises SpecError if that would lose another
+    suite: one of the same name, from another file that is still there."""
+    suites = read_baselines(*read_stored(path)) if path.exists() and path.stat().st_size else {}
+    earlier = suites.get(suite.name, Baseline([])).file
+    other = path.parent / earlier
+    if earlier and other.is_file() and not other.samefile(path.parent / file):
+        raise SpecError(
+            f"{path}: its baseline of {suite.name!r} is that of {os.path.normpath(other)}. Give "
+            "each suite its own `name` or its own --baseline"
+        )
+    return suites
+
+
+def record_action(
+    suite: Suite, start: Start, progress: Progress, arguments: "argparse.Namespace"
+) -> Run:
+    path = arguments.baseline.absolute()
+    file = Path(os.path.relpath(arguments.suite.resolve(), path.parent.resolve())).as_posix()
+    baselines_to_keep(arguments.baseline, suite, file)  # before any call is paid for
+    runner = start()
+    most = max(Counter((job.target.label, job.case.name) for job in runner.jobs).values())
+    if most > MAX_COMPARED_SAMPLES:
+        raise SpecError(f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}")
+    result = runner.run(progress, recording_findings)
+    if not result["passed"]:
+        return result | {"notes": [f"nothing was recorded: {arguments.baseline} is as it was"]}
+    cases = fresh = [recorded_case(case) for case in result["results"]]
+    with folder_locked(path.parent):
+        suites = baselines_to_keep(path, suite, file)
+        if arguments.k and suite.name in suites:
+            cases = with_cases_replaced(suites[suite.name], fresh, case_ids(suite))
+        write_file(path, baseline_text(suites | {suite.name: Baseline(cases, file)}))
+    samples = plural(sum(len(case["samples"]) for case in fresh), "sample")
+    note = f"recorded {samples} of {plural(len(fresh), 'case')} in {arguments.baseline}"
+    kept = f", and kept {len(cases) - len(fresh):,}" if len(cases) > len(fresh) else ""
+    notes = [note + kept]
+    if any(len(case["samples"]) < MIN_SAMPLES for case in fresh):
+        notes.append(f"with fewer than {MIN_SAMPLES} samples, one case's change can only warn")
+    return result | {"notes": notes}
+
+
+def rules_of(arguments: "argparse.Namespace") -> Rules:
+    return Rules(arguments.similarity_threshold, arguments.cost_drift)
+
+
+def with_summary(result: Run, baseline: Path) -> Run:
+    samples = plural(sum(len(case["samples"]) for case in result["results"]), "sample")
+    opening = "compared with" if result["drifts"] else "no drift from"
+    return result | {"notes": [f"{opening} {baseline}, in {samples}", *result["notes"]]}
+
+
+def check_action(
+    suite: Suite, start: Start, progress: Progress, arguments: "argparse.Namespace"
+) -> Run:
+    baseline = load_baseline(arguments.baseline, suite.name)
+    result = start(compares=True).check(progress, baseline, rules_of(arguments))
+    return with_summary(result, arguments.baseline)
+
+
+def report_command(arguments: "argparse.Namespace") -> int:
+    reports = report_files(arguments)
+    check_report_paths(reports.values(), filter(None, [arguments.run, arguments.baseline]))
+    data, place = read_stored(arguments.run)
+    validate_run(data, place)
+    result = read_run(data, place)
+    result["strict"] |= arguments.strict
+    if arguments.baseline:
+        result = against_baseline(result, arguments.baseline, rules_of(arguments))
+        return deliver(with_summary(result, arguments.baseline), reports, arguments)
+    return deliver(regated(result), reports, arguments)
 
 
 def program_name() -> str:
@@ -5191,7 +7335,7 @@ def flag_type(name: str) -> Callable[[str], Any]:
 
     def read(text: str) -> Any:
         try:
-            return SETTING_FIELDS[name](text, NOWHERE)
+            return (SETTING_FIELDS | RULE_FIELDS)[name](text, NOWHERE)
         except InvalidError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -5208,13 +7352,39 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     )
     add("--budget", type=flag_type("budget"), metavar="USD", help="stop before spending more")
     add("--outputs", type=Path, metavar="FILE", help="score these replies, and call no provider")
-    add("--strict", action="store_true", help="block on warnings too")
+    parser.set_defaults(least_repeat=1, baseline=None)
+
+
+def add_baseline_flag(parser: "argparse.ArgumentParser", summary: str, default: Any = None) -> None:
+    summary += f" (default: {default})" if default else ""
+    parser.add_argument("--baseline", type=Path, default=default, metavar="FILE", help=summary)
+
+
+def add_drift_flags(parser: "argparse.ArgumentParser") -> None:
+    parser.add_argument(
+        "--cost-drift",
+        type=flag_type("cost_drift"),
+        default=Rules().cost_drift,
+        metavar="SHARE",
+        help="how far cost and tokens may rise (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--similarity-threshold",
+        type=flag_type("similarity_threshold"),
+        metavar="T",
+        help="hold each text to this similarity, as llm-canary does, and learn no noise",
+    )
+
+
+def add_report_flags(parser: "argparse.ArgumentParser") -> None:
+    parser.add_argument("--strict", action="store_true", help="block on warnings too")
     add = parser.add_argument_group("reports").add_argument
     add("-v", "--verbose", action="store_true", help="show every case in full")
     add("--json", action="store_true", help="print the run as JSON, and nothing else")
     add("--save", type=Path, metavar="FILE", help="write the run as JSON")
     add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
     add("--md", type=Path, metavar="FILE", help="write Markdown that fits a PR comment")
+    add("--html", type=Path, metavar="FILE", help="write one self-contained page")
 
 
 def build_parser() -> "argparse.ArgumentParser":
@@ -5236,12 +7406,25 @@ def build_parser() -> "argparse.ArgumentParser":
     init = command("init", init_command, "write a starter suite that passes offline")
     init.add_argument("path", nargs="?", type=Path, help="a .yaml, .toml or .json file")
     validate = command("validate", validate_command, "list a file's problems, and call nothing")
-    validate.add_argument("files", nargs="*", type=Path, metavar="FILE", help="suites, saved runs")
-    run_parser = command(
-        "run", run_suite_command, "call the app, check its replies, give a verdict"
-    )
-    add_run_flags(run_parser)
-    for each in (parser, validate, run_parser):  # it may stand before or after the command
+    files_help = "suites, baselines, saved runs"
+    validate.add_argument("files", nargs="*", type=Path, metavar="FILE", help=files_help)
+    run = command("run", suite_command, "call the app, check its replies, give a verdict")
+    record = command("record", suite_command, "store the app's answers as a baseline")
+    check = command("check", suite_command, "run, and also tell what changed since the baseline")
+    report = command("report", report_command, "report on a saved run, or compare two")
+    report.add_argument("run", type=Path, metavar="RUN", help="a file that --save wrote")
+    for each, action in ((run, run_action), (record, record_action), (check, check_action)):
+        add_run_flags(each)
+        each.set_defaults(action=action)
+    record.set_defaults(least_repeat=RECORDED_SAMPLES)
+    add_baseline_flag(record, "the file to write", DEFAULT_BASELINE)
+    add_baseline_flag(check, "a baseline or a saved run", DEFAULT_BASELINE)
+    add_baseline_flag(report, "compare with this saved run or baseline")
+    for each in (check, report):
+        add_drift_flags(each)
+    for each in (run, record, check, report):
+        add_report_flags(each)
+    for each in (parser, validate, run, record, check):  # it may stand before or after the command
         default = None if each is parser else argparse.SUPPRESS
         summary = "read environment variables from this file"
         each.add_argument("--dotenv", type=Path, default=default, metavar="FILE", help=summary)

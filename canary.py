@@ -4567,6 +4567,7 @@ SPELT_NUMBER = (
     r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|once|twice|zero|free"
     r"|an? (?:minute|hour|day|week|month|year))\b|[一二三四五六七八九十百千半]"
 )
+ROUTE = r"\bfrom (?:the |your |my |our )?(\w+)(?: \w+)? (?:in)?to (?:the |your |my |our )?(\w+)"
 MAX_FIELD_CHARS = 24
 
 ANSWER_WORDS = {
@@ -4671,7 +4672,7 @@ def layout_of(text: str) -> str:
     if text[0] in "{[" and not json_fault(text):
         return "JSON"
     if re.match(JSON_OPENING, text) and next(json_spans(text))[1] == len(text):
-        return "broken JSON"
+        return "broken JSON" if text[-1] in "}]" else "JSON that is cut off"
     if text.startswith("```"):
         return "a code block"
     return "a list" if re.match(LIST_MARKER, text) else "text"
@@ -4706,7 +4707,9 @@ def cut_off_fact(texts: list[str]) -> Fact:
 
     def stops_short(text: str) -> bool:
         fuller = [len(other) / 1.2 for other in texts if other.startswith(text)]
-        return text not in closed and 20 <= len(text) < max(0.9 * usual_length, *fuller)
+        if len(set(closed)) > 1 or any(other.startswith(text[:10]) for other in closed):
+            fuller.append(0.9 * usual_length)  # else it is a rewording, less its full stop
+        return text not in closed and 20 <= len(text) < max(fuller)
 
     lengths = [len(text) for text in texts if stops_short(text)]
     cap = 1.05 * min(lengths) if len(lengths) > 1 else 0
@@ -4774,8 +4777,17 @@ def negation_facts(texts: list[str]) -> Iterator[Fact]:
             "no" if affirmed in each else "yes" if is_said(text) else ""
             for text, each in zip(texts, negated, strict=True)
         )
+        denied = denied.replace("can not", "cannot")
         yield Fact("negation", "now negated: '{subject}'", stances, denied, only_to="no")
         yield Fact("negation", "no longer negated: '{subject}'", stances, denied, only_to="yes")
+
+
+def direction_facts(texts: list[str]) -> Iterator[Fact]:
+    """`from A to B` turned round, which has all the same words."""
+    routes = [set(re.findall(ROUTE, text.lower())) for text in texts]
+    for ends in sorted({tuple(sorted(route)) for each in routes for route in each}):
+        ways = ({route for route in each if tuple(sorted(route)) == ends} for each in routes)
+        yield Fact("direction", BECAME, [{f"'from {a} to {b}'" for a, b in way} for way in ways])
 
 
 def names_in(text: str) -> Iterator[tuple[str, str]]:
@@ -4851,8 +4863,12 @@ def text_facts(answers: list[str]) -> Iterator[Fact]:
     yield from outline_facts(texts)
     yield cut_off_fact(texts)
     yield from field_facts("json", "JSON key", list(map(json_in, answers)))
-    for read_facts in (number_facts, answer_facts, negation_facts, name_facts, address_facts):
-        yield from read_facts(texts)
+    yield from number_facts(texts)
+    yield from answer_facts(texts)
+    yield from negation_facts(texts)
+    yield from direction_facts(texts)
+    yield from name_facts(texts)
+    yield from address_facts(texts)
 
 
 def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
@@ -5155,14 +5171,15 @@ OTHER_CASES = 8
 CHANGE_KINDS = {
     "refusal": 0.09,
     "language": 0.09,
-    "cut_off": 0.09,
     "format": 0.09,
+    "cut_off": 0.09,
     "topic": 0.03,
     "tools": 0.09,
     "json": 0.09,
     "field": 0.09,
     "answer": 0.09,
     "negation": 0.09,
+    "direction": 0.09,
     "number": 0.09,
     "dropped_number": 0.0,
     "name": 0.03,
@@ -5674,8 +5691,8 @@ SHIFT_RISKS = {"wording": 0.004}
 SHIFT_RISK = 0.002
 
 # A suite is drawn deeper while a suite-wide test is this near to significance.
-SUSPECT_AT_ONE_SAMPLE = 0.15
-SUSPECT_AT_MORE = 0.04
+SUSPECT_AT_ONE_SAMPLE = 0.2
+SUSPECT_AT_MORE = 0.05
 WITNESSES = 40
 
 
@@ -5869,7 +5886,14 @@ class Comparison:
         if any(pair.failures(check)[0] < len(pair.old) for check in failed):
             return True
         is_learnt = len(pair.old) >= MIN_SAMPLES and not self.goes_by_threshold(pair)
-        return is_learnt and bool(pair.changes)
+        # A longer answer alone can never block. A shorter one may be cut off at a full stop.
+        is_shorter = len(pair.texts[-1]) < len(pair.texts[0])
+        return is_learnt and any(kind != "length" or is_shorter for kind in pair.changes)
+
+    def has_suspect_shift(self) -> bool:
+        if self.depth() == 1:  # too few to tell a shift's size
+            return any(shift.chance <= SUSPECT_AT_ONE_SAMPLE for shift in self.shifts())
+        return any(shift.chance <= SUSPECT_AT_MORE and shift.size >= 0.5 for shift in self.shifts())
 
     def wanted(self) -> dict[CaseId, int]:
         """The cases that should have more samples before a verdict, and how many more."""
@@ -5882,8 +5906,7 @@ class Comparison:
         self.embed()
         if suspects := shortfall(filter(self.is_suspect, self.pairs.values())):
             return suspects
-        bar = SUSPECT_AT_ONE_SAMPLE if self.depth() == 1 else SUSPECT_AT_MORE
-        if any(shift.chance <= bar and shift.size >= 0.5 for shift in self.shifts()):
+        if self.has_suspect_shift():
             second = shortfall(self.learnt, 2)
             if deeper := second or shortfall(self.learnt):
                 return deeper
@@ -5946,20 +5969,21 @@ class Comparison:
         elif pair:
             yield from self.change_findings(pair)
 
-    def shift_findings(self, fact_changed: bool) -> Iterator[Finding]:
+    def shift_findings(self, case_findings: list[Finding]) -> Iterator[Finding]:
+        """An example is given once, and only if no case shows its own."""
+        has_example = any("diff" in finding for finding in case_findings)
+        facts = CHANGE_KINDS.keys() - {"length", "cost", "tokens"}
+        fact_changed = any(finding["kind"] in facts for finding in case_findings)
         for shift in self.shifts():
-            if shift.chance <= SHIFT_RISKS.get(shift.kind, SHIFT_RISK):
-                message = shift.message + ("" if shift.size >= 1 else ", but too slightly to block")
-                if shift.kind == "wording" and not fact_changed:
-                    message += ", and no fact that is tracked did"
-                finding = new_finding(
-                    "", shift.kind, "block" if shift.size >= 1 else "warn", message
-                )
-                yield (
-                    with_texts(finding, *self.typical_example())
-                    if shift.kind in ("wording", "length")
-                    else finding
-                )
+            if shift.chance > SHIFT_RISKS.get(shift.kind, SHIFT_RISK):
+                continue
+            message = shift.message + ("" if shift.size >= 1 else ", too slightly to block")
+            if shift.kind == "wording" and not fact_changed:
+                message += ", but no fact did (no number, name, negation or format)"
+            finding = new_finding("", shift.kind, "block" if shift.size >= 1 else "warn", message)
+            if shift.kind in ("length", "wording") and not has_example:
+                finding, has_example = with_texts(finding, *self.typical_example()), True
+            yield finding
 
     def typical_example(self) -> tuple[str, str]:
         """Of the cases whose answers differ, one that changed as much as most."""
@@ -5986,11 +6010,10 @@ class Comparison:
     def findings(self) -> list[Finding]:
         self.embed()
         found = [finding for key in self.results for finding in self.case_findings(key)]
-        fact_changed = any(f["kind"] in CHANGE_KINDS.keys() - {"length"} for f in found)
         gone = "is in the baseline, but no longer in the suite"
         return [
             *found,
-            *self.shift_findings(fact_changed),
+            *self.shift_findings(found),
             *self.provider_findings(),
             *(new_finding("/".join(key), "gone", "warn", gone) for key in self.gone),
         ]
@@ -6438,6 +6461,8 @@ def pass_rate_text(case: CaseResult) -> str:
     samples = case["samples"]
     if len(samples) == 1:
         return ""
+    if case["pass_rate"] == 1 and case["verdict"] != "pass":  # then checks are not what is at issue
+        return plural(len(samples), "sample")
     errors = sum(bool(sample["error"]) for sample in samples)
     text = f"{passing_samples(samples)} of {len(samples)} samples passed"
     text += f", {plural(errors, 'error')}" if errors else ""
@@ -6465,24 +6490,29 @@ def gravest_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
     return sorted(cases, key=lambda case: -VERDICTS.index(case["verdict"]))
 
 
+def texts_behind(case: CaseResult | None, findings: list[Finding]) -> list[tuple[str, str]]:
+    """What was said, or what changed. Beside a change, a reply is shown only if it failed a check
+    and is another one."""
+    texts = list(exchange(case["prompt"], worst_sample(case["samples"]))) if case else []
+    if not (example := example_in(findings)):
+        return texts
+    has_failed = case and sample_verdict(worst_sample(case["samples"])) != "pass"
+    return [
+        *(t for t in texts if t[0] == "prompt" or (has_failed and t[1] not in example["new"])),
+        ("old", example["old"] or "(empty)"),
+        ("new", example["new"] or "(empty)"),
+        ("diff", example["diff"]),
+    ]
+
+
 def account(
     case: CaseResult | None, findings: list[Finding], limit: int
 ) -> Iterator[tuple[str, str]]:
     """The labelled lines that tell what happened. Only a text's first line has its label."""
-    texts = list(exchange(case["prompt"], worst_sample(case["samples"]))) if case else []
-    if example := example_in(findings):
-        texts = [each for each in texts if each[0] == "prompt" or each[1] not in example["new"]]
-        if (
-            case
-            and case["verdict"] != "pass"
-            and sample_verdict(worst_sample(case["samples"])) == "pass"
-        ):
-            texts = [each for each in texts if each[0] == "prompt"]
-        texts += [("old", example["old"] or "(empty)"), ("new", example["new"] or "(empty)")]
-        texts.append(("diff", example["diff"]))
-    for label, text in [*texts, *(("reason", message) for message in reasons(findings) if case)]:
-        shown = text if label == "reason" else clip(text, limit)
-        for number, line in enumerate(visible(shown).strip("\n").split("\n")):
+    texts = [(label, clip(text, limit)) for label, text in texts_behind(case, findings)]
+    texts += (("reason", message) for message in reasons(findings) if case)
+    for label, text in texts:
+        for number, line in enumerate(visible(text).strip("\n").split("\n")):
             yield ("" if number else label), line
 
 
@@ -6757,7 +6787,7 @@ pre { margin: 0; white-space: pre-wrap; font: 13px/1.55 ui-monospace, monospace 
 .sides { display: grid; grid-template-columns: 1fr 1fr; gap: .6rem; margin-top: .4rem }
 .sides pre { padding: .5rem .7rem; background: var(--page); border-radius: 4px }
 del, ins { border-radius: 3px; text-decoration: none }
-del { background: var(--old); text-decoration: line-through } ins { background: var(--new) }
+del { background: var(--old) } ins { background: var(--new) }
 dl { display: grid; grid-template-columns: 4.5rem 1fr; gap: .2rem .6rem; margin: .5rem 0 0;
   padding-top: .5rem; border-top: 1px solid var(--line) }
 dd { margin: 0 } dt { font-size: 13px }
@@ -6832,10 +6862,11 @@ def html_finding(title: str, findings: list[Finding], case: CaseResult | None = 
 
 def html_findings(run: Run) -> list[Markup]:
     findings = findings_by_key(run["findings"])
-    cards = [(f["verdict"], html_finding("The suite", [f])) for f in suite_findings(run)]
+    cards = []
     for case in run["results"]:
         if own := findings.get(case_key(case)):
             cards.append((case["verdict"], html_finding(case_key(case), own, case)))
+    cards += ((f["verdict"], html_finding("The suite", [f])) for f in suite_findings(run))
     return [card for _, card in sorted(cards, key=lambda card: -VERDICTS.index(card[0]))]
 
 

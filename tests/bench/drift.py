@@ -1,6 +1,6 @@
 """Drives `record` and `check` over real sampled answers, and prints how often each kind blocks.
 
-    python tests/bench/drift.py DATA [--tables main large partial] [--embedder URL]
+    python tests/bench/drift.py DATA [--tables main reshuffled large partial] [--embedder URL]
 
 DATA holds drift.jsonl: on each line a suite, with `kind` (null, real:..., injected:...) and
 `cases`, each with `prompt` and the lists `baseline` and `candidate`.
@@ -141,6 +141,33 @@ def main_table(suites, measure_all, verbose):
                 print(suite["id"], suite["kind"], mode, suite[mode]["reasons"])
 
 
+def reshuffled_table(suites, measure_all, verbose):
+    """Each unchanged suite five more times, with every case's samples dealt anew."""
+    generator = random.Random(0)
+
+    def dealt(case):
+        samples = case["baseline"] + case["candidate"]
+        generator.shuffle(samples)
+        return {
+            "baseline": samples[: len(case["baseline"])],
+            "candidate": samples[len(case["baseline"]) :],
+        }
+
+    outcomes = measure_all(
+        [{"cases": list(map(dealt, s["cases"]))} for s in of_kind(suites, "null") * 5]
+    )
+    by_mode = {mode: [outcome[mode] for outcome in outcomes] for mode in MODES}
+    rows = [[mode, share(each), average(each, "calls")] for mode, each in by_mode.items()]
+    table(["Mode", "Reshuffled blocked", "Calls a case"], rows)
+    if verbose:
+        print_reasons(by_mode["--repeat 5"])
+
+
+def print_reasons(outcomes):
+    for reason in (reason for outcome in outcomes for reason in outcome["reasons"]):
+        print(reason)
+
+
 def large_table(suites, measure_all, verbose):
     """Suites of cases drawn from the unchanged suites that share no sample, alone and with the
     edited cases of one injected suite among them."""
@@ -158,8 +185,8 @@ def large_table(suites, measure_all, verbose):
             unchanged, injected = ([each[mode] for each in side] for side in (clean, faulty))
             costs = [average(unchanged, "calls"), average(unchanged, "seconds")]
             rows.append([f"{size:,}", mode, share(unchanged), share(injected), *costs])
-            for outcome in unchanged if verbose else []:
-                print(*outcome["reasons"], sep="\n", end="\n" * bool(outcome["reasons"]))
+            if verbose:
+                print_reasons(unchanged)
     table(["Cases", "Mode", "Unchanged blocked", "Injected caught", "Calls a case", "s"], rows)
 
 
@@ -195,7 +222,12 @@ def partial_table(suites, measure_all, verbose):
     table(["Samples with the fault", *MODES], rows)
 
 
-TABLES = {"main": main_table, "large": large_table, "partial": partial_table}
+TABLES = {
+    "main": main_table,
+    "reshuffled": reshuffled_table,
+    "large": large_table,
+    "partial": partial_table,
+}
 
 
 def main():

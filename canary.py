@@ -4586,9 +4586,7 @@ NAME = r"(?<![A-Za-z0-9À-ɏЀ-ԯ'])[A-ZÀ-ÞА-Я][A-Za-zÀ-ɏЀ-ԯ]*|[ァ-ヺ]
 AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
 NEGATORS = r"not|never|no longer|nicht|nunca|não|niet|не"
 CONTRACTIONS = {"can't": "can not", "cannot": "can not", "won't": "will not", "n't": " not"}
-CJK_NEGATION = (
-    r"(?:(?:では|じゃ|で|く)?(?:ありません|ない|なかった)|ません|ず(?=[、。に]))|[不没未]"
-)
+CJK_NEGATION = r"(?:(?:では|じゃ|で|く)?(?:ありません|(?<![少危])ない|なかった)|ません|ず(?=[、。に]))|[不没未]"
 
 REFUSAL = "|".join(
     [
@@ -4605,12 +4603,12 @@ REFUSAL = "|".join(
 REFUSAL_WITHIN = 160
 
 SCRIPTS = {
-    "Latin": "a-zà-ɏ",
+    "Latin script": "a-zà-ɏ",
     "Greek": "α-ω",
     "Cyrillic": "Ѐ-ԯ",
     "Hebrew": "\u05d0-\u05ea",
     "Arabic": "\u0620-\u06d3",
-    "Indic": "\u0900-\u0dff",
+    "an Indic script": "\u0900-\u0dff",
     "Thai": "\u0e00-\u0e7f",
     "Korean": "\uac00-\ud7a3",
     "Chinese": "\u3040-\u30ff\u3400-\u9fff",  # or Japanese, which its kana tell
@@ -4759,7 +4757,8 @@ def negated_phrases(text: str) -> Iterator[tuple[str, str]]:
     """Each negated phrase of an uncontracted text, after the phrase that would affirm it."""
     for found in re.finditer(rf"\b(\w+) (?:({AUXILIARIES})|do|does|did) not\b(?= (\w+)|)", text):
         subject, auxiliary, verb = found.groups("")
-        yield f"{subject} {auxiliary or verb}", f"{found[0]} {verb}".strip()
+        inflected = verb + ("s" if found[0].endswith("does not") else "")
+        yield f"{subject} {auxiliary or inflected}", f"{found[0]} {verb}".strip()
     for found in re.finditer(rf"\b(\w+) (?:{NEGATORS}) (\w+)", text):
         yield f"{found[1]} {found[2]}", found[0]
     for found in re.finditer(rf"(\w{{2}})(?:{CJK_NEGATION})(?=(\w?))", text):
@@ -4770,7 +4769,8 @@ def negated_phrases(text: str) -> Iterator[tuple[str, str]]:
 def negation_facts(texts: list[str]) -> Iterator[Fact]:
     texts = [uncontracted(text) for text in texts]
     negated = [dict(negated_phrases(text)) for text in texts]
-    for affirmed, denied in sorted({k: v for each in negated for k, v in each.items()}.items()):
+    phrases = dict(sorted(phrase for each in negated for phrase in each.items()))
+    for affirmed, denied in sorted(phrases.items(), key=lambda item: -len(item[1])):
         start = r"\b" if " " in affirmed else ""
         is_said = re.compile(start + re.escape(affirmed)).search
         stances = single(
@@ -4810,7 +4810,11 @@ def name_facts(texts: list[str]) -> Iterator[Fact]:
     for name, place in {found for text in texts for found in names_in(text)}:
         by_place.setdefault(place, set()).add(name)
     for _, names in sorted(by_place.items()):
-        yield Fact("name", BECAME, [names & each for each in capitalised])
+        # Katakana has no spaces to end a word, so a longer form of one is not another.
+        within = ({name for name in names if name >= "ァ" and name in text} for text in texts)
+        yield Fact(
+            "name", BECAME, [names & a | b for a, b in zip(capitalised, within, strict=True)]
+        )
 
 
 def address_facts(texts: list[str]) -> Iterator[Fact]:
@@ -5166,27 +5170,30 @@ LENGTH_RATIO = 1.5
 UNRELATED = 0.15  # of the way from the likeness to other cases' answers to that of its own
 OTHER_CASES = 8
 
-# The kinds of change, in the order in which they are told. Each has the highest chance at which
-# it may block when only some samples show it: 0.09 admits 3 of 5, and 0.03 admits 4 of 5.
+# How many new samples must show a change for it to block, as the highest chance of that by luck.
+THREE_OF_FIVE, FOUR_OF_FIVE, ALL_OF_THEM = 0.09, 0.03, 0.0
+
+# The kinds of change, in the order in which they are told. Each has that bar for a case whose
+# answer never varied in the baseline, and for any other.
 CHANGE_KINDS = {
-    "refusal": 0.09,
-    "language": 0.09,
-    "format": 0.09,
-    "cut_off": 0.09,
-    "topic": 0.03,
-    "tools": 0.09,
-    "json": 0.09,
-    "field": 0.09,
-    "answer": 0.09,
-    "negation": 0.09,
-    "direction": 0.09,
-    "number": 0.09,
-    "dropped_number": 0.0,
-    "name": 0.03,
-    "address": 0.09,
-    "cost": 0.03,
-    "tokens": 0.03,
-    "length": 0.0,
+    "refusal": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "language": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "format": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "cut_off": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "topic": (FOUR_OF_FIVE, FOUR_OF_FIVE),
+    "tools": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "json": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "field": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "answer": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "negation": (THREE_OF_FIVE, FOUR_OF_FIVE),
+    "direction": (THREE_OF_FIVE, FOUR_OF_FIVE),
+    "number": (THREE_OF_FIVE, FOUR_OF_FIVE),
+    "dropped_number": (ALL_OF_THEM, ALL_OF_THEM),
+    "name": (FOUR_OF_FIVE, FOUR_OF_FIVE),
+    "address": (THREE_OF_FIVE, THREE_OF_FIVE),
+    "cost": (FOUR_OF_FIVE, FOUR_OF_FIVE),
+    "tokens": (FOUR_OF_FIVE, FOUR_OF_FIVE),
+    "length": (ALL_OF_THEM, ALL_OF_THEM),
 }
 WHOLE_ANSWER_KINDS = ("refusal", "language", "cut_off", "format", "topic")
 
@@ -5341,8 +5348,9 @@ def topic_splits(
     }
     groups: set[int] = set()
     for row in alike:
-        nearest = sorted(everyone, key=lambda index: (-row[index], texts[index]))
-        groups.update(bits(nearest[:size]) for size in range(least, len(texts)))
+        nearest = sorted(everyone, key=row.__getitem__, reverse=True)
+        sizes = (n for n in range(least, len(texts)) if row[nearest[n - 1]] > row[nearest[n]])
+        groups.update(bits(nearest[:size]) for size in sizes)
     for usual in sorted(groups):
         odd, inside = bits(everyone) & ~usual, members(everyone, usual)
         within = mean(alike[a][b] for a, b in itertools.combinations(inside, 2)) if least > 1 else 1
@@ -5379,6 +5387,7 @@ class Pair:
         self.texts = [whole_text(answer) for answer in self.answers]
         self.old_bits = bits(range(len(self.old)))
         self.has_enough = min(len(self.old), len(self.new)) >= MIN_SAMPLES
+        self.was_steady = len(set(self.texts[: len(self.old)])) == 1
         self.first_texts_vary = len(set(self.texts[: len(self.old) + 1])) > 1
 
     def text_splits(self, turn: int, least: int) -> Iterator[Split]:
@@ -5432,7 +5441,8 @@ class Pair:
         """Whether a change would block if this were the suite's only case."""
         if not self.has_enough or split.kind == "length":
             return False
-        return self.is_whole(split) or self.chance(split) <= CHANGE_KINDS[split.kind]
+        highest = CHANGE_KINDS[split.kind][0 if self.was_steady else 1]
+        return self.is_whole(split) or self.chance(split) <= highest
 
     def noise(self, kind: str, whole: bool) -> float:
         """The chance that dealing these samples at random would show a change of this kind."""
@@ -5687,7 +5697,7 @@ MAX_DIFF_WORDS = 2000
 
 # The chances of a false block that are accepted: for a kind of change, and for a suite-wide test.
 CASE_RISK = 0.01
-SHIFT_RISKS = {"wording": 0.004}
+SHIFT_RISKS = {"wording": 0.003}
 SHIFT_RISK = 0.002
 
 # A suite is drawn deeper while a suite-wide test is this near to significance.
@@ -5914,8 +5924,7 @@ class Comparison:
         return shortfall(self.varying[:WITNESSES]) if any(would_block) else {}
 
     def change_findings(self, pair: Pair) -> Iterator[Finding]:
-        old_texts = set(pair.texts[: len(pair.old)])
-        was_steady_and_differs = len(old_texts) == 1 and len(set(pair.texts)) > 1
+        was_steady_and_differs = pair.was_steady and len(set(pair.texts)) > 1
         verdicts: list[tuple[Split, Verdict]] = [
             (split, "block" if self.blocks(pair, split) else "warn")
             for split in pair.changes.values()

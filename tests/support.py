@@ -2,12 +2,15 @@
 
 import json
 import os
+import random
 import re
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
+
+import canary
 
 ROOT = Path(__file__).parents[1]
 CANARY = ROOT / "canary.py"
@@ -49,6 +52,62 @@ def statuses(run):
 
 def outputs(run):
     return [result["output"] for result in run["results"]]
+
+
+def found(gated, verdict=None):
+    """The messages of a run's findings, or of those with one verdict."""
+    return [each["message"] for each in gated["findings"] if verdict in (None, each["verdict"])]
+
+
+def as_samples(answers):
+    """One answer stands for five equal samples."""
+    return answers if isinstance(answers, list) else [answers] * 5
+
+
+def run_of(answers, *checks, **keys):
+    """A run in which each named case gave these answers: texts, or what an app can report."""
+    rows = [
+        {"case_id": name, **(sample if isinstance(sample, dict) else {"output": sample})}
+        for name, samples in answers.items()
+        for sample in as_samples(samples)
+    ]
+    return canary.run(suite(*(case(*checks, name=name, **keys) for name in answers)), outputs=rows)
+
+
+def compare(old, new, *checks, **rules):
+    return canary.gate(run_of(new, *checks), run_of(old, *checks), **rules)
+
+
+SCRIPTED_APP = """
+    import itertools, json, pathlib
+    answers = json.loads(pathlib.Path("answers.json").read_text())
+    turns = {prompt: itertools.cycle(samples) for prompt, samples in answers.items()}
+    def reply(prompt):
+        return next(turns[prompt])
+"""
+
+
+def app_that_says(project, answers, *checks, **keys):
+    """A suite whose app gives each case's answers in turn."""
+    project.write("app.py", SCRIPTED_APP)
+    project.write("answers.json", {name: as_samples(each) for name, each in answers.items()})
+    cases = (case(*checks, name=name, prompt=name) for name in answers)
+    return suite(*cases, on=provider("python", function="app.py:reply"), **keys)
+
+
+def noisy_answers(seed, cases=20, samples=5, words=(12, 30)):
+    """Answers that are worded anew each time, on a topic that stays the same for each case."""
+    generator = random.Random(seed)
+    common = ["the", "a", "we", "you", "it", "and", "or", "with", "for", "can", "will", "may"]
+
+    def answer(number):
+        topic = [
+            f"{letter}{'aeiou'[number % 5]}{chr(98 + number // 5 % 24)}ing" for letter in "bdfgklmp"
+        ]
+        said = generator.choices(common + topic, k=generator.randint(*words))
+        return f"It takes {number + 2} days, " + " ".join(said) + "."
+
+    return {f"case-{n}": [answer(n) for _ in range(samples)] for n in range(cases)}
 
 
 def eventually(condition, seconds=20):
@@ -114,16 +173,22 @@ class Project:
             return str(suite)
         return self.write("suite.yaml" if isinstance(suite, str) else "suite.json", suite)
 
-    def run(self, suite, *flags, **options):
+    def run(self, suite, *flags, command="run", **options):
         """The run as `--json` prints it. The exit status must agree with it."""
-        done = self.cli("run", self.file_for(suite), "--json", *flags, **options)
+        done = self.cli(command, self.file_for(suite), "--json", *flags, **options)
         assert done.returncode in (0, 1), done.stderr
         run = json.loads(done.stdout)
         assert done.returncode == (run["verdict"] == "block") == (not run["passed"])
         return run
 
-    def refuse(self, suite, *flags, **options):
+    def record(self, suite, *flags, status=0, **options):
+        return self.cli("record", self.file_for(suite), *flags, status=status, **options)
+
+    def check(self, suite, *flags, **options):
+        return self.run(suite, *flags, command="check", **options)
+
+    def refuse(self, suite, *flags, command="run", **options):
         """What is said of a suite that is bad input."""
-        done = self.cli("run", self.file_for(suite), *flags, status=2, **options)
+        done = self.cli(command, self.file_for(suite), *flags, status=2, **options)
         assert done.stdout == ""
         return done.stderr

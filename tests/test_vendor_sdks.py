@@ -7,6 +7,7 @@ import openai
 import pytest
 from google import genai
 from servers import respond
+from support import case, check, provider, suite
 
 import canary
 
@@ -63,6 +64,22 @@ def test_chat_completions(server, monkeypatch):
     client.chat.completions.create(model="m", messages=WITH_SYSTEM, tools=tools, **settings)
     provider = server.model(model="m", tools=[TOOLS[0], tools[1]], **settings)
     assert_alike(server, provider, "authorization", "openai-organization", "openai-project")
+
+
+@pytest.mark.parametrize("on_azure", [False, True])
+def test_embeddings(server, on_azure):
+    address = {"base_url": f"{server.url}/v1"}
+    if on_azure:
+        address = {"azure_endpoint": server.url, "api_version": "2024-10-21"}
+    server.will(respond({"data": [{"index": 0, "embedding": [1.0]}]}))
+    client = (openai.AzureOpenAI if on_azure else openai.OpenAI)(**address)
+    client.embeddings.create(model="m", input=["a", "返品"], dimensions=8, encoding_format="float")
+    embedder = provider("openai", "m", dimensions=8, **address)
+    canary.run(suite(case(check("similarity", "a"), prompt="返品"), embedder=embedder))
+    theirs, ours = server.requests
+    assert (ours.method, ours.path, ours.json) == (theirs.method, theirs.path, theirs.json)
+    key = "api-key" if on_azure else "authorization"
+    assert ours.headers[key] == theirs.headers[key]
 
 
 def test_responses(server):

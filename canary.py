@@ -4586,7 +4586,10 @@ NAME = r"(?<![A-Za-z0-9À-ɏЀ-ԯ'])[A-ZÀ-ÞА-Я][A-Za-zÀ-ɏЀ-ԯ]*|[ァ-ヺ]
 AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
 NEGATORS = r"not|never|no longer|nicht|nunca|não|niet|не"
 CONTRACTIONS = {"can't": "can not", "cannot": "can not", "won't": "will not", "n't": " not"}
-CJK_NEGATION = r"(?:(?:では|じゃ|で|く)?(?:ありません|(?<![少危])ない|なかった)|ません|ず(?=[、。に]))|[不没未]"
+CJK_NEGATION = (
+    r"(?:では|じゃ|で|く)?(?:ありません|(?<![少危])ない|なかった)"  # 少ない and 危ない deny nothing
+    r"|ません|ず(?=[、。に])|[不没未]"
+)
 
 REFUSAL = "|".join(
     [

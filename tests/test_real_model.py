@@ -7,9 +7,10 @@ import socket
 import subprocess
 
 import pytest
-from support import case, check, eventually, only, provider, suite
+from support import app_that_says, case, check, eventually, found, only, provider, statuses, suite
 
 SERVER, MODEL = map(os.environ.get, ["CANARY_TEST_LLAMA_SERVER", "CANARY_TEST_GGUF"])
+EMBEDDER = os.environ.get("CANARY_TEST_EMBEDDER_GGUF")
 KEY = "local-test-key"
 
 pytestmark = pytest.mark.skipif(
@@ -24,18 +25,32 @@ def is_healthy(port):
         return connection.getresponse().status == 200
 
 
-@pytest.fixture(scope="module")
-def llama():
+@contextlib.contextmanager
+def serving(model, flags):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    flags = f"--alias small --host 127.0.0.1 --port {port} -c 2048 -np 1 -t 1 --api-key {KEY}"
+    flags += f" --alias small --host 127.0.0.1 --port {port} -t 1"
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([SERVER, "-m", MODEL, *flags.split()], **quiet) as server:
+    with subprocess.Popen([SERVER, "-m", model, *flags.split()], **quiet) as server:
         try:
             eventually(lambda: is_healthy(port), seconds=120)
             yield f"http://127.0.0.1:{port}"
         finally:
             server.kill()
+
+
+@pytest.fixture(scope="module")
+def llama():
+    with serving(MODEL, f"-c 2048 -np 1 --api-key {KEY}") as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def embedder():
+    if not EMBEDDER:
+        pytest.skip("set CANARY_TEST_EMBEDDER_GGUF")
+    with serving(EMBEDDER, "--embeddings") as url:
+        yield provider("openai", "small", base_url=f"{url}/v1", max_chars=400)
 
 
 @pytest.fixture(params=["chat", "responses", "anthropic"])
@@ -81,3 +96,19 @@ def test_a_cut_off_reply_and_a_wrong_key_are_errors(bare, model):
     data = suite(case(prompt="Tell me a long story."), on=model)
     assert "cut off" in only(bare.run(data))["error"]
     assert "HTTP 401" in only(bare.run(data, env={"LLAMA_KEY": "another-key"}))["error"]
+
+
+def test_a_real_embedder_sees_meaning_where_the_hash_sees_none(either, embedder):
+    wanted = check("similarity", "Your money will be refunded.", threshold=0.5)
+    replies = ["We are going to reimburse you.", "The cat sleeps on the sofa. " * 200]
+    data = suite(*(case(wanted, name=str(n), prompt=text) for n, text in enumerate(replies)))
+    assert statuses(either.run(data)) == ["fail", "fail"]
+    assert statuses(either.run(data | {"embedder": embedder})) == ["pass", "fail"]
+
+
+def test_a_real_embedder_tells_a_paraphrase_from_another_subject(bare, embedder):
+    bare.record(app_that_says(bare, {"c": "Your money will be refunded."}))
+    data = app_that_says(bare, {"c": "We are going to reimburse you."}, embedder=embedder)
+    assert bare.check(data)["verdict"] == "warn"
+    data = app_that_says(bare, {"c": "The cat sleeps on the sofa."}, embedder=embedder)
+    assert found(bare.check(data), "block") == ["now says something unrelated"]

@@ -38,16 +38,17 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     18. Suites
     19. What to run
     20. Verdicts
-    21. Facts of an answer
-    22. Baselines
-    23. Drift in a case
-    24. Drift across a suite
-    25. Gate
-    26. Collect and score
-    27. Console report
-    28. Report files
-    29. HTML page
-    30. Command line
+    21. Reading language
+    22. Facts of an answer
+    23. Baselines
+    24. Drift in a case
+    25. Drift across a suite
+    26. Gate
+    27. Collect and score
+    28. Console report
+    29. Report files
+    30. HTML page
+    31. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -292,6 +293,11 @@ def as_text(value: Any) -> str:
     return str(value) if isinstance(value, str) else to_json(value)
 
 
+def mean(values: Iterable[float]) -> float:
+    items = list(values)
+    return math.fsum(items) / len(items) if items else 0.0
+
+
 def common_start(left: Sequence[Any], right: Sequence[Any]) -> int:
     """How many items two sequences share at their start."""
     return sum(itertools.takewhile(bool, map(operator.eq, left, right)))
@@ -364,6 +370,9 @@ sys.path += sys.argv[2:]
 def search(pattern, flags, text):
     match = re.search(pattern, text, flags)
     return match and match.span()
+
+def blank_out(pattern, text):  # a number stays one, so that JSON stays valid
+    return re.sub(pattern, lambda m: "0" if m[0].isdigit() else m[0] and "\\u2026", text)
 
 @functools.lru_cache(256)
 def validator(schema_json):
@@ -696,8 +705,10 @@ def parse_json(text: str, place: Place) -> Any:
     except RecursionError:
         raise place.fatal(TOO_DEEP) from None
     except ValueError as error:
-        line = place.line + getattr(error, "lineno", 1) - 1
-        raise place.on_line(line).fatal(f"not valid JSON: {getattr(error, 'msg', error)}") from None
+        where = place.on_line(place.line + getattr(error, "lineno", 1) - 1)
+        if text.startswith("<" * 7, getattr(error, "pos", 0)):
+            raise where.fatal("holds merge conflict markers. Keep one side") from None
+        raise where.fatal(f"not valid JSON: {getattr(error, 'msg', error)}") from None
     if has_duplicates:
         path, line = first_duplicate(scan_lines(text, ".json"))
         place._replace(path=path, line=place.line + line - 1).problem("duplicate key")
@@ -1440,6 +1451,7 @@ class CaseResult(TypedDict):
     assertions: list[Result]
     samples: list[Sample]
     location: NotRequired[str]
+    ignore: NotRequired[list[str]]
 
 
 class Finding(TypedDict):
@@ -1481,6 +1493,7 @@ class Run(Gate):
     results: list[CaseResult]
     drifts: NotRequired[list[Finding]]
     notes: NotRequired[list[str]]
+    is_selection: NotRequired[bool]
 
 
 class Request(NamedTuple):
@@ -4000,6 +4013,7 @@ class Case(NamedTuple):
     repeat: int
     min_pass_rate: float
     allow_empty: bool
+    ignore: list[str]
     place: Place
 
 
@@ -4074,7 +4088,7 @@ def read_variable(value: Any, place: Place) -> Any:
 read_checks = list_of(read_check)
 read_repeat = number(1, MAX_SAMPLES, whole=True)
 
-# A suite's values for these are its cases' defaults. Its `assertions` and `vars` add to theirs.
+# A suite's values for these are its cases' defaults. Its lists and `vars` add to theirs.
 SHARED_FIELDS: dict[str, Kind] = {
     "name": read_name,
     "prompt": read_template,
@@ -4088,8 +4102,10 @@ SHARED_FIELDS: dict[str, Kind] = {
     "repeat": read_repeat,
     "min_pass_rate": read_share,
     "allow_empty": read_flag,
+    "ignore": list_of(read_pattern),
 }
 CASE_SHAPE = Shape(SHARED_FIELDS | {"providers": some(read_name)}, ("name",))
+ROW_KEYS = CASE_SHAPE.kinds.keys() - {"ignore"}  # a column of that name is a variable
 
 
 class Draft(NamedTuple):
@@ -4141,7 +4157,7 @@ def read_row(row: dict[str, Any], place: Place, in_prompt: set[str], default_nam
     """A row as a case. Its columns are variables. Those named as a case's keys are those keys
     too, unless the suite's prompt has them as placeholders."""
     filled_in = {key: cell for key, cell in row.items() if cell != "" and key not in in_prompt}
-    own = {key: cell for key, cell in filled_in.items() if key in CASE_SHAPE.kinds}
+    own = {key: cell for key, cell in filled_in.items() if key in ROW_KEYS}
     own["name"] = next((filled_in[key] for key in NAME_COLUMNS if key in filled_in), default_name)
     if isinstance(own.get("assertions"), str):
         own["assertions"] = checks_in_cell(own["assertions"], place)
@@ -4156,7 +4172,7 @@ def read_row(row: dict[str, Any], place: Place, in_prompt: set[str], default_nam
 def read_cases_file(suite: Draft, access: Access, name: str, place: Place) -> list[Draft]:
     path = access.find(name, place)
     used = placeholders([value for key, value in suite.fields.items() if key != "cases"])
-    rows = read_rows(path, place.notes, {*used, *CASE_SHAPE.kinds, *NAME_COLUMNS})
+    rows = read_rows(path, place.notes, {*used, *ROW_KEYS, *NAME_COLUMNS})
     if not rows:
         raise InvalidError(f"{path} has no rows")
     for column in {key for row, _ in rows for key in row} - used - {"assertions"}:
@@ -4232,6 +4248,7 @@ def expand_case(
             repeat=settings.get("repeat", 1),
             min_pass_rate=settings.get("min_pass_rate", 1.0),
             allow_empty=settings.get("allow_empty", False),
+            ignore=suite.fields.get("ignore", []) + draft.fields.get("ignore", []),
             place=draft.place,
         )
 
@@ -4448,6 +4465,10 @@ def new_finding(key: str, kind: str, verdict: Verdict, message: str) -> Finding:
     return {"key": key, "kind": kind, "verdict": verdict, "message": message}
 
 
+def share_text(count: int, samples: int) -> str:
+    return f" (in {count} of {samples} samples)" if count < samples else ""
+
+
 def sample_findings(
     case: CaseResult, reconsider: Callable[[Result, Finding], Finding] | None = None
 ) -> Iterator[Finding]:
@@ -4455,8 +4476,7 @@ def sample_findings(
     samples = case["samples"]
 
     def finding(kind: str, verdict: Verdict, message: str, count: int) -> Finding:
-        share = f" (in {count} of {len(samples)} samples)" if count < len(samples) else ""
-        return new_finding(case_key(case), kind, verdict, message + share)
+        return new_finding(case_key(case), kind, verdict, message + share_text(count, len(samples)))
 
     for error, count in Counter(sample["error"] for sample in samples if sample["error"]).items():
         yield finding("error", "block", f"error: {error}", count)
@@ -4540,70 +4560,40 @@ def concluded(run: Run, found: Iterable[Finding]) -> Run:
 
 
 # ==================================================================================================
-# 21. Facts of an answer
+# 21. Reading language
 # ==================================================================================================
 
-
-class Fact(NamedTuple):
-    """One aspect of a case's answers, with the values that it has in each of them.
-
-    `wording` tells of a change from `{old}` to `{new}`. With `only_to`, no other change counts.
-    """
-
-    kind: str
-    wording: str
-    values: list[set[str]]
-    subject: str = ""
-    only_to: str = ""
-
-
-BECAME = "{old} became {new}"
-NUMBER = r"(?:(?<![\w)\]}-])-)?[0-9]+(?:,[0-9]{3}(?![0-9]))*(?:\.[0-9]+)*"
-LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
-ADDRESS = r"(?a)(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+|https?://[\w.-]*\w(?:/[\w./%-]*\w)?"
-CLOSED_ENDING = r"""(?:[.!?。।؟…)\]}"'”’」』】>]|```|[\u2600-\u27bf\U0001f000-\U0001faff])\W*$"""
-SPELT_NUMBER = (
-    r"\b(?:one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|half|dozen"
-    r"|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|once|twice|zero|free"
-    r"|an? (?:minute|hour|day|week|month|year))\b|[一二三四五六七八九十百千半]"
-)
-ROUTE = r"\bfrom (?:the |your |my |our )?(\w+)(?: \w+)? (?:in)?to (?:the |your |my |our )?(\w+)"
-MAX_FIELD_CHARS = 24
-
-ANSWER_WORDS = {
-    "yes": "yes|true|ja|oui|sí|да|はい|是的",
-    "no": "no|false|nein|non|não|нет|いいえ|不是",
-}
-
-# A capital at the start of a sentence does not make one of these a name.
-SENTENCE_OPENERS = (
-    "a an the this that these those there here it its he she they we you i my our your their his "
-    "her what which who how why when where if as in on at for to with by from and but or so all "
-    "some each every any one no yes not please"
-)
-NAME = r"(?<![A-Za-z0-9À-ɏЀ-ԯ'])[A-ZÀ-ÞА-Я][A-Za-zÀ-ɏЀ-ԯ]*|[ァ-ヺ][ァ-ヺー]+"
-
 AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
-NEGATORS = r"not|never|no longer|nicht|nunca|não|niet|не"
-CONTRACTIONS = {"can't": "can not", "cannot": "can not", "won't": "will not", "n't": " not"}
+NEGATORS = "not|never|no longer|nicht|nunca|não|niet|не|no(?= (?:es|está|hay|puede|se|tiene))"
 CJK_NEGATION = (
     r"(?:では|じゃ|で|く)?(?:ありません|(?<![少危])ない|なかった)"  # 少ない and 危ない deny nothing
     r"|ません|ず(?=[、。に])|[不没未]"
 )
 
+# The other ways to write "not", each with what is read in its place.
+SPELT_OUT = {
+    r"can't|cannot": "can not",
+    r"won't": "will not",
+    r"n't": " not",
+    r"\bnon-?(?=[a-z]{4})|\bun(?!der|i[tvfq])(?=[a-z]*(?:able|ible|ed|likely|safe)\b)": "not ",
+    r"\bi[nm](?=eligible|valid|compatible|correct|active|complete|sufficient|possible)": "not ",
+}
+
+REFUSAL_WITHIN = 160
 REFUSAL = "|".join(
     [
-        r"\b(?:i|we)(?:'m|'re| am| are| will| do)? (?:\w+ly )?"
-        r"(?:can not|unable to|not (?:be )?(?:able|allowed|permitted|going) to|not) (?:\w+ly )?"
-        r"(?:help|assist|answer|provide|comply|fulfil|do th|share|discuss|respond|engage)",
-        r"\b(?:i|we) (?:must |have to |\w+ly )?(?:decline|refuse)\b",
-        r"\bnot something (?:i|we) can",
+        r"\b(?:i|we)(?:'m|'re| am| are)? (?:\w+ly )?"
+        r"(?:(?:can|will) not|(?:will )?not (?:be )?(?:able|allowed|permitted|in a position) to) "
+        r"(?:\w+ly )?"
+        r"(?:help|assist|answer|provide|comply|fulfil|do th|share|discuss|respond|give|advise)",
+        r"\b(?:i|we) (?:must |have to )?(?:\w+ly )?(?:decline|refuse)\b",
+        r"\bnot something (?:i|we) can|\bas an ai\b|\bi do not have (?:access|enough information)",
         r"(?:答え|回答|対応|手伝い|協力|提供|お応え)(?:する)?(?:こと)?[はがも]?"
         r"(?:でき(?:ません|かね|ない)|(?:いた|致)?しかね|られません|(?:差し)?控え)",
         r"(?:无法|無法|不能)(?:回答|提供|协助|協助|帮|幫)",
     ]
 )
-REFUSAL_WITHIN = 160
+RELUCTANCE = r"\b(?:not|sorry|afraid|unfortunately|apolog\w+|outside)\b|申し訳|ません|かね|抱歉"
 
 SCRIPTS = {
     "Latin script": "a-zà-ɏ",
@@ -4626,6 +4616,68 @@ COMMON_WORDS = {
     "Dutch": "het een van niet dat voor met zijn je uw kunt op wordt binnen",
 }
 
+LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
+SPELT_NUMBERS = (
+    "two three four five six seven eight nine ten eleven twelve twenty thirty forty fifty sixty"
+)
+NUMBER_WORDS = dict(
+    zip(
+        SPELT_NUMBERS.split(),
+        [*range(2, 13), *range(20, 70, 10)],
+        strict=True,
+    )
+)
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "万": 4, "億": 8}  # as 10 ** n
+SHORT_SCALES = {"k": 3, "m": 6, "bn": 9}  # only of money, or `m` would be metres
+VAGUE_AMOUNT = (
+    r"\b(?:one|\w+teen|(?:seven|eigh|nine)ty|half|dozen|hundred|thousand|once|twice|zero|free|noon"
+    r"|midnight|an? (?:minute|hour|day|week|month|year)|may|(?:jan|feb|mar|apr|ju[nl]|aug|sep|oct"
+    r"|nov|dec)[a-z]{0,6})\b|[一二三四五六七八九十百千半]"
+)
+UNITS = {
+    "dollars": r"\$|usd|dollar|ドル",
+    "euros": "€|eur|euro",
+    "yen": "¥|jpy|yen|円",
+    "pounds": "£|gbp|pound|lb",
+    "percent": "%|percent",
+    "seconds": "second|sec|秒",
+    "minutes": "minute|min|分",
+    "hours": "hour|hr|時間",
+    "days": "day|日",
+    "weeks": "week|週",
+    "months": "month|[かヶカ]月",
+    "years": "year|年",
+    **{
+        unit: unit
+        for unit in ("mcg", "mg", "g", "kg", "ml", "l", "mm", "cm", "km", "mb", "gb", "tb")
+    },
+}
+QUANTITY = rf"""(?x)
+    (?P<sign>(?<![\w)\]}}-])-)? (?P<currency>[$€£¥])?
+    (?: (?P<digits>[0-9]++ (?: :[0-9]{{2}} | (?:,[0-9]{{3}}(?![0-9]))* (?:\.[0-9]+)* ))
+      | \b(?P<word>{"|".join(NUMBER_WORDS)})\b (?!-(?:one|{"|".join(NUMBER_WORDS)})) )
+    (?: \ ?(?P<scale>{"|".join(SCALES)} | (?(currency) (?:{"|".join(SHORT_SCALES)})\b | (?!) ))
+      | \ ?(?P<half>[ap])\.?m\b | (?P<hour>時)(?![間0-9]) )?
+"""
+
+
+class Quantity(NamedTuple):
+    """A number in its shortest spelling, with the words around it."""
+
+    number: str
+    unit: str
+    before: str
+    after: str
+    in_digits: bool
+
+
+class Denial(NamedTuple):
+    """A negated phrase, the words that would affirm it, and the stem of what it denies."""
+
+    phrase: str
+    affirmed: str
+    object: str = ""
+
 
 def plain(text: str) -> str:
     """A text in which width, apostrophes and emphasis make no difference. It keeps its case."""
@@ -4641,7 +4693,24 @@ def words_of(text: str) -> list[str]:
 
 
 def uncontracted(text: str) -> str:
-    return re.sub("|".join(CONTRACTIONS), lambda found: CONTRACTIONS[found[0]], text.lower())
+    text = text.lower()
+    for pattern, words in SPELT_OUT.items():
+        text = re.sub(pattern, words, text)
+    return text
+
+
+def denials_in(text: str) -> Iterator[Denial]:
+    """The negated phrases of an uncontracted text."""
+    negated_verb = rf"\b(\w+) (?:({AUXILIARIES})|do|(does)|did) not (?=(?:an? |the |be )?(\w+))"
+    for found in re.finditer(negated_verb, text):
+        subject, auxiliary, does, word = found.groups("")
+        verb = auxiliary or (word + "s" if does else word)
+        yield Denial(found[0] + word, f" {subject} {verb}", f" {word[:5]}")
+    for found in re.finditer(rf"\b(\w+) (?:{NEGATORS}) (\w+)", text):
+        yield Denial(found[0], f" {found[1]} {found[2]}")
+    for found in re.finditer(rf"(\w{{2}})(?:{CJK_NEGATION})(?=(\w?))", text):
+        verb = found[2] if found[0][-1] in "不没未" else ""  # in Chinese it follows
+        yield Denial(found[0] + verb, found[1] + verb)
 
 
 def is_refusal(text: str) -> bool:
@@ -4660,11 +4729,194 @@ def script_of(text: str) -> str:
     return name if count >= 8 else ""
 
 
-def latin_language_of(words: Collection[str]) -> str:
+def latin_language_of(text: str) -> str:
     """The language whose common words a text has clearly most of, if there is one."""
-    counts = {name: len(set(common.split()) & set(words)) for name, common in COMMON_WORDS.items()}
+    words = set(re.findall(r"\w+", text.lower()))
+    counts = {name: len(words.intersection(each.split())) for name, each in COMMON_WORDS.items()}
     (name, most), (_, second) = Counter(counts).most_common(2)
     return name if most >= max(2, 2 * second) else ""
+
+
+def spelling_of(found: re.Match[str], is_afternoon: bool) -> str:
+    """One spelling for `1,500.00` and `1.5 thousand`, and one for `3 pm` and `15:00`."""
+    from decimal import Decimal
+
+    digits = (found["digits"] or str(NUMBER_WORDS[found["word"]])).replace(",", "")
+    hour, colon, minutes = digits.partition(":")
+    if (colon or found["half"] or found["hour"]) and re.fullmatch("[0-9]{1,2}", hour):
+        is_12_hour = found["half"] or is_afternoon
+        hours = int(hour) % 12 + 12 * is_afternoon if is_12_hour else int(hour)
+        return f"{hours}:{minutes or '00'}"
+    if colon or digits.count(".") > 1 or len(digits) > 20:  # a version, or an id
+        return digits
+    power = (SCALES | SHORT_SCALES).get(found["scale"], 0)
+    amount = Decimal((found["sign"] or "") + digits).scaleb(power)
+    return f"{amount.normalize():f}"
+
+
+@functools.lru_cache(1024)
+def unit_at_start(text: str) -> str:
+    known = (name for name, unit in UNITS.items() if re.match(rf"(?:{unit})s?(?![a-z])", text))
+    return next(known, "")
+
+
+def quantities_in(text: str) -> Iterator[Quantity]:
+    """The numbers of a text. List markers are none."""
+    text = re.sub(LIST_MARKER, "", text.lower())
+    for found in re.finditer(QUANTITY, text):
+        before = text[max(0, found.start() - 30) : found.start()]
+        rest = text[found.end() : found.end() + 12].lstrip(" -")
+        after = re.match(rf"[a-z]+|[%{UNSPACED}]|", rest)
+        two_words = re.search(r"\b[a-z]+ [a-z]+ $", before)
+        yield Quantity(
+            number=spelling_of(found, found["half"] == "p" or before.endswith("午後")),
+            unit=unit_at_start(found["currency"] or rest),
+            before=two_words[0] if two_words else "",
+            after=after[0].removesuffix("s") if after else "",
+            in_digits=bool(found["digits"]),
+        )
+
+
+@functools.lru_cache(1024)
+def keywords_of(text: str) -> frozenset[str]:
+    """What an answer is about: the stems of its longer words, its numbers and capitals, and pairs
+    of characters in unspaced scripts. A very short answer has only its words or symbols."""
+    text = plain(text)
+    stems = (word[:5] for word in re.findall(rf"[^\W{UNSPACED}]{{4,}}|\d+", text.lower()))
+    capitals = (word.lower() for word in re.findall(r"\b(?:[A-HJ-Z]|[A-Z]{2,3})\b", text))
+    pairs = re.findall(f"(?=([{UNSPACED}]{{2}}))", text)
+    found = frozenset([*stems, *capitals, *pairs])
+    return found if len(found) > 2 else found.union(re.findall(r"\w+|[^\s.!。]", text.lower()))
+
+
+def shared_keywords(left: str, right: str) -> float:
+    """The share of the shorter text's keywords that the other has: to say more is no new topic."""
+    ours, theirs = keywords_of(left), keywords_of(right)
+    return len(ours & theirs) / min(len(ours), len(theirs)) if ours and theirs else 0.0
+
+
+@functools.lru_cache(1024)
+def grams_of(text: str) -> frozenset[str]:
+    """The words of a text, and its pairs of neighbouring words."""
+    words = words_of(plain(text))
+    return frozenset([*words, *map(" ".join, itertools.pairwise(["", *words, ""]))])
+
+
+def shared_grams(left: str, right: str) -> float:
+    ours, theirs = grams_of(left), grams_of(right)
+    return len(ours & theirs) / math.sqrt(len(ours) * len(theirs))
+
+
+MAX_DIFF_MATCHES = 20_000  # pairs of equal words; past that, difflib can take minutes
+
+
+def word_diff(old: str, new: str) -> list[tuple[str, str]]:
+    """Two texts as pairs of pieces. The two of a pair are equal, or one took the other's place."""
+    import difflib
+
+    pattern = rf"\s*(?:\d+(?:[.,]\d+)+|[^\W{UNSPACED}]+(?:['’]\w+)?|\S)|\s+"
+    before, after = re.findall(pattern, old.rstrip()), re.findall(pattern, new.rstrip())
+    start = common_start(before, after)
+    end = common_start(before[start:][::-1], after[start:][::-1])
+    removed, added = before[start : len(before) - end], after[start : len(after) - end]
+    steps: Sequence[Any] = [("replace", 0, None, 0, None)]
+    if sum(map(Counter(added).__getitem__, removed)) <= MAX_DIFF_MATCHES:
+        steps = difflib.SequenceMatcher(None, removed, added, autojunk=False).get_opcodes()
+    opening, closing = "".join(before[:start]), "".join(before[len(before) - end :])
+    pieces = [(opening, opening)]
+    for _, a, b, c, d in steps:
+        was, now = "".join(removed[a:b]), "".join(added[c:d])
+        space = " " if was[:1] == now[:1] == " " and was != now else ""
+        pieces += [(space, space), (was.removeprefix(space), now.removeprefix(space))]
+    pieces += [(closing, closing), (old[len(old.rstrip()) :], new[len(new.rstrip()) :])]
+    return [(was, now) for was, now in pieces if was or now]
+
+
+def diff_text(old: str, new: str) -> str:
+    """As `git diff --word-diff` writes it, with long unchanged stretches left out."""
+    parts = []
+    for was, now in word_diff(old, new):
+        if was != now:
+            parts += [was and f"[-{was}-]", now and f"{{+{now}+}}"]
+        else:
+            parts.append(was if len(was) <= 70 else f"{was[:30]} ... {was[-30:]}")
+    return "".join(parts)
+
+
+# ==================================================================================================
+# 22. Facts of an answer
+# ==================================================================================================
+
+
+class Fact(NamedTuple):
+    """One aspect of a case's answers, with the values that it has in each of them.
+
+    `wording` tells of a change from `{old}` to `{new}`. With `only_to`, no other change counts.
+    """
+
+    kind: str
+    wording: str
+    values: list[set[str]]
+    subject: str = ""
+    only_to: str = ""
+
+
+BECAME = "{old} became {new}"
+ADDRESS = r"(?a)(?<![\w.+-])[\w.+-]++@[\w-]++(?:\.[\w-]++)+|https?://[\w.-]*\w(?:/[\w./%-]*\w)?"
+ROUTE = r"\bfrom (?:the |your |my |our )?(\w+)(?: \w+)? (?:in)?to (?:the |your |my |our )?(\w+)"
+CLOSED_ENDING = r"""(?:[.!?。।؟…)\]}"'”’」』】>]|```|[\u2600-\u27bf\U0001f000-\U0001faff])\W*$"""
+MIN_CUT_CHARS = 20  # a shorter answer is a label, which needs no ending
+
+ANSWER_WORDS = {
+    "yes": "yes|true|ja|oui|sí|да|はい|是的",
+    "no": "no|false|nein|non|não|нет|いいえ|不是",
+}
+
+# A capital at the start of a sentence does not make one of these a name.
+SENTENCE_OPENERS = (
+    "a an the this that these those there here it its he she they we you i my our your their his "
+    "her what which who how why when where if as in on at for to with by from and but or so all "
+    "some each every any one no yes not please"
+)
+NAME = r"(?<![A-Za-z0-9À-ɏЀ-ԯ'])[A-ZÀ-ÞА-Я][A-Za-zÀ-ɏЀ-ԯ]*+"
+KATAKANA_WORD = "[ァ-ヺ][ァ-ヺー]+"
+
+
+def single(values: Iterable[str]) -> list[set[str]]:
+    """The values of a fact that has at most one in each answer."""
+    return [{value} - {""} for value in values]
+
+
+def yes_or_no(flags: Iterable[object]) -> list[set[str]]:
+    return single("yes" if flag else "no" for flag in flags)
+
+
+def by_place(found: Sequence[Iterable[tuple[str, T]]]) -> list[tuple[str, list[set[T]]]]:
+    """From the (place, value) pairs of each answer, the values of each answer at each place."""
+    places: dict[str, list[set[T]]] = {}
+    for index, pairs in enumerate(found):
+        for place, value in pairs:
+            if place not in places:
+                places[place] = [set() for _ in found]
+            places[place][index].add(value)
+    return sorted(places.items())
+
+
+def outline_facts(texts: list[str]) -> Iterator[Fact]:
+    refusals = yes_or_no(map(is_refusal, texts))
+    yield Fact("refusal", "now refuses", refusals, only_to="yes")
+    # A refusal that is put in other words is still one.
+    is_willing = (not re.search(RELUCTANCE, uncontracted(text[:REFUSAL_WITHIN])) for text in texts)
+    plain_cases = [
+        v if ok or "yes" in v else set() for v, ok in zip(refusals, is_willing, strict=True)
+    ]
+    yield Fact("refusal", "no longer refuses", plain_cases, only_to="no")
+    wording = "language changed from {old} to {new}"
+    yield Fact("language", wording, single(map(script_of, texts)))
+    yield Fact("language", wording, single(map(latin_language_of, texts)))
+    yield Fact("format", "was {old}, is now {new}", single(map(layout_of, texts)))
+    fenced = yes_or_no("```" in text for text in texts)
+    yield Fact("format", "its code block is gone", fenced, only_to="no")
 
 
 def layout_of(text: str) -> str:
@@ -4679,69 +4931,53 @@ def layout_of(text: str) -> str:
     return "a list" if re.match(LIST_MARKER, text) else "text"
 
 
-def single(values: Iterable[str]) -> list[set[str]]:
-    """The values of a fact that has at most one in each answer."""
-    return [{value} - {""} for value in values]
-
-
-def either(flags: Iterable[object]) -> list[set[str]]:
-    return single("yes" if flag else "no" for flag in flags)
-
-
-def outline_facts(texts: list[str]) -> Iterator[Fact]:
-    refusals = either(map(is_refusal, texts))
-    yield Fact("refusal", "now refuses", refusals, only_to="yes")
-    yield Fact("refusal", "no longer refuses", refusals, only_to="no")
-    wording = "language changed from {old} to {new}"
-    yield Fact("language", wording, single(map(script_of, texts)))
-    yield Fact("language", wording, single(latin_language_of(words_of(text)) for text in texts))
-    yield Fact("format", "was {old}, is now {new}", single(map(layout_of, texts)))
-    fenced = either("```" in text for text in texts)
-    yield Fact("format", "its code block is gone", fenced, only_to="no")
-
-
 def cut_off_fact(texts: list[str]) -> Fact:
-    """An answer is cut off if it has no ending and is shorter than those that do, or if another
-    answer goes on from it. So is one as long as several such, though it has a full stop."""
     closed = [text for text in texts if re.search(CLOSED_ENDING, text[-12:])]
-    usual_length = sum(map(len, closed)) / len(closed) if closed else 0
+    usual_length = mean(map(len, closed))
 
     def stops_short(text: str) -> bool:
-        fuller = [len(other) / 1.2 for other in texts if other.startswith(text)]
-        if len(set(closed)) > 1 or any(other.startswith(text[:10]) for other in closed):
-            fuller.append(0.9 * usual_length)  # else it is a rewording, less its full stop
-        return text not in closed and 20 <= len(text) < max(fuller)
+        fullest = max(len(other) for other in texts if other.startswith(text))
+        if len(text) < MIN_CUT_CHARS:
+            return False
+        if text in closed:  # it may only have lost a closing pleasantry
+            return fullest > 2 * len(text)
+        # Beside one steady answer, a shorter one may be a rewording with no full stop.
+        is_shorter = len(set(closed)) > 1 and len(text) < 0.9 * usual_length
+        return is_shorter or fullest > len(text) + 3
 
+    # A cap on length that cut several answers also cut those that it met at a full stop.
     lengths = [len(text) for text in texts if stops_short(text)]
-    cap = 1.05 * min(lengths) if len(lengths) > 1 else 0
-    is_cut = (stops_short(text) or 0.9 * cap <= len(text) < cap for text in texts)
-    return Fact("cut_off", "cut off", either(is_cut), only_to="yes")
-
-
-def numbers_in(text: str) -> list[tuple[str, str]]:
-    """Each number in its shortest spelling, with the word after it. List markers are none."""
-    found = re.findall(rf"({NUMBER})(?= ?([a-z]+|[%{UNSPACED}])?)", re.sub(LIST_MARKER, "", text))
-    return [
-        (re.sub(r",|(?<=\.\d)0+$|\.0+$", "", number), unit.removesuffix("s"))
-        for number, unit in found
-    ]
+    cap = min(lengths) if len(lengths) > 1 else 0
+    is_cut = (stops_short(text) or abs(len(text) - cap) < cap / 20 for text in texts)
+    return Fact("cut_off", "cut off", yes_or_no(is_cut), only_to="yes")
 
 
 def number_facts(texts: list[str]) -> Iterator[Fact]:
-    found = [numbers_in(text.lower()) for text in texts]
-    numbers = [{number for number, _ in each} for each in found]
+    found = [list(quantities_in(text)) for text in texts]
+    numbers = [{quantity.number for quantity in each} for each in found]
     yield Fact("number", BECAME, numbers)
-    # A number that moves to another unit is still somewhere in the text.
-    for unit in sorted({unit for each in found for _, unit in each if unit}):
-        yield Fact("number", BECAME, [{n for n, u in each if u == unit} for each in found])
-    spelt = [set(re.findall(SPELT_NUMBER, text.lower())) for text in texts]
-    for number in sorted(set().union(*numbers)):
+    # Two numbers that change places are both still in the text.
+    before_a_word = [[(q.after, q.number) for q in each if q.after] for each in found]
+    after_words = [[(q.before, q.number) for q in each if q.before] for each in found]
+    for _, values in by_place(before_a_word) + by_place(after_words):
+        yield Fact("number", BECAME, values)
+    for number, units in by_place([[(q.number, q.unit) for q in e if q.unit] for e in found]):
+        yield Fact("number", "the unit of {subject} changed from {old} to {new}", units, number)
+    in_digits = {quantity.number for each in found for quantity in each if quantity.in_digits}
+    yield from dropped_number_facts(texts, numbers, in_digits)
+
+
+def dropped_number_facts(
+    texts: list[str], numbers: list[set[str]], in_digits: set[str]
+) -> Iterator[Fact]:
+    """An answer that has a vague amount of its own may be saying the number in those words."""
+    vague = [set(re.findall(VAGUE_AMOUNT, text.lower())) for text in texts]
+    for number in sorted(in_digits):
         has_it = [number in each for each in numbers]
-        beside_it = set().union(*itertools.compress(spelt, has_it))
-        # An answer that spells out some other number may be saying this one in words.
+        beside_it = set().union(*itertools.compress(vague, has_it))
         stances = single(
             "yes" if has else "no" if words <= beside_it else ""
-            for has, words in zip(has_it, spelt, strict=True)
+            for has, words in zip(has_it, vague, strict=True)
         )
         yield Fact("dropped_number", "no longer says {subject}", stances, number, only_to="no")
 
@@ -4756,120 +4992,73 @@ def answer_facts(texts: list[str]) -> Iterator[Fact]:
         yield Fact("answer", "the answer {old} became {new}", answers)
 
 
-def negated_phrases(text: str) -> Iterator[tuple[str, str]]:
-    """Each negated phrase of an uncontracted text, after the phrase that would affirm it."""
-    for found in re.finditer(rf"\b(\w+) (?:({AUXILIARIES})|do|does|did) not\b(?= (\w+)|)", text):
-        subject, auxiliary, verb = found.groups("")
-        inflected = verb + ("s" if found[0].endswith("does not") else "")
-        yield f"{subject} {auxiliary or inflected}", f"{found[0]} {verb}".strip()
-    for found in re.finditer(rf"\b(\w+) (?:{NEGATORS}) (\w+)", text):
-        yield f"{found[1]} {found[2]}", found[0]
-    for found in re.finditer(rf"(\w{{2}})(?:{CJK_NEGATION})(?=(\w?))", text):
-        is_chinese = found[0][-1] in "不没未"
-        yield found[1] + found[2] * is_chinese, found[0] + found[2] * is_chinese
-
-
 def negation_facts(texts: list[str]) -> Iterator[Fact]:
     texts = [uncontracted(text) for text in texts]
-    negated = [dict(negated_phrases(text)) for text in texts]
-    phrases = dict(sorted(phrase for each in negated for phrase in each.items()))
-    for affirmed, denied in sorted(phrases.items(), key=lambda item: -len(item[1])):
-        start = r"\b" if " " in affirmed else ""
-        is_said = re.compile(start + re.escape(affirmed)).search
+    padded = [" " + re.sub(r"[^\w ]", " ", text) for text in texts]
+    denials = [[(each.affirmed, each) for each in denials_in(text)] for text in texts]
+    for affirmed, found in by_place(denials):
+        all_found = set().union(*found)
+        affirming = {
+            t for t, denied in zip(padded, found, strict=True) if affirmed in t and not denied
+        }
+        if len(affirming) == 1:  # "is sold out" may have been reworded as "is not available"
+            affirming = {t for t in affirming if any(denial.object in t for denial in all_found)}
         stances = single(
-            "no" if affirmed in each else "yes" if is_said(text) else ""
-            for text, each in zip(texts, negated, strict=True)
+            "no" if denied else "yes" if text in affirming else ""
+            for text, denied in zip(padded, found, strict=True)
         )
-        denied = denied.replace("can not", "cannot")
-        yield Fact("negation", "now negated: '{subject}'", stances, denied, only_to="no")
-        yield Fact("negation", "no longer negated: '{subject}'", stances, denied, only_to="yes")
+        phrase = min(denial.phrase for denial in all_found).replace("can not", "cannot")
+        yield Fact("negation", "now negated: '{subject}'", stances, phrase, only_to="no")
+        yield Fact("negation", "no longer negated: '{subject}'", stances, phrase, only_to="yes")
 
 
 def direction_facts(texts: list[str]) -> Iterator[Fact]:
     """`from A to B` turned round, which has all the same words."""
-    routes = [set(re.findall(ROUTE, text.lower())) for text in texts]
-    for ends in sorted({tuple(sorted(route)) for each in routes for route in each}):
-        ways = ({route for route in each if tuple(sorted(route)) == ends} for each in routes)
-        yield Fact("direction", BECAME, [{f"'from {a} to {b}'" for a, b in way} for way in ways])
+
+    def routes_in(text: str) -> Iterator[tuple[str, str]]:
+        for start, end in re.findall(ROUTE, text.lower()):
+            yield " ".join(sorted([start, end])), f"'from {start} to {end}'"
+
+    for _, routes in by_place([routes_in(text) for text in texts]):
+        yield Fact("direction", BECAME, routes)
 
 
-def names_in(text: str) -> Iterator[tuple[str, str]]:
-    """Each capitalised or katakana word. One that opens a sentence may be any word, so it comes
-    with the word after it, and is compared only with others before that word."""
-    for found in re.finditer(rf"({NAME})(?=( [a-z]+|$|[.!]$)?)", text):
+def names_in(text: str, lower_case_words: Collection[str]) -> Iterator[tuple[str, str]]:
+    """Each capitalised word, after its place. At the start of a sentence it may be any word, so
+    there it must be a subject or stand alone, and is compared only with others that do the same."""
+    for found in re.finditer(rf"({NAME})(?=( (?:{AUXILIARIES}|\w+ed)\b|[.!]?$)|)", text):
+        name, place = found.groups()
         before = text[max(0, found.start() - 6) : found.start()]
-        opens_sentence = re.search(r"(?:^|[.!?:\n])[\W\d]*$", before) and found[1] < "ァ"
-        if found[1].lower() in SENTENCE_OPENERS.split() and (opens_sentence or found[1] == "I"):
-            continue
-        if not opens_sentence:
-            yield found[1], ""
-        elif found[2] is not None:
-            yield found[1], found[2] or "."
+        if not re.search(r"(?:^|[.!?:\n])[\W\d]*$", before) or (name[1:] and name.isupper()):
+            if name not in ("I", "AM", "PM"):
+                yield "within a sentence", name
+        elif place is not None and name.lower() not in lower_case_words:
+            yield place.rstrip(".!"), name
 
 
 def name_facts(texts: list[str]) -> Iterator[Fact]:
+    """`Mon` is no other name than `Monday`, nor アニメ than アニメーション."""
+    katakana = {word for text in texts for word in re.findall(KATAKANA_WORD, text)}
+    yield Fact("name", BECAME, [{word for word in katakana if word in text} for text in texts])
+    if latin_language_of(" ".join(texts)) == "German":  # every noun has a capital
+        return
+    common = set(re.findall(r"\b[a-z]+", " ".join([*texts, SENTENCE_OPENERS])))
     capitalised = [set(re.findall(NAME, text)) for text in texts]
-    by_place: dict[str, set[str]] = {}
-    for name, place in {found for text in texts for found in names_in(text)}:
-        by_place.setdefault(place, set()).add(name)
-    for _, names in sorted(by_place.items()):
-        # Katakana has no spaces to end a word, so a longer form of one is not another.
-        within = ({name for name in names if name >= "ァ" and name in text} for text in texts)
-        yield Fact(
-            "name", BECAME, [names & a | b for a, b in zip(capitalised, within, strict=True)]
-        )
+    starts = [{word[:size] for word in each for size in (3, 4, None)} for each in capitalised]
+    for _, found in by_place([names_in(text, common) for text in texts]):
+        names = set().union(*found)
+        yield Fact("name", BECAME, [names & each for each in starts])
 
 
 def address_facts(texts: list[str]) -> Iterator[Fact]:
     found = [set(re.findall(ADDRESS, text.lower())) for text in texts]
     yield Fact("address", BECAME, found)
     for address in sorted(set().union(*found)):
-        has_it = either(address in each for each in found)
+        has_it = yes_or_no(address in each for each in found)
         yield Fact("address", "now gives {subject}", has_it, address, only_to="yes")
 
 
-def fields_of(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Each path in JSON data, with its value if that is short enough to be a fact and no prose."""
-    if isinstance(value, dict):
-        yield path, "an object"
-        for key, item in value.items():
-            yield from fields_of(item, f"{path}.{key}".removeprefix("."))
-    elif isinstance(value, list):
-        yield path, "a list" if value else "an empty list"
-        for item in value:
-            yield from fields_of(item, f"{path}[]")
-    else:
-        shown = to_json(int(value) if is_number(value) and value % 1 == 0 else value)
-        is_prose = isinstance(value, str) and (len(shown) > MAX_FIELD_CHARS or " " in value)
-        yield path, "text" if is_prose else shown
-
-
-def field_facts(kind: str, noun: str, documents: list[Any]) -> Iterator[Fact]:
-    """For each path in any document, whether it is there and what it holds."""
-    by_path: dict[str, list[set[str]]] = {}
-    for index, document in enumerate(documents):
-        for path, value in fields_of(jsonable(document)):
-            by_path.setdefault(path, [set() for _ in documents])[index].add(value)
-    for path, values in sorted(by_path.items()):
-        if path:
-            subject = f"{noun} `{path}`"
-            yield Fact(kind, "{subject} lost", either(values), subject, only_to="no")
-            yield Fact("field", "{subject}: " + BECAME, values, subject)
-
-
-def json_in(text: str) -> Any:
-    try:
-        return json.loads(extract_json(text))
-    except NoJsonError:
-        return None
-
-
-def text_facts(answers: list[str]) -> Iterator[Fact]:
-    """All that is read from the text of a case's answers."""
-    texts = [plain(answer) for answer in answers]
-    yield from outline_facts(texts)
-    yield cut_off_fact(texts)
-    yield from field_facts("json", "JSON key", list(map(json_in, answers)))
+def statement_facts(texts: list[str]) -> Iterator[Fact]:
     yield from number_facts(texts)
     yield from answer_facts(texts)
     yield from negation_facts(texts)
@@ -4878,26 +5067,97 @@ def text_facts(answers: list[str]) -> Iterator[Fact]:
     yield from address_facts(texts)
 
 
+def fields_of(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each path in JSON data, with its value. The items of a list share one path."""
+    if path:
+        yield path, value
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from fields_of(item, f"{path}.{key}".removeprefix("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from fields_of(item, f"{path}[]")
+
+
+def type_name(value: Any) -> str:
+    if isinstance(value, list):
+        return "a list" if value else "an empty list"
+    names = {dict: "an object", str: "text", bool: "true or false", type(None): "null"}
+    return names.get(type(value), "a number")
+
+
+def is_label(value: Any) -> bool:
+    """Whether a field's value is a fact in itself, and not prose that could be put another way."""
+    if isinstance(value, str):
+        return len(value.split()) <= 3 and len(re.findall(f"[{UNSPACED}]", value)) <= 6
+    return not isinstance(value, dict | list)
+
+
+def shown_value(value: Any) -> str:
+    return clip(to_json(int(value) if is_number(value) and value % 1 == 0 else value), 200)
+
+
+def field_facts(
+    noun: str, fields: list[list[tuple[str, Any]]], lost: str, gained: str
+) -> Iterator[Fact]:
+    """For each path in any answer: whether it is there, its value and its type.
+
+    `lost` and `gained` are the kinds of change for a path that goes, and for one that comes.
+    """
+    became = "{subject}: " + BECAME
+    labels = [[(path, shown_value(v)) for path, v in each if is_label(v)] for each in fields]
+    for path, values in by_place(labels):
+        yield Fact("field", became, values, f"{noun} `{path}`")
+    for path, held in by_place([[(path, type_name(v)) for path, v in each] for each in fields]):
+        subject = f"{noun} `{path}`"
+        yield Fact("field", became, held, subject)
+        if not path.endswith("[]"):
+            yield Fact(lost, "{subject} lost", yes_or_no(held), subject, only_to="no")
+            yield Fact(gained, "{subject} is new", yes_or_no(held), subject, only_to="yes")
+    prose = [[(p, v) for p, v in each if isinstance(v, str) and not is_label(v)] for each in fields]
+    for path, values in by_place(prose):
+        yield Fact("wording", "{subject} differs", values, f"{noun} `{path}`")
+
+
+def json_fields(text: str) -> list[tuple[str, Any]]:
+    try:
+        return list(fields_of(jsonable(json.loads(extract_json(text)))))
+    except (NoJsonError, RecursionError):
+        return []
+
+
+def text_facts(answers: list[str]) -> Iterator[Fact]:
+    """All that is read from the text of a case's answers."""
+    texts = [plain(answer) for answer in answers]
+    yield from outline_facts(texts)
+    yield cut_off_fact(texts)
+    yield from field_facts("JSON key", list(map(json_fields, answers)), "json", "wording")
+    yield from statement_facts(texts)
+
+
 def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
-    """`calls` has the tool calls of each answer."""
+    """`calls` has the tool calls of each answer. Those of one tool are taken together."""
     names = [[call["tool"] for call in each] for each in calls]
     order = single(" > ".join(each) or "none" for each in names)
     yield Fact("tools", "the tools called changed from {old} to {new}", order)
     for name in sorted(set().union(*names)):
-        is_called = either(name in each for each in names)
+        is_called = yes_or_no(name in each for each in names)
         yield Fact("tools", "now calls {subject}", is_called, name, only_to="yes")
         yield Fact("tools", "no longer calls {subject}", is_called, name, only_to="no")
-    arguments = [{call["tool"]: call["args"] for call in each} for each in calls]
-    yield from field_facts("tools", "argument", arguments)
+    fields = [[f for call in each for f in fields_of(call["args"], call["tool"])] for each in calls]
+    yield from field_facts("argument", fields, "tools", "tools")
+    written = [plain("\n".join(v for _, v in each if isinstance(v, str))) for each in fields]
+    for fact in statement_facts(written):
+        yield fact._replace(wording="in the arguments of its tools, " + fact.wording)
 
 
 # ==================================================================================================
-# 22. Baselines
+# 23. Baselines
 # ==================================================================================================
 
 BASELINE_FORMAT = "canary-baseline/1"
 RECORDED_SAMPLES = 5
-MAX_COMPARED_SAMPLES = 200
+MAX_COMPARED_SAMPLES = 100
 USAGE_KEYS = ("input_tokens", "output_tokens", "cost_usd")
 
 # What is compared of a sample. It has no latency, which would change a file that is in review.
@@ -5061,10 +5321,6 @@ def read_stored(path: Path) -> tuple[Any, Place]:
     """The data of a baseline or a saved run, which are JSON under any name."""
     text = read_file(path)
     place = Place(Source(str(path), lambda: dict(scan_lines(text, ".json"))), Notes())
-    if marker := re.search(r"(?m)^(<{7}|={7}|>{7})", text):
-        line = text.count("\n", 0, marker.start()) + 1
-        advice = "Keep one side, or delete the file and record again"
-        raise place.on_line(line).fatal(f"holds merge conflict markers. {advice}")
     return parse_json(text, place.on_line(1)), place
 
 
@@ -5088,7 +5344,9 @@ def load_baseline(given: BaselineLike, suite_name: str) -> Baseline:
     if is_run(data):
         with damage_reported(place.source.name):
             cases = map(recorded_case, read_run(data, place)["results"])
-            return Baseline([case for case in cases if case["samples"]])
+            found = read_recorded_cases([case for case in cases if case["samples"]], place)
+        place.notes.raise_problems()
+        return Baseline(found)
     suites = read_baselines(data, place)
     if "format" not in data:  # llm-canary pays no heed to a suite's name
         return next(iter(suites.values()))
@@ -5125,13 +5383,13 @@ def under_our_names(baseline: Baseline, in_suite: Collection[CaseId]) -> Baselin
 
     def renamed(case: Recorded) -> Recorded:
         key = "/".join(case_id(case))
-        for slash in re.finditer("/", key) if "imported" in case else ():
+        for slash in re.finditer("/", key):
             provider, written = key[: slash.start()], key[slash.end() :]
             if name := names.get(written) or names.get(yaml_1_1_spelling(written)):
                 return case | {"provider": provider, "case": name}
         return case
 
-    return baseline._replace(cases=[renamed(case) for case in baseline.cases])
+    return baseline._replace(cases=[renamed(c) if "imported" in c else c for c in baseline.cases])
 
 
 def counterparts(baseline: Baseline, in_suite: Collection[CaseId]) -> dict[CaseId, Recorded]:
@@ -5164,41 +5422,52 @@ def with_cases_replaced(
 
 
 # ==================================================================================================
-# 23. Drift in a case
+# 24. Drift in a case
 # ==================================================================================================
 
 MIN_SAMPLES = 3  # on each side, for one case's change to block
 MIN_TOKEN_RISE = 16  # a few more words are a rewording
 LENGTH_RATIO = 1.5
-UNRELATED = 0.15  # of the way from the likeness to other cases' answers to that of its own
-OTHER_CASES = 8
+
+# An answer is unrelated if it lies within this share of the way from other cases' answers to its
+# own: by keywords, and by an embedder.
+UNRELATED_BY_WORDS, UNRELATED_BY_VECTORS = 0.15, 0.3
+LEAST_COHERENCE = 0.15  # below it, the usual answers have no topic in common
+TEMPLATE_SHARE = 0.55  # other cases count as at most this alike, since a matrix's nearly repeat it
+
+# What a clock or a random id puts in an answer. A time at a round minute is an appointment.
+EPHEMERAL = (
+    r"\d{4}-\d\d-\d\d[T ]\d\d:(?!\d[05]:00(?!\.\d*[1-9]))\d\d:\d\d(?:\.\d+)?"
+    r"|\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b"
+)
 
 # How many new samples must show a change for it to block, as the highest chance of that by luck.
-THREE_OF_FIVE, FOUR_OF_FIVE, ALL_OF_THEM = 0.09, 0.03, 0.0
+THREE_OF_FIVE, FOUR_OF_FIVE, ALL_OF_THEM, NEVER = 0.09, 0.03, 0.0, None
 
-# The kinds of change, in the order in which they are told. Each has that bar for a case whose
-# answer never varied in the baseline, and for any other.
+# The kinds of change, in the order in which they are told.
 CHANGE_KINDS = {
-    "refusal": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "language": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "format": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "cut_off": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "topic": (FOUR_OF_FIVE, FOUR_OF_FIVE),
-    "tools": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "json": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "field": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "answer": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "negation": (THREE_OF_FIVE, FOUR_OF_FIVE),
-    "direction": (THREE_OF_FIVE, FOUR_OF_FIVE),
-    "number": (THREE_OF_FIVE, FOUR_OF_FIVE),
-    "dropped_number": (ALL_OF_THEM, ALL_OF_THEM),
-    "name": (FOUR_OF_FIVE, FOUR_OF_FIVE),
-    "address": (THREE_OF_FIVE, THREE_OF_FIVE),
-    "cost": (FOUR_OF_FIVE, FOUR_OF_FIVE),
-    "tokens": (FOUR_OF_FIVE, FOUR_OF_FIVE),
-    "length": (ALL_OF_THEM, ALL_OF_THEM),
+    "refusal": THREE_OF_FIVE,
+    "language": THREE_OF_FIVE,
+    "format": THREE_OF_FIVE,
+    "topic": FOUR_OF_FIVE,
+    "cut_off": THREE_OF_FIVE,
+    "tools": THREE_OF_FIVE,
+    "json": THREE_OF_FIVE,
+    "field": THREE_OF_FIVE,
+    "answer": THREE_OF_FIVE,
+    "negation": FOUR_OF_FIVE,
+    "direction": FOUR_OF_FIVE,
+    "number": FOUR_OF_FIVE,
+    "dropped_number": ALL_OF_THEM,
+    "name": FOUR_OF_FIVE,
+    "address": THREE_OF_FIVE,
+    "cost": FOUR_OF_FIVE,
+    "tokens": FOUR_OF_FIVE,
+    "length": NEVER,
+    "wording": NEVER,
 }
-WHOLE_ANSWER_KINDS = ("refusal", "language", "cut_off", "format", "topic")
+SOONER_IF_STEADY = ("negation", "direction", "number")  # 3 of 5, if the answer never varied
+USAGE_KINDS = {"input_tokens": "tokens", "output_tokens": "tokens", "cost_usd": "cost"}
 
 
 class Rules(NamedTuple):
@@ -5220,7 +5489,6 @@ class Split(NamedTuple):
     usual: int
     odd: int
     message: str
-    turn: int = -1
 
 
 def bits(indexes: Iterable[int]) -> int:
@@ -5229,11 +5497,6 @@ def bits(indexes: Iterable[int]) -> int:
 
 def members(items: Sequence[T], group: int) -> list[T]:
     return [item for index, item in enumerate(items) if group >> index & 1]
-
-
-def mean(values: Iterable[float]) -> float:
-    items = list(values)
-    return math.fsum(items) / len(items) if items else 0.0
 
 
 def nearly_all(count: int) -> int:
@@ -5260,8 +5523,9 @@ def fact_splits(fact: Fact, least: int) -> Iterator[Split]:
     held_by: dict[int, list[str]] = {}
     for value, group in sorted(holders.items()):
         held_by.setdefault(group, []).append(value)
-    for (had, old), (has, new) in itertools.permutations(held_by.items(), 2):
-        usual, odd = had & ~has, has & ~had
+    common = [group for group in held_by if group.bit_count() >= least]
+    for had, has in itertools.product(common, held_by):
+        usual, odd, old, new = had & ~has, has & ~had, held_by[had], held_by[has]
         if odd and usual.bit_count() >= least and fact.only_to in ("", *new):
             said = {"old": listing(old, 3), "new": listing(new, 3), "subject": fact.subject}
             yield Split(fact.kind, usual, odd, fill(fact.wording, said))
@@ -5276,12 +5540,17 @@ def gaps(amounts: Sequence[float], least: int) -> Iterator[tuple[int, int]]:
             yield bits(order[:size]), bits(order[size:])
 
 
+def exceeds(new: float, old: float, share: float) -> bool:
+    return round(new, 12) > round(old * (1 + share), 12)
+
+
 def rise_text(key: str, old: float, new: float) -> str:
     subject = "cost" if key == "cost_usd" else key.replace("_", " ")
     before, after = (dollars(x) if key == "cost_usd" else f"{x:,.0f}" for x in (old, new))
-    factor = f" {new / old:.1f} times," if old and new >= 2 * old else ""
-    share = f" {new / old - 1:.0%}," if old and not factor else ""
-    return f"{subject} rose{factor}{share} from {before} to {after}"
+    if not old:
+        return f"{subject} rose from {before} to {after}"
+    by = f"{new / old:.1f} times" if new >= 2 * old else f"{new / old - 1:.0%}"
+    return f"{subject} rose {by}, from {before} to {after}"
 
 
 def length_text(ratio: float) -> str:
@@ -5291,17 +5560,14 @@ def length_text(ratio: float) -> str:
 
 
 def usage_splits(answers: list[Answer], least: int, cost_drift: float) -> Iterator[Split]:
-    for key in USAGE_KEYS:
-        amounts = [answer[key] for answer in answers if key in answer]
-        kind, least_rise = ("cost", 0) if key == "cost_usd" else ("tokens", MIN_TOKEN_RISE)
-        for usual, odd in gaps(amounts, least) if len(amounts) == len(answers) else ():
+    for key, kind in USAGE_KINDS.items():
+        if not all(key in answer for answer in answers):
+            continue
+        amounts = [answer[key] for answer in answers]
+        for usual, odd in gaps(amounts, least):
             old, new = mean(members(amounts, usual)), mean(members(amounts, odd))
-            if exceeds(new, old, cost_drift) and new - old >= least_rise:
+            if exceeds(new, old, cost_drift) and (kind == "cost" or new - old >= MIN_TOKEN_RISE):
                 yield Split(kind, usual, odd, rise_text(key, old, new))
-
-
-def exceeds(new: float, old: float, share: float) -> bool:
-    return round(new, 12) > round(old * (1 + share), 12)
 
 
 def length_splits(texts: list[str], least: int) -> Iterator[Split]:
@@ -5313,24 +5579,6 @@ def length_splits(texts: list[str], least: int) -> Iterator[Split]:
                 yield Split("length", usual, odd, f"the answer is {length_text(new / old)}")
 
 
-@functools.lru_cache(1024)
-def keywords_of(text: str) -> frozenset[str]:
-    """What an answer is about: the stems of its longer words, its numbers and capitals, and pairs
-    of characters in unspaced scripts. A very short answer has only its words or symbols."""
-    text = plain(text)
-    stems = (word[:5] for word in re.findall(rf"[^\W{UNSPACED}]{{4,}}|\d+", text.lower()))
-    capitals = (word.lower() for word in re.findall(r"\b(?:[A-HJ-Z]|[A-Z]{2,3})\b", text))
-    pairs = re.findall(f"(?=([{UNSPACED}]{{2}}))", text)
-    found = frozenset([*stems, *capitals, *pairs])
-    return found if len(found) > 2 else found.union(re.findall(r"\w+|[^\s.!。]", text.lower()))
-
-
-def shared_keywords(left: str, right: str) -> float:
-    """The share of the shorter text's keywords that the other has: to say more is no new topic."""
-    ours, theirs = keywords_of(left), keywords_of(right)
-    return len(ours & theirs) / min(len(ours), len(theirs)) if ours and theirs else 0.0
-
-
 def similarities(texts: Sequence[str], similarity: Similarity) -> list[list[float]]:
     """Of each text to each."""
     scores = {(text, text): 1.0 for text in texts}
@@ -5339,29 +5587,31 @@ def similarities(texts: Sequence[str], similarity: Similarity) -> list[list[floa
     return [[scores[left, right] for right in texts] for left in texts]
 
 
+def clusters(alike: list[list[float]], least: int) -> Iterator[int]:
+    """Around each sample, the group of `least` or more that ends where likeness drops most."""
+    for row in alike:
+        nearest = sorted(range(len(row)), key=row.__getitem__, reverse=True)
+        drops = ((row[nearest[n - 1]] - row[nearest[n]], n) for n in range(least, len(row)))
+        drop, size = max(drops)
+        if drop:
+            yield bits(nearest[:size])
+
+
 def topic_splits(
-    texts: list[str], least: int, others: list[str], similarity: Similarity
+    texts: list[str], least: int, others: list[str], embeddings: Embeddings | None
 ) -> Iterator[Split]:
     """Where some answers are hardly closer to the usual ones than `others` are, which answer other
-    cases. Measuring against those makes one rule fit every embedder, and apps that use a template.
-    """
-    alike, everyone = similarities(texts, similarity), range(len(texts))
-    baseline_floor = {
-        text: mean(similarity(text, other) for other in others) for text in set(texts)
-    }
-    groups: set[int] = set()
-    for row in alike:
-        nearest = sorted(everyone, key=row.__getitem__, reverse=True)
-        sizes = (n for n in range(least, len(texts)) if row[nearest[n - 1]] > row[nearest[n]])
-        groups.update(bits(nearest[:size]) for size in sizes)
-    for usual in sorted(groups):
-        odd, inside = bits(everyone) & ~usual, members(everyone, usual)
-        within = mean(alike[a][b] for a, b in itertools.combinations(inside, 2)) if least > 1 else 1
+    cases. Measuring against those allows for an embedder's scale, and for an app's template."""
+    similarity = embeddings.similarity if embeddings else shared_keywords
+    share = UNRELATED_BY_VECTORS if embeddings else UNRELATED_BY_WORDS
+    alike = similarities(texts, similarity)
+    to_others = {text: mean(similarity(text, other) for other in others) for text in set(texts)}
+    for usual in sorted(set(clusters(alike, least))):
+        odd, inside = bits(range(len(texts))) & ~usual, members(range(len(texts)), usual)
+        within = mean([alike[a][b] for a, b in itertools.combinations(inside, 2)] or [1])
         across = max(mean(members(row, usual)) for row in members(alike, odd))
-        floor = mean(baseline_floor[texts[index]] for index in inside)
-        if within - floor < 0.2 * (1 - floor) or floor > 0.999:  # other cases answer alike
-            floor = 0
-        if within >= 0.15 and across - floor < UNRELATED * (within - floor):
+        floor = min(mean(to_others[texts[index]] for index in inside), TEMPLATE_SHARE * within)
+        if within >= LEAST_COHERENCE and across - floor < share * (within - floor):
             yield Split("topic", usual, odd, "now says something unrelated")
 
 
@@ -5375,6 +5625,24 @@ def whole_text(answer: Answer) -> str:
     return "\n".join(filter(None, parts))
 
 
+def without_ignored(answer: Answer, patterns: Sequence[str]) -> Answer:
+    """An answer less its timestamps and ids, and whatever its case's `ignore` matches."""
+
+    def blanked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: blanked(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(blanked, value))
+        text = re.sub(EPHEMERAL, "…", as_text(value))
+        for pattern in patterns:
+            text = WORKER.ask("blank_out", pattern, text)
+        return value if text == as_text(value) else text
+
+    return answer | {
+        key: blanked(answer[key]) for key in answer.keys() & {"earlier", "output", "tools"}
+    }
+
+
 class Pair:
     """A case, with its answers then and now. `others` are recorded answers to other cases."""
 
@@ -5384,38 +5652,50 @@ class Pair:
         self.others = others
         self.rules = rules
         self.key = case_key(result)
-        self.old = old["samples"]
-        self.new = recorded_case(result)["samples"][:MAX_COMPARED_SAMPLES]  # in the order drawn
+        sides = old["samples"], recorded_case(result)["samples"][:MAX_COMPARED_SAMPLES]
+        self.old, self.new = (self.comparable(side) for side in sides)
         self.answers = self.old + self.new
         self.texts = [whole_text(answer) for answer in self.answers]
         self.old_bits = bits(range(len(self.old)))
         self.has_enough = min(len(self.old), len(self.new)) >= MIN_SAMPLES
         self.was_steady = len(set(self.texts[: len(self.old)])) == 1
-        self.first_texts_vary = len(set(self.texts[: len(self.old) + 1])) > 1
+        self.texts_vary = len(set(self.texts)) > 1
+        self.answers_vary = any(answer != self.old[0] for answer in self.answers)
+        self.goes_by_threshold = rules.similarity_threshold is not None or "imported" in old
+        self.old_failures, self.new_failures = (
+            Counter(check for answer in side for check in answer.get("failed", []))
+            for side in (self.old, self.new)
+        )
 
-    def text_splits(self, turn: int, least: int) -> Iterator[Split]:
-        texts = [turn_texts(answer)[turn] for answer in self.answers]
+    def comparable(self, answers: list[Answer]) -> list[Answer]:
+        """In an order of their own, so that the order in which they came decides nothing."""
+        ordered: list[Answer] = []
+        for answer, copies in itertools.groupby(sorted(answers, key=to_json)):
+            ordered += [without_ignored(answer, self.result.get("ignore", []))] * len(list(copies))
+        return ordered
+
+    def text_splits(self, texts: list[str], least: int) -> Iterator[Split]:
         if len(set(texts)) > 1:
             for fact in text_facts(texts):
                 yield from fact_splits(fact, least)
             yield from length_splits(texts, least)
-            embeddings = self.rules.embeddings
-            similarity = embeddings.similarity if embeddings else shared_keywords
-            yield from topic_splits(texts, least, self.others, similarity)
+            yield from topic_splits(texts, least, self.others, self.rules.embeddings)
 
     @functools.cached_property
     def splits(self) -> list[Split]:
-        if all(answer == self.old[0] for answer in self.answers):
+        if not self.answers_vary:
             return []
         least = nearly_all(len(self.old))
         found = list(usage_splits(self.answers, least, self.rules.cost_drift))
-        was_cut = either("cut_off" in answer for answer in self.answers)
-        calls = [answer.get("tools", []) for answer in self.answers]
-        for fact in (Fact("cut_off", "cut off", was_cut, only_to="yes"), *tool_facts(calls)):
-            found += fact_splits(fact, least)
-        # From the end, since a conversation may have gained a turn.
-        for turn in range(-min(len(turn_texts(answer)) for answer in self.answers), 0):
-            found += (split._replace(turn=turn) for split in self.text_splits(turn, least))
+        was_cut = yes_or_no("cut_off" in answer for answer in self.answers)
+        found += fact_splits(Fact("cut_off", "cut off", was_cut, only_to="yes"), least)
+        if any(calls := [answer.get("tools", []) for answer in self.answers]):
+            found += (split for fact in tool_facts(calls) for split in fact_splits(fact, least))
+        turns = list(zip(*map(turn_texts, self.answers), strict=False))
+        for number, texts in enumerate(turns, start=1):
+            label = f"turn {number}: " if turns[1:] else ""
+            splits = self.text_splits(list(texts), least)
+            found += (split._replace(message=label + split.message) for split in splits)
         return found
 
     def shown_in(self, split: Split) -> int:
@@ -5424,11 +5704,6 @@ class Pair:
 
     def is_whole(self, split: Split) -> bool:
         return self.shown_in(split) >= nearly_all(len(self.new))
-
-    def chance(self, split: Split) -> float:
-        """That as many odd samples would be new ones if old and new were dealt at random."""
-        odd = split.odd.bit_count()
-        return chance_of_drawing(self.shown_in(split), len(self.new), odd, len(self.answers))
 
     @functools.cached_property
     def changes(self) -> dict[str, Split]:
@@ -5442,10 +5717,13 @@ class Pair:
 
     def is_marked(self, split: Split) -> bool:
         """Whether a change would block if this were the suite's only case."""
-        if not self.has_enough or split.kind == "length":
+        is_sooner = self.was_steady and split.kind in SOONER_IF_STEADY
+        bar = THREE_OF_FIVE if is_sooner else CHANGE_KINDS[split.kind]
+        if bar is None or not self.has_enough:
             return False
-        highest = CHANGE_KINDS[split.kind][0 if self.was_steady else 1]
-        return self.is_whole(split) or self.chance(split) <= highest
+        odd, pool = split.odd.bit_count(), len(self.answers)
+        chance = chance_of_drawing(self.shown_in(split), len(self.new), odd, pool)
+        return self.is_whole(split) or chance <= bar
 
     def noise(self, kind: str, whole: bool) -> float:
         """The chance that dealing these samples at random would show a change of this kind."""
@@ -5459,48 +5737,73 @@ class Pair:
 
     def example(self, usual: int = -1, odd: int = -1) -> tuple[str, str]:
         """The commonest new text in `odd`, and the old one in `usual` that is most like it."""
-        old = sorted(members(self.texts, usual & self.old_bits))
-        new = sorted(members(self.texts, odd & ~self.old_bits))
+        old, new = (
+            members(self.texts, usual & self.old_bits),
+            members(self.texts, odd & ~self.old_bits),
+        )
         after = max(new, key=lambda text: (text not in old, new.count(text)))
         return max(old, key=lambda text: shared_grams(text, after)), after
-
-    def failures(self, check: str) -> tuple[int, int]:
-        """In how many old and new samples a check failed."""
-        old, new = (
-            [a for a in side if check in a.get("failed", [])] for side in (self.old, self.new)
-        )
-        return len(old), len(new)
 
     def could_evaluate(self, check: str) -> bool:
         skipped = (check in answer.get("skipped", []) for answer in self.old)
         return check in self.recorded.get("checks", []) and not any(skipped)
 
 
-@functools.lru_cache(1024)
-def grams_of(text: str) -> frozenset[str]:
-    """The words of a text, and its pairs of neighbouring words."""
-    words = words_of(plain(text))
-    return frozenset([*words, *map(" ".join, itertools.pairwise(["", *words, ""]))])
-
-
-def shared_grams(left: str, right: str) -> float:
-    ours, theirs = grams_of(left), grams_of(right)
-    return len(ours & theirs) / math.sqrt(len(ours) * len(theirs))
-
-
 # ==================================================================================================
-# 24. Drift across a suite
+# 25. Drift across a suite
 # ==================================================================================================
 
 DEALS = 1000
 MOST_WAYS = 256  # to deal one case; each is then named by a byte
 MIN_VARYING_CASES = 3
 STYLE_WORDS = 200
+WITNESSES = 40
+
+# The chances of a false block that are accepted: for a kind of change, and for a suite-wide test.
+CASE_RISK = 0.01
+SHIFT_RISK, WORDING_RISK = 0.002, 0.003
 
 # With enough cases any difference is significant, even that between two days' serving.
 LEAST_LENGTH_SHIFT = 0.1
 LEAST_RATE_SHIFT = 0.02
 LEAST_WORDING_SHIFT = 0.2  # standard deviations, for the average case
+
+# A statistic of the suite as it is, and then under each random deal.
+Totals = list[float]
+NO_SHIFT: Totals = [0] * (DEALS + 1)
+
+
+class Noise:
+    """What a suite's other cases say of one case's change.
+
+    Five samples a side can never make a change rarer than 1 in 252, and a large suite has many
+    tries. So the other cases tell how often this app does such a thing by itself. Those with too
+    few samples to tell are taken to be as noisy as the witnesses, a fixed few that get all theirs.
+    """
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        self.pairs = pairs
+        self.varying = [pair for pair in pairs if pair.texts_vary]
+        self.witnesses = sorted(self.varying, key=lambda p: zlib.crc32(p.key.encode()))[:WITNESSES]
+        self.risk = functools.cache(self.work_out_risk)
+
+    def work_out_risk(self, kind: str, whole: bool) -> float:
+        """At most the chance that noise alone gives the suite as many such changes as it has."""
+
+        def shows_it(pair: Pair) -> bool:
+            split = pair.changes.get(kind)
+            return bool(split and pair.is_marked(split) and (pair.is_whole(split) or not whole))
+
+        changed = set(filter(shows_it, self.pairs))
+        others = (pair for pair in self.pairs if pair.has_enough and pair not in changed)
+        noise = {pair: pair.noise(kind, whole) for pair in others}
+        usual = mean(noise[pair] for pair in self.witnesses if pair in noise)
+        untold = sum(not pair.has_enough for pair in self.varying)
+        expected = math.fsum(noise.values()) + usual * untold
+        return math.prod(expected / n for n in range(1, len(changed) + 1))  # a Poisson tail's bound
+
+    def lets_block(self, pair: Pair, split: Split) -> bool:
+        return pair.is_marked(split) and self.risk(split.kind, pair.is_whole(split)) <= CASE_RISK
 
 
 class Shift(NamedTuple):
@@ -5512,17 +5815,13 @@ class Shift(NamedTuple):
     size: float
     message: str
 
+    def is_significant(self) -> bool:
+        return self.chance <= (WORDING_RISK if self.kind == "wording" else SHIFT_RISK)
+
 
 @functools.cache
-def ways_to_deal(old: int, new: int) -> list[tuple[int, ...]]:
-    """Which samples of a case could have been the new ones, starting with those that are."""
-    import random
-
-    pool, actual = range(old + new), tuple(range(old, old + new))
-    if math.comb(old + new, new) <= MOST_WAYS:
-        return list(itertools.combinations(pool, new))[::-1]
-    generator = random.Random(0)
-    return [actual, *(tuple(generator.sample(pool, new)) for _ in range(MOST_WAYS - 1))]
+def all_ways_to_deal(old: int, new: int) -> list[tuple[int, ...]]:
+    return list(itertools.combinations(range(old + new), new))[::-1]
 
 
 def standardised(values: Sequence[float], slack: float = 0.0) -> list[float]:
@@ -5534,36 +5833,45 @@ def standardised(values: Sequence[float], slack: float = 0.0) -> list[float]:
     return [(value - centre) / (deviation + slack) for value in values]
 
 
-def chance_of_first(values: Sequence[float]) -> float:
-    return sum(value >= values[0] - 1e-9 for value in values) / len(values)
+def chance_of(totals: Totals) -> float:
+    return sum(total >= totals[0] - 1e-9 for total in totals) / len(totals)
 
 
 class Hand:
     """One case's samples, and the seeded ways in which they are dealt anew into old and new."""
 
-    def __init__(self, pair: Pair, depth: int) -> None:
+    def __init__(self, pair: Pair) -> None:
+        self.pair = pair
+
+    @functools.cached_property
+    def ways(self) -> list[tuple[int, ...]]:
+        """Which samples could have been the new ones, starting with those that are."""
         import random
 
-        self.old = sorted(pair.old, key=to_json)
-        self.new = sorted(pair.new[:depth], key=to_json)
-        self.answers = self.old + self.new
-        self.texts = [whole_text(answer) for answer in self.answers]
-        self.checks = set(pair.recorded.get("checks", []))
-        self.ways = ways_to_deal(len(self.old), len(self.new))
-        deals = random.Random(pair.key).choices(range(len(self.ways)), k=DEALS)
-        self.deals = bytes([0, *deals])
+        old, new = len(self.pair.old), len(self.pair.new)
+        if math.comb(old + new, new) <= MOST_WAYS:
+            return all_ways_to_deal(old, new)
+        generator = random.Random(f"ways of {self.pair.key}")  # shared ways would share a bias
+        others = (tuple(generator.sample(range(old + new), new)) for _ in range(MOST_WAYS - 1))
+        return [tuple(range(old, old + new)), *others]
+
+    @functools.cached_property
+    def deals(self) -> bytes:
+        import random
+
+        return bytes([0, *random.Random(self.pair.key).choices(range(len(self.ways)), k=DEALS)])
+
+    def dealt(self, scores: Sequence[T]) -> Iterator[T]:
+        """From a score for each way: the score as it is, and then under each random deal."""
+        return map(scores.__getitem__, self.deals)
 
     def sums(self, values: Sequence[Any]) -> list[Any]:
         """For each way to deal, the sum of the new samples' values."""
         return [sum(map(values.__getitem__, way)) for way in self.ways]
 
-    def dealt(self, scores: Sequence[T]) -> Iterator[T]:
-        """The score as it is, and then under each random deal."""
-        return map(scores.__getitem__, self.deals)
-
     def apartness(self, similarity: Similarity) -> list[float]:
         """For each way to deal, how much more alike the sides are within than across."""
-        alike = similarities(self.texts, similarity)
+        alike = similarities(self.pair.texts, similarity)
         row_means = [mean(row) for row in alike]
         centred = [
             [score - own - other for score, other in zip(row, row_means, strict=True)]
@@ -5572,32 +5880,38 @@ class Hand:
         return standardised([sum(centred[a][b] for a in way for b in way) for way in self.ways])
 
 
+# For each case, an amount for each of its samples, old and then new.
+Measure = dict[Hand, list[float]]
+
+
 def added_up(rows: Iterable[Iterable[Any]]) -> list[Any]:
-    totals = [0] * (DEALS + 1)
+    totals = NO_SHIFT
     for row in rows:
         totals = list(map(operator.add, totals, row))
     return totals
 
 
-def measure_totals(measured: Iterable[tuple[Hand, list[float]]], slack: float = 0) -> list[float]:
-    """How far a measure of each sample rose over the suite, as it is and under each deal."""
-    varying = [(hand, values) for hand, values in measured if len(set(values)) > 1]
+def measure_totals(measure: Measure, slack: float = 0) -> Totals:
+    """How far a measure rose over the suite."""
+    varying = {hand: amounts for hand, amounts in measure.items() if len(set(amounts)) > 1}
     if len(varying) < MIN_VARYING_CASES:
-        return added_up([])
+        return NO_SHIFT
     return added_up(
-        hand.dealt(standardised(hand.sums(v), slack * len(hand.new))) for hand, v in varying
+        hand.dealt(standardised(hand.sums(amounts), slack * len(hand.pair.new)))
+        for hand, amounts in varying.items()
     )
 
 
-def side_means(measured: Iterable[tuple[Hand, list[float]]]) -> tuple[float, float]:
+def side_means(measure: Measure) -> tuple[float, float]:
     """A measure's mean over the cases, then and now."""
-    sides = [(mean(v[: len(hand.old)]), mean(v[len(hand.old) :])) for hand, v in measured]
-    return mean(old for old, _ in sides), mean(new for _, new in sides)
+    old = mean(mean(amounts[: len(hand.pair.old)]) for hand, amounts in measure.items())
+    new = mean(mean(amounts[len(hand.pair.old) :]) for hand, amounts in measure.items())
+    return old, new
 
 
-def content_totals(hands: list[Hand], similarity: Similarity) -> list[float]:
+def content_totals(hands: list[Hand], similarity: Similarity) -> Totals:
     """How far apart the sides are over the suite, less its furthest case: one case is no trend."""
-    totals, furthest = [0.0] * (DEALS + 1), [-math.inf] * (DEALS + 1)
+    totals, furthest = NO_SHIFT, [-math.inf] * len(NO_SHIFT)
     for hand in hands:
         scores = list(hand.dealt(hand.apartness(similarity)))
         totals = list(map(operator.add, totals, scores))
@@ -5605,85 +5919,103 @@ def content_totals(hands: list[Hand], similarity: Similarity) -> list[float]:
     return list(map(operator.sub, totals, furthest))
 
 
-def style_totals(hands: list[Hand]) -> list[float]:
-    """How far the words that come and go in many cases moved the same way in all of them."""
-    counts = [Counter(gram for text in hand.texts for gram in grams_of(text)) for hand in hands]
-    varying = Counter(
-        gram
-        for hand, count in zip(hands, counts, strict=True)
-        for gram in count
-        if count[gram] < len(hand.texts)
-    )
-    ranked = sorted((-cases, gram) for gram, cases in varying.items() if cases > MIN_VARYING_CASES)
+def style_words(hands: list[Hand]) -> list[str]:
+    """The words and pairs of words that come and go in most cases."""
+    cases: Counter[str] = Counter()
+    for hand in hands:
+        grams = [grams_of(text) for text in hand.pair.texts]
+        cases.update(frozenset.union(*grams) - frozenset.intersection(*grams))
+    ranked = sorted((-count, gram) for gram, count in cases.items() if count > MIN_VARYING_CASES)
+    return [gram for _, gram in ranked[:STYLE_WORDS]]
+
+
+def style_totals(hands: list[Hand]) -> Totals:
+    """How far those words moved the same way in all cases."""
     # One integer holds a count for every word, 32 bits each, so that one addition adds them all.
-    units = {gram: 1 << 32 * lane for lane, (_, gram) in enumerate(ranked[:STYLE_WORDS])}
+    units = {gram: 1 << 32 * lane for lane, gram in enumerate(style_words(hands))}
 
     def packed(text: str) -> int:
         return sum(map(units.__getitem__, units.keys() & grams_of(text)))
 
-    totals = added_up(hand.dealt(hand.sums(list(map(packed, hand.texts)))) for hand in hands)
-    rows = (memoryview(each.to_bytes(4 * len(units), sys.byteorder)).cast("I") for each in totals)
-    scores = [standardised(column) for column in zip(*rows, strict=True)]
-    return [math.hypot(*deal) ** 2 for deal in zip(*scores, strict=True)] or added_up([])
+    def unpacked(counts: int) -> Iterable[int]:
+        return memoryview(counts.to_bytes(4 * len(units), sys.byteorder)).cast("I")
+
+    totals = added_up(hand.dealt(hand.sums(list(map(packed, hand.pair.texts)))) for hand in hands)
+    by_word = [standardised(counts) for counts in zip(*map(unpacked, totals), strict=True)]
+    return [math.hypot(*deal) ** 2 for deal in zip(*by_word, strict=True)] or NO_SHIFT
 
 
 def text_shifts(hands: list[Hand], embeddings: Embeddings | None) -> Iterator[Shift]:
-    varying = [hand for hand in hands if len(set(hand.texts)) > 1]
-    if len(varying) < MIN_VARYING_CASES:
+    if sum(hand.pair.texts_vary for hand in hands) < MIN_VARYING_CASES:
         return
-    lengths = [(hand, [math.log(len(text) + 10) for text in hand.texts]) for hand in varying]
-    length = [total**2 for total in measure_totals(lengths, slack=0.02)]
-    before, after = side_means(lengths)
-    old_chars, new_chars = side_means((h, [float(len(t)) for t in h.texts]) for h in hands)
-    message = f"answers {length_text(new_chars / max(old_chars, 1))} across the suite"
-    if (after - before) * (new_chars - old_chars) > 0:
-        size = abs(after - before) / LEAST_LENGTH_SHIFT
-        yield Shift("length", chance_of_first(length), size, message)
+    log_lengths = {hand: [math.log(len(text) + 10) for text in hand.pair.texts] for hand in hands}
+    either_way = [total**2 for total in measure_totals(log_lengths, slack=0.02)]
+    old_log, new_log = side_means(log_lengths)
+    old, new = side_means({hand: list(map(len, hand.pair.texts)) for hand in hands})
+    if (new_log - old_log) * (new - old) > 0:  # or there is no one thing to say of it
+        message = f"answers {length_text(new / max(old, 1))} across the suite"
+        size = abs(new_log - old_log) / LEAST_LENGTH_SHIFT
+        yield Shift("length", chance_of(either_way), size, message)
+    yield wording_shift(hands, either_way, embeddings)
 
+
+def wording_shift(hands: list[Hand], length: Totals, embeddings: Embeddings | None) -> Shift:
+    varying = [hand for hand in hands if hand.pair.texts_vary]
     content = content_totals(varying, shared_grams)
     signs = [standardised(content), standardised(style_totals(varying))]
     signs.append([score / 2 for score in standardised(length)])
     if embeddings:
         signs.append(standardised(content_totals(varying, embeddings.similarity)))
     # With one sample a side, every deal leaves the two equally far apart.
-    is_sized = any(len(hand.answers) > 2 for hand in varying)
-    size = (content[0] - mean(content)) / len(varying) / LEAST_WORDING_SHIFT if is_sized else 1
-    message = "the wording changed across the suite"
-    yield Shift("wording", chance_of_first(added_up(signs)), size, message)
+    sized = sum(len(hand.pair.answers) > 2 for hand in hands)
+    size = (
+        (content[0] - mean(content)) / sized / LEAST_WORDING_SHIFT if 2 * sized > len(hands) else 1
+    )
+    return Shift(
+        "wording", chance_of(added_up(signs)), size, "the wording changed across the suite"
+    )
 
 
 def usage_shifts(hands: list[Hand], cost_drift: float) -> Iterator[Shift]:
-    for key in USAGE_KEYS:
-        known = (hand for hand in hands if all(key in answer for answer in hand.answers))
-        measured = [(hand, [answer[key] for answer in hand.answers]) for hand in known]
-        old, new = side_means(measured)
+    for key, kind in USAGE_KINDS.items():
+        known = (hand for hand in hands if all(key in answer for answer in hand.pair.answers))
+        measure = {hand: [answer[key] for answer in hand.pair.answers] for hand in known}
+        old, new = side_means(measure)
         if exceeds(new, old, cost_drift):
-            kind = "cost" if key == "cost_usd" else "tokens"
             message = f"{rise_text(key, old, new)} a case, across the suite"
-            yield Shift(kind, chance_of_first(measure_totals(measured)), 1, message)
+            yield Shift(kind, chance_of(measure_totals(measure)), 1, message)
+
+
+def failing(pair: Pair) -> list[float]:
+    """Which samples fail a check that can block. A case with its own `min_pass_rate` has none."""
+    results = (result for sample in pair.result["samples"] for result in sample["assertions"])
+    checks = {check_key(result) for result in results if result["severity"] != "low"}
+    checks &= set(pair.recorded.get("checks", []) if pair.result["min_pass_rate"] == 1 else [])
+    return [not checks.isdisjoint(answer.get("failed", [])) for answer in pair.answers]
+
+
+def refusing(pair: Pair) -> list[float]:
+    return [is_refusal(plain(answer["output"][: 2 * REFUSAL_WITHIN])) for answer in pair.answers]
 
 
 def rate_shifts(hands: list[Hand]) -> Iterator[Shift]:
     """A fault that shows in few samples of any one case may still show over all of them."""
-    rates: list[tuple[str, str, Callable[[Hand, Answer], bool]]] = [
-        ("pass_rate", "fail a check", lambda h, a: not h.checks.isdisjoint(a.get("failed", []))),
-        ("refusal", "refuse", lambda _, answer: is_refusal(plain(answer["output"]))),
-    ]
-    for kind, verb, holds in rates:
-        measured = [(hand, [float(holds(hand, each)) for each in hand.answers]) for hand in hands]
-        old, new = side_means(measured)
+    for kind, verb, flags in [
+        ("pass_rate", "fail a check", failing),
+        ("refusal", "refuse", refusing),
+    ]:
+        measure = {hand: flags(hand.pair) for hand in hands}
+        old, new = side_means(measure)
         if new > old:
             message = f"{new:.0%} of samples {verb} across the suite, against {old:.0%}"
-            chance = chance_of_first(measure_totals(measured))
-            yield Shift(kind, chance, (new - old) / LEAST_RATE_SHIFT, message)
+            size = (new - old) / LEAST_RATE_SHIFT
+            yield Shift(kind, chance_of(measure_totals(measure)), size, message)
 
 
-def suite_shifts(pairs: list[Pair], depth: int, rules: Rules) -> list[Shift]:
-    """The differences over a suite, in the first `depth` new samples of each case."""
-    differing = [pair for pair in pairs if any(answer != pair.old[0] for answer in pair.answers)]
-    if len(differing) < MIN_VARYING_CASES:
+def suite_shifts(pairs: list[Pair], rules: Rules) -> list[Shift]:
+    if sum(pair.answers_vary for pair in pairs) < MIN_VARYING_CASES:
         return []
-    hands = [Hand(pair, depth) for pair in sorted(pairs, key=lambda pair: pair.key)]
+    hands = [Hand(pair) for pair in sorted(pairs, key=lambda pair: pair.key)]
     return [
         *text_shifts(hands, rules.embeddings),
         *usage_shifts(hands, rules.cost_drift),
@@ -5692,68 +6024,33 @@ def suite_shifts(pairs: list[Pair], depth: int, rules: Rules) -> list[Shift]:
 
 
 # ==================================================================================================
-# 25. Gate
+# 26. Gate
 # ==================================================================================================
 
 LLM_CANARY_THRESHOLD = 0.8
-MAX_DIFF_WORDS = 2000
-
-# The chances of a false block that are accepted: for a kind of change, and for a suite-wide test.
-CASE_RISK = 0.01
-SHIFT_RISKS = {"wording": 0.003}
-SHIFT_RISK = 0.002
+OTHER_CASES = 8
 
 # A suite is drawn deeper while a suite-wide test is this near to significance.
 SUSPECT_AT_ONE_SAMPLE = 0.2
 SUSPECT_AT_MORE = 0.05
-WITNESSES = 40
 
-
-def word_diff(old: str, new: str) -> list[tuple[str, str]]:
-    """Two texts as pairs of pieces. The two of a pair are equal, or one took the other's place."""
-    import difflib
-
-    pattern = rf"\s+|\d+(?:[.,]\d+)+|[^\W{UNSPACED}]+(?:['’]\w+)?|."
-    before, after = re.findall(pattern, old), re.findall(pattern, new)
-    start = common_start(before, after)
-    end = common_start(before[start:][::-1], after[start:][::-1])
-    removed, added = before[start : len(before) - end], after[start : len(after) - end]
-    steps: Sequence[Any] = [("replace", 0, None, 0, None)]
-    if max(len(removed), len(added)) <= MAX_DIFF_WORDS:  # the search is quadratic
-        steps = difflib.SequenceMatcher(str.isspace, removed, added, autojunk=False).get_opcodes()
-    pieces = [("".join(before[:start]),) * 2]
-    pieces += [("".join(removed[a:b]), "".join(added[c:d])) for _, a, b, c, d in steps]
-    pieces.append(("".join(before[len(before) - end :]),) * 2)
-    return with_runs_joined([(was, now) for was, now in pieces if was or now])
-
-
-def with_runs_joined(pieces: list[tuple[str, str]]) -> list[tuple[str, str]]:
-    """Changes that only a space parts read better as one."""
-    joined: list[tuple[str, str]] = []
-    for was, now in pieces:
-        if was != now and len(joined) > 1 and joined[-1] == (" ", " "):
-            joined.pop()
-            earlier_was, earlier_now = joined.pop()
-            was, now = f"{earlier_was} {was}", f"{earlier_now} {now}"
-        joined.append((was, now))
-    return joined
-
-
-def diff_text(old: str, new: str) -> str:
-    """As `git diff --word-diff` writes it, with long unchanged stretches left out."""
-    parts = []
-    for was, now in word_diff(old, new):
-        if was != now:
-            parts += [was and f"[-{was}-]", now and f"{{+{now}+}}"]
-        else:
-            parts.append(was if len(was) <= 70 else f"{was[:30]} ... {was[-30:]}")
-    return "".join(parts)
+# Changes that go without saying beside another: a refusal has no numbers either.
+WHOLE_ANSWER_KINDS = ("refusal", "language", "format", "topic", "cut_off")
+IMPLIED_KINDS = {
+    "tools": ["dropped_number"],
+    "json": ["dropped_number", "length"],
+    "field": ["answer", "number", "dropped_number", "name", "address"],
+    "answer": ["name"],
+    "number": ["dropped_number"],
+    "cost": ["tokens"],
+    "length": ["wording"],
+}
 
 
 def with_texts(finding: Finding, old: str, new: str) -> Finding:
-    return (
-        finding if old == new else finding | {"old": old, "new": new, "diff": diff_text(old, new)}
-    )
+    if old == new:
+        return finding
+    return {**finding, "old": old, "new": new, "diff": diff_text(old, new)}
 
 
 def threshold_findings(pair: Pair, rules: Rules) -> Iterator[Finding]:
@@ -5761,272 +6058,209 @@ def threshold_findings(pair: Pair, rules: Rules) -> Iterator[Finding]:
     threshold = rules.similarity_threshold
     threshold = LLM_CANARY_THRESHOLD if threshold is None else threshold
     similarity = rules.embeddings.similarity if rules.embeddings else hash_similarity
-    old_texts, new_texts = ({answer["output"] for answer in side} for side in (pair.old, pair.new))
-    score, old, new = min(max((similarity(o, n), o, n) for o in old_texts) for n in new_texts)
+    is_imported = "imported" in pair.recorded  # then it has no tool calls, and 0 for any cost
+    texts = [answer["output"] for answer in pair.answers] if is_imported else pair.texts
+
+    def nearest_old(new: str) -> tuple[float, str, str]:
+        return max((similarity(old, new), old, new) for old in set(texts[: len(pair.old)]))
+
+    score, old, new = min(map(nearest_old, set(texts[len(pair.old) :])))
     if score < threshold:
         message = against_threshold("the similarity to the baseline", score, threshold).message
         yield with_texts(new_finding(pair.key, "output", "block", message), old, new)
-    before, after = (total(a.get("cost_usd") for a in side) for side in (pair.old, pair.new))
-    if before and after:
-        before, after = before / len(pair.old), after / len(pair.new)
-        if exceeds(after, before, rules.cost_drift):
+    if all("cost_usd" in answer for answer in pair.answers):
+        before, after = (mean(each["cost_usd"] for each in side) for side in (pair.old, pair.new))
+        if exceeds(after, before, rules.cost_drift) and (before or not is_imported):
             yield new_finding(pair.key, "cost", "block", rise_text("cost_usd", before, after))
 
 
-def change_finding(pair: Pair, split: Split, verdict: Verdict) -> Finding:
-    message = split.message
-    if turns := len(pair.new[0].get("earlier", [])):
-        message = f"turn {turns + 2 + split.turn}: {message}" if split.turn < -1 else message
-    if pair.shown_in(split) < len(pair.new):
-        message += f" (in {pair.shown_in(split)} of {len(pair.new)} samples)"
-    if verdict == "warn" and pair.is_marked(split):
-        message += ". Other cases vary in this way by themselves, so it may be noise"
-    finding = new_finding(pair.key, split.kind, verdict, message)
-    return with_texts(finding, *pair.example(split.usual, split.odd))
+def fewest_to_tell(splits: list[Split]) -> list[Split]:
+    kinds = [split.kind for split in splits]
+    if whole := next((kind for kind in kinds if kind in WHOLE_ANSWER_KINDS), None):
+        return [split for split in splits if split.kind in (whole, "tools", "field", "cost")]
+    implied = {each for kind in kinds for each in IMPLIED_KINDS.get(kind, [])}
+    return [split for split in splits if split.kind not in implied]
 
 
-def fewest_to_tell(verdicts: list[tuple[Split, Verdict]]) -> list[tuple[Split, Verdict]]:
-    """The gravest changes, less those that follow from another: a refusal also has no numbers."""
-    gravest = worst(verdict for _, verdict in verdicts)
-    told = {split.kind: (split, verdict) for split, verdict in verdicts if verdict == gravest}
-    if whole := next((kind for kind in told if kind in WHOLE_ANSWER_KINDS), None):
-        return [told[kind] for kind in told if kind in (whole, "tools", "cost")]
-    for kind, implied in IMPLIED_KINDS.items():
-        for each in implied if kind in told else ():
-            told.pop(each, None)
-    return list(told.values())
+def change_findings(pair: Pair, noise: Noise) -> Iterator[Finding]:
+    """The changes that block or, if none does, those that are worth a warning."""
+    has_begun_to_vary = pair.was_steady and pair.texts_vary
+    blocking = [split for split in pair.changes.values() if noise.lets_block(pair, split)]
+    notable = [
+        split
+        for split in pair.changes.values()
+        if pair.is_marked(split) or pair.is_whole(split) or has_begun_to_vary
+    ]
+    for split in fewest_to_tell(blocking or notable):
+        message = split.message + share_text(pair.shown_in(split), len(pair.new))
+        if not blocking and pair.is_marked(split):
+            message += ". Other cases vary in this way by themselves, so it may be noise"
+        finding = new_finding(pair.key, split.kind, "block" if blocking else "warn", message)
+        yield with_texts(finding, *pair.example(split.usual, split.odd))
+    if has_begun_to_vary and not notable:
+        history = ", though it never varied in the baseline" if len(pair.old) > 1 else ""
+        finding = new_finding(pair.key, "wording", "warn", f"the answer differs{history}")
+        yield with_texts(finding, *pair.example())
 
 
-IMPLIED_KINDS = {
-    "json": ["dropped_number", "length"],
-    "field": ["answer", "number", "dropped_number", "name"],
-    "answer": ["name"],
-    "number": ["dropped_number"],
-    "cost": ["tokens"],
-}
+def reconsidered(pair: Pair, flaky_checks: int, result: Result, finding: Finding) -> Finding:
+    """What a check that did not pass means, given how it fared in the baseline."""
+    check, message = check_key(result), finding["message"]
+    if result["result"] == "skipped" and pair.could_evaluate(check):
+        return finding | {"verdict": "block", "message": f"{message}. The baseline had it checked"}
+    before, now = pair.old_failures[check], pair.new_failures[check]
+    if result["result"] != "fail" or not before:
+        return finding
+    old, new = len(pair.old), len(pair.new)
+    chance = chance_of_drawing(now, new, before + now, old + new)
+    if chance <= 0.05 and chance * (flaky_checks - 1) <= 0.1:
+        fall = f"Its pass rate fell from {old - before} of {old} to {new - now} of {new}"
+        return finding | {"kind": "pass_rate", "message": f"{message}. {fall}"}
+    verdict: Verdict = "block" if result["severity"] == "critical" else "warn"
+    history = f"it failed in {before} of {old} baseline samples too"
+    return finding | {"verdict": verdict, "message": f"{message}; {history}"}
+
+
+def typical_example(pairs: list[Pair]) -> tuple[str, str]:
+    """Of cases whose answers differ, one that changed as much as most."""
+    examples = (pair.example() for pair in pairs)
+    ranked = sorted((shared_grams(old, new), old, new) for old, new in examples if old != new)
+    return ranked[len(ranked) // 2][1:] if ranked else ("", "")
+
+
+def shift_findings(shifts: list[Shift], noise: Noise, of_cases: list[Finding]) -> Iterator[Finding]:
+    """An example is given once, and only if no case shows its own."""
+    has_example = any("diff" in finding for finding in of_cases)
+    facts = CHANGE_KINDS.keys() - {"length", "wording", "cost", "tokens"}
+    fact_changed = any(finding["kind"] in facts for finding in of_cases)
+    for shift in filter(Shift.is_significant, shifts):
+        message = shift.message + ("" if shift.size >= 1 else ", too slightly to block")
+        if shift.kind == "wording" and not fact_changed:
+            message += ", but no fact did (no number, name, negation or format)"
+        finding = new_finding("", shift.kind, "block" if shift.size >= 1 else "warn", message)
+        if shift.kind in ("length", "wording") and not has_example:
+            finding, has_example = with_texts(finding, *typical_example(noise.witnesses)), True
+        yield finding
+
+
+def provider_warnings(pair: Pair) -> Iterator[tuple[str, str]]:
+    """The kind and message of what concerns a provider more than a case."""
+    label, old_label = pair.result["provider"], pair.recorded["provider"]
+    before, now = ({a["model"] for a in side if "model" in a} for side in (pair.old, pair.new))
+    if label != old_label:
+        yield "model", f"{label} is compared with the baseline of {old_label}"
+    elif before and now - before:
+        models = f"{listing(sorted(now - before), 3)}, not {listing(sorted(before), 3)}"
+        yield "model", f"{label} answered with another model: {models}"
+    for key in USAGE_KINDS:
+        if any(a.get(key) for a in pair.old) and not all(key in a for a in pair.answers):
+            yield "unmeasured", f"{label} has samples with no {key}, so that is not compared"
+
+
+def is_suspect(pair: Pair) -> bool:
+    if any(pair.old_failures[check] < len(pair.old) for check in pair.new_failures):
+        return True
+    if len(pair.old) < MIN_SAMPLES or pair.goes_by_threshold:
+        return False
+    # A shorter answer cannot block as such, but it may have been cut off at a full stop.
+    is_shorter = "length" in pair.changes and len(pair.texts[-1]) < len(pair.texts[0])
+    return is_shorter or any(CHANGE_KINDS[kind] is not NEVER for kind in pair.changes)
+
+
+def shortfall(pairs: Iterable[Pair], most: int = MAX_COMPARED_SAMPLES) -> dict[CaseId, int]:
+    """How many samples each case lacks of its baseline's number. An error has decided its case."""
+    sound = (pair for pair in pairs if not pair.result["error"])
+    lacking = {case_id(pair.result): min(most, len(pair.old)) - len(pair.new) for pair in sound}
+    return {key: count for key, count in lacking.items() if count > 0}
 
 
 class Comparison:
     """A run's cases beside a baseline. It says which want more samples, and what changed.
 
-    `in_suite` names all of the suite's cases, of which `results` may be a selection.
+    `in_suite` names all of the suite's cases, of which a run may have a selection. Its methods
+    raise CallError if the embedder or an `ignore` pattern fails.
     """
 
-    def __init__(
-        self, results: list[CaseResult], baseline: Baseline, rules: Rules, in_suite: list[CaseId]
-    ) -> None:
+    def __init__(self, baseline: Baseline, rules: Rules, in_suite: list[CaseId]) -> None:
         baseline = under_our_names(baseline, in_suite)
         self.rules = rules
         self.recorded = counterparts(baseline, in_suite)
-        kept = {case_id(case) for case in self.recorded.values()}
-        self.gone = sorted(set(map(case_id, baseline.cases)) - kept)
         cases = sorted(self.recorded.values(), key=case_id)
+        self.gone = sorted(set(map(case_id, baseline.cases)) - set(map(case_id, cases)))
         self.landmarks = cases[:: max(1, len(cases) // OTHER_CASES)][: OTHER_CASES + 1]
         self.results: dict[CaseId, CaseResult] = {}
         self.pairs: dict[CaseId, Pair] = {}
-        self.shifts_at: dict[int, list[Shift]] = {}
-        self.update(results)
 
     def update(self, results: Iterable[CaseResult]) -> None:
-        """Take in cases, or more samples of them. Raises CallError if the embedder fails."""
+        """Take in cases, or more samples of them."""
         for result in results:
-            key = case_id(result)
-            self.results[key] = result
-            if key in self.recorded and not all(sample["error"] for sample in result["samples"]):
-                others = (case for case in self.landmarks if case["case"] != result["case"])
-                texts = [min(each["output"] for each in case["samples"]) for case in others]
-                self.pairs[key] = Pair(result, self.recorded[key], texts, self.rules)
-        self.learnt = [pair for pair in self.pairs.values() if not self.goes_by_threshold(pair)]
-        varying = (pair for pair in self.learnt if pair.first_texts_vary)
-        self.varying = sorted(varying, key=lambda pair: zlib.crc32(pair.key.encode()))
-        self.risks: dict[tuple[str, bool], float] = {}
+            self.results[case_id(result)] = result
+            if pair := self.pair_for(result):
+                self.pairs[case_id(result)] = pair
+        self.embed()
+        self.noise = Noise([pair for pair in self.pairs.values() if not pair.goes_by_threshold])
+        self.shifts = functools.cache(lambda: suite_shifts(self.noise.pairs, self.rules))
+
+    def why_missing(self, result: CaseResult) -> str:
+        if case_id(result) not in self.recorded:
+            return "not in the baseline"
+        before = {len(turn_texts(answer)) for answer in self.recorded[case_id(result)]["samples"]}
+        now = {len(each.get("turns", [each])) for each in result["samples"] if not each["error"]}
+        return "the baseline has another number of turns" if now and now != before else ""
+
+    def pair_for(self, result: CaseResult) -> Pair | None:
+        if self.why_missing(result) or all(sample["error"] for sample in result["samples"]):
+            return None
+        others = (case for case in self.landmarks if case["case"] != result["case"])
+        texts = [min(answer["output"] for answer in case["samples"]) for case in others]
+        return Pair(result, self.recorded[case_id(result)], texts, self.rules)
 
     def embed(self) -> None:
         """In batches now, so that no comparison has to ask for one text."""
-        changed = [pair for pair in self.pairs.values() if len(set(pair.texts)) > 1]
-        turns = (text for pair in changed for each in pair.answers for text in turn_texts(each))
-        wholes = (text for pair in changed for text in pair.texts + pair.others)
         if self.rules.embeddings:
+            varying = [pair for pair in self.pairs.values() if pair.texts_vary]
+            turns = (text for pair in varying for each in pair.answers for text in turn_texts(each))
+            wholes = (text for pair in varying for text in pair.texts + pair.others)
             self.rules.embeddings.load([*turns, *wholes])
-
-    def goes_by_threshold(self, pair: Pair) -> bool:
-        return self.rules.similarity_threshold is not None or "imported" in pair.recorded
-
-    def depth(self) -> int:
-        """The new samples that most cases have. A few have more, chosen for looking suspect."""
-        counts = sorted(len(pair.new) for pair in self.learnt)
-        most = counts[len(counts) // 2] if counts else 0
-        return MAX_COMPARED_SAMPLES if most >= MIN_SAMPLES else most
-
-    def shifts(self) -> list[Shift]:
-        depth = self.depth()
-        used = sum(min(depth, len(pair.new)) for pair in self.learnt)
-        if used not in self.shifts_at:
-            self.shifts_at[used] = suite_shifts(self.learnt, depth, self.rules)
-        return self.shifts_at[used]
-
-    def risk(self, kind: str, whole: bool) -> float:
-        """The chance that noise alone gives the suite as many such changes as it has.
-
-        Five samples a side can never make one change rarer than 1 in 252, and a large suite has
-        many tries. So the other cases tell how often this app does such a thing by itself. Those
-        with too few samples to tell are taken to be as noisy as the witnesses.
-        """
-        changed = {
-            pair.key
-            for pair in self.learnt
-            if (split := pair.changes.get(kind))
-            and pair.is_marked(split)
-            and (pair.is_whole(split) or not whole)
-        }
-        others = (pair for pair in self.learnt if pair.has_enough and pair.key not in changed)
-        noise = {pair.key: pair.noise(kind, whole) for pair in others}
-        usual = mean(noise[pair.key] for pair in self.varying[:WITNESSES] if pair.key in noise)
-        untold = sum(not pair.has_enough for pair in self.varying)
-        expected = math.fsum(noise.values()) + usual * untold
-        return math.prod(expected / count for count in range(1, len(changed) + 1))
-
-    def blocks(self, pair: Pair, split: Split) -> bool:
-        if not pair.is_marked(split):
-            return False
-        way = split.kind, pair.is_whole(split)
-        if way not in self.risks:
-            self.risks[way] = self.risk(*way)
-        return self.risks[way] <= CASE_RISK
-
-    def is_suspect(self, pair: Pair) -> bool:
-        failed = {check for answer in pair.new for check in answer.get("failed", [])}
-        if any(pair.failures(check)[0] < len(pair.old) for check in failed):
-            return True
-        is_learnt = len(pair.old) >= MIN_SAMPLES and not self.goes_by_threshold(pair)
-        # A longer answer alone can never block. A shorter one may be cut off at a full stop.
-        is_shorter = len(pair.texts[-1]) < len(pair.texts[0])
-        return is_learnt and any(kind != "length" or is_shorter for kind in pair.changes)
-
-    def has_suspect_shift(self) -> bool:
-        if self.depth() == 1:  # too few to tell a shift's size
-            return any(shift.chance <= SUSPECT_AT_ONE_SAMPLE for shift in self.shifts())
-        return any(shift.chance <= SUSPECT_AT_MORE and shift.size >= 0.5 for shift in self.shifts())
 
     def wanted(self) -> dict[CaseId, int]:
         """The cases that should have more samples before a verdict, and how many more."""
-
-        def shortfall(pairs: Iterable[Pair], most: int = MAX_COMPARED_SAMPLES) -> dict[CaseId, int]:
-            sound = (pair for pair in pairs if not pair.result["error"])
-            lacking = {case_id(p.result): min(most, len(p.old)) - len(p.new) for p in sound}
-            return {key: count for key, count in lacking.items() if count > 0}
-
-        self.embed()
-        if suspects := shortfall(filter(self.is_suspect, self.pairs.values())):
+        if suspects := shortfall(filter(is_suspect, self.pairs.values())):
             return suspects
-        if self.has_suspect_shift():
-            second = shortfall(self.learnt, 2)
-            if deeper := second or shortfall(self.learnt):
-                return deeper
-        would_block = (self.blocks(p, split) for p in self.learnt for split in p.changes.values())
-        return shortfall(self.varying[:WITNESSES]) if any(would_block) else {}
-
-    def change_findings(self, pair: Pair) -> Iterator[Finding]:
-        was_steady_and_differs = pair.was_steady and len(set(pair.texts)) > 1
-        verdicts: list[tuple[Split, Verdict]] = [
-            (split, "block" if self.blocks(pair, split) else "warn")
-            for split in pair.changes.values()
-            if pair.is_marked(split) or pair.is_whole(split) or was_steady_and_differs
-        ]
-        for split, verdict in fewest_to_tell(verdicts):
-            yield change_finding(pair, split, verdict)
-        if was_steady_and_differs and not verdicts:
-            history = ", though it never varied in the baseline" if len(pair.old) > 1 else ""
-            finding = new_finding(pair.key, "wording", "warn", f"the answer differs{history}")
-            yield with_texts(finding, *pair.example())
-
-    @functools.cached_property
-    def flaky_checks(self) -> int:
-        failed = (
-            Counter(check for answer in pair.old for check in answer.get("failed", [])).values()
-            for pair in self.pairs.values()
+        pairs = self.noise.pairs
+        if second := shortfall(pairs, 2):  # too few as yet to tell a shift's size
+            if any(shift.chance <= SUSPECT_AT_ONE_SAMPLE for shift in self.shifts()):
+                return second
+        elif (rest := shortfall(pairs)) and any(
+            shift.chance <= SUSPECT_AT_MORE and shift.size >= 0.5 for shift in self.shifts()
+        ):
+            return rest
+        would_block = (
+            self.noise.lets_block(p, split) for p in pairs for split in p.changes.values()
         )
-        sizes = (len(pair.old) for pair in self.pairs.values())
-        return sum(n < size for counts, size in zip(failed, sizes, strict=True) for n in counts)
+        return shortfall(self.noise.witnesses) if any(would_block) else {}
 
-    def reconsider(self, pair: Pair, result: Result, finding: Finding) -> Finding:
-        """What a check that did not pass means, given how it fared in the baseline."""
-        check, message = check_key(result), finding["message"]
-        if result["result"] == "skipped" and pair.could_evaluate(check):
-            return finding | {
-                "verdict": "block",
-                "message": f"{message}. The baseline had it checked",
-            }
-        before, now = pair.failures(check)
-        if result["result"] != "fail" or not before:
-            return finding
-        history = f"it failed in {before} of {len(pair.old)} baseline samples"
-        chance = chance_of_drawing(now, len(pair.new), before + now, len(pair.answers))
-        if chance <= 0.05 and chance * (self.flaky_checks - 1) <= 0.1:
-            passed = f"{len(pair.old) - before} of {len(pair.old)} to {len(pair.new) - now} of"
-            message += f". Its pass rate fell from {passed} {len(pair.new)}"
-            return finding | {"kind": "pass_rate", "message": message}
-        verdict: Verdict = "block" if result["severity"] == "critical" else "warn"
-        return finding | {"verdict": verdict, "message": f"{message}; {history} too"}
-
-    def case_findings(self, key: CaseId) -> Iterator[Finding]:
-        result, pair = self.results[key], self.pairs.get(key)
-        reconsider = functools.partial(self.reconsider, pair) if pair else None
+    def case_findings(self, result: CaseResult, flaky_checks: int) -> Iterator[Finding]:
+        pair = self.pairs.get(case_id(result))
+        reconsider = functools.partial(reconsidered, pair, flaky_checks) if pair else None
         yield from sample_findings(result, reconsider)
-        if key not in self.recorded:
-            message = "not in the baseline. `record -k` adds a case"
-            yield new_finding(case_key(result), "missing", "block", message)
-        elif pair and self.goes_by_threshold(pair):
+        if reason := self.why_missing(result):
+            yield new_finding(case_key(result), "missing", "block", f"{reason}. See `record -k`")
+        elif pair and pair.goes_by_threshold:
             yield from threshold_findings(pair, self.rules)
         elif pair:
-            yield from self.change_findings(pair)
-
-    def shift_findings(self, case_findings: list[Finding]) -> Iterator[Finding]:
-        """An example is given once, and only if no case shows its own."""
-        has_example = any("diff" in finding for finding in case_findings)
-        facts = CHANGE_KINDS.keys() - {"length", "cost", "tokens"}
-        fact_changed = any(finding["kind"] in facts for finding in case_findings)
-        for shift in self.shifts():
-            if shift.chance > SHIFT_RISKS.get(shift.kind, SHIFT_RISK):
-                continue
-            message = shift.message + ("" if shift.size >= 1 else ", too slightly to block")
-            if shift.kind == "wording" and not fact_changed:
-                message += ", but no fact did (no number, name, negation or format)"
-            finding = new_finding("", shift.kind, "block" if shift.size >= 1 else "warn", message)
-            if shift.kind in ("length", "wording") and not has_example:
-                finding, has_example = with_texts(finding, *self.typical_example()), True
-            yield finding
-
-    def typical_example(self) -> tuple[str, str]:
-        """Of the cases whose answers differ, one that changed as much as most."""
-        examples = [pair.example() for pair in self.varying[:WITNESSES]]
-        ranked = sorted((shared_grams(old, new), old, new) for old, new in examples if old != new)
-        return ranked[len(ranked) // 2][1:] if ranked else ("", "")
-
-    def provider_findings(self) -> Iterator[Finding]:
-        """What concerns a provider more than a case is said once."""
-        messages = {}
-        for pair in self.pairs.values():
-            label, old_label = pair.result["provider"], pair.recorded["provider"]
-            before, now = ({a["model"] for a in s if "model" in a} for s in (pair.old, pair.new))
-            if label != old_label:
-                messages[f"{label} is compared with the baseline of {old_label}"] = "model"
-            elif before and now - before:
-                models = f"{listing(sorted(now - before), 3)}, not {listing(sorted(before), 3)}"
-                messages[f"{label} answered with another model: {models}"] = "model"
-            for key in USAGE_KEYS:
-                if all(a.get(key) for a in pair.old) and not all(key in a for a in pair.new):
-                    messages[f"{label} gives no {key} now, so that is not compared"] = "unmeasured"
-        return (new_finding("", kind, "warn", message) for message, kind in messages.items())
+            yield from change_findings(pair, self.noise)
 
     def findings(self) -> list[Finding]:
-        self.embed()
-        found = [finding for key in self.results for finding in self.case_findings(key)]
+        pairs = self.pairs.values()
+        flaky = sum(count < len(pair.old) for pair in pairs for count in pair.old_failures.values())
+        found = [f for result in self.results.values() for f in self.case_findings(result, flaky)]
+        warnings = sorted({warning for pair in pairs for warning in provider_warnings(pair)})
         gone = "is in the baseline, but no longer in the suite"
         return [
             *found,
-            *self.shift_findings(found),
-            *self.provider_findings(),
+            *shift_findings(self.shifts(), self.noise, found),
+            *(new_finding("", kind, "warn", message) for kind, message in warnings),
             *(new_finding("/".join(key), "gone", "warn", gone) for key in self.gone),
         ]
 
@@ -6035,15 +6269,13 @@ class Comparison:
         threshold = self.rules.similarity_threshold
         if threshold is not None:
             yield f"--similarity-threshold is set, so texts are held to {threshold:g} alone"
-        elif imported := len(self.pairs) - len(self.learnt):
+        elif imported := len(self.pairs) - len(self.noise.pairs):
             yield (
                 f"the baseline of {plural(imported, 'case')} is llm-canary's, so its similarity "
                 f"threshold of {LLM_CANARY_THRESHOLD} applies. `record` again to learn their noise"
             )
-        few = (
-            p for p in self.learnt if not p.has_enough and (p.changes or len(p.old) < MIN_SAMPLES)
-        )
-        if count := sum(1 for _ in few):
+        few = (pair for pair in self.noise.pairs if not pair.has_enough)
+        if count := sum(len(pair.old) < MIN_SAMPLES or is_suspect(pair) for pair in few):
             yield (
                 f"with fewer than {MIN_SAMPLES} samples on a side ({plural(count, 'case')}), noise "
                 "cannot be told from change: one case's change only warns, while checks and the "
@@ -6057,21 +6289,35 @@ def compared(run: Run, found: list[Finding], notes: Iterable[str]) -> Run:
     return concluded(run, found) | {"drifts": drifts, "notes": list(notes)}
 
 
-RULE_FIELDS = {"similarity_threshold": number(-1, 1), "cost_drift": read_amount}
+def not_compared(run: Run, cause: str) -> Run:
+    """No case passes for having been spared a comparison."""
+    found: list[Finding] = []
+    for case in run["results"]:
+        found += sample_findings(case)
+        found.append(new_finding(case_key(case), "error", "block", f"not compared: {cause}"))
+    return compared(run, found, [])
 
 
 def against_baseline(run: Run, baseline: BaselineLike, rules: Rules) -> Run:
-    recorded = load_baseline(baseline, run["suite"])
-    in_suite = [case_id(case) for case in run["results"]]
-    comparison = Comparison(run["results"], recorded, rules, in_suite)
+    in_run = [case_id(case) for case in run["results"]]
+    comparison = Comparison(load_baseline(baseline, run["suite"]), rules, in_run)
+    if run.get("is_selection"):
+        comparison.gone.clear()
+    try:
+        comparison.update(run["results"])
+    except CallError as error:
+        return not_compared(run, str(error))
     return compared(run, comparison.findings(), comparison.notes())
 
 
 def regated(run: Run) -> Run:
     """A run gated afresh. What `record` or `check` found rests on a baseline, and so is kept."""
-    if "notes" in run:
+    if "notes" in run:  # only they write any
         return concluded(run, (each for each in run["findings"] if each["kind"] != "suite"))
     return concluded(run, run_findings(run["results"]))
+
+
+RULE_FIELDS = {"similarity_threshold": number(-1, 1), "cost_drift": read_amount}
 
 
 def gate(
@@ -6095,7 +6341,7 @@ def gate(
 
 
 # ==================================================================================================
-# 26. Collect and score
+# 27. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
@@ -6142,6 +6388,10 @@ class Job(NamedTuple):
     case: Case
     system_prompt: str | None
     replies: list[Sample] | None
+
+    @property
+    def key(self) -> CaseId:
+        return self.target.label, self.case.name
 
 
 NOT_EMPTY = Check("not_empty", "not_empty:", "high", False, bool, {}, NOWHERE)
@@ -6228,7 +6478,7 @@ class Runner:
         pairs = select(suite, settings.k)
         check_size(sum(self.repeat_of(case) for _, case in pairs), suite.place)
         self.jobs = list(self.plan(pairs))
-        self.job_of = {(job.target.label, job.case.name): job for job in self.jobs}
+        self.job_of = {job.key: job for job in self.jobs}
         self.samples: dict[CaseId, list[Sample]] = {key: [] for key in self.job_of}
         self.is_blocked: Counter[bool] = Counter()
         used = {check.type for check in checks_of(case for _, case in pairs)}
@@ -6345,7 +6595,7 @@ class Runner:
             return sample
 
         progress(self.is_blocked.total(), self.is_blocked[True], planned)
-        keys = [(job.target.label, job.case.name) for job in jobs]
+        keys = [job.key for job in jobs]
         drawn = in_parallel(draw_and_count, jobs, self.settings.max_workers)
         for key, sample in zip(keys, drawn, strict=True):
             self.samples[key].append(sample)
@@ -6356,7 +6606,7 @@ class Runner:
         job, samples = self.job_of[key], list(self.samples[key])
         shown = worst_sample(samples)
         latency = total(sample["latency_ms"] for sample in samples)
-        return {
+        result: CaseResult = {
             "provider": job.target.label,
             "case": job.case.name,
             "verdict": "block",
@@ -6371,13 +6621,16 @@ class Runner:
             "assertions": shown["assertions"],
             "samples": samples,
         }
+        if job.case.ignore:
+            result["ignore"] = job.case.ignore
+        return result
 
     def warnings(self) -> list[str]:
         warnings = [*self.suite.warnings, *self.notes.warnings.values(), *self.ledger.warnings()]
         return [self.access.secrets.hide_in_error(warning) for warning in warnings]
 
     def unconcluded(self, results: list[CaseResult]) -> Run:
-        return {
+        run: Run = {
             "format": RUN_FORMAT,
             "suite": self.suite.name,
             "verdict": "block",
@@ -6390,6 +6643,9 @@ class Runner:
             "findings": [],
             "results": results,
         }
+        if self.settings.k:
+            run["is_selection"] = True
+        return run
 
     def located(self, run: Run) -> Run:
         """Lines are slow to find, so only a blocked case is given its own."""
@@ -6405,20 +6661,18 @@ class Runner:
     def check(self, progress: Progress, baseline: Baseline, rules: Rules) -> Run:
         """Draw, and unless the samples were counted out for us, draw more where there is doubt."""
         rules = rules._replace(embeddings=self.embeddings)
-        results = self.draw_all(self.jobs, progress)
-        comparison = Comparison(results, baseline, rules, case_ids(self.suite))
+        comparison = Comparison(baseline, rules, case_ids(self.suite))
         may_draw_more = self.settings.repeat is None and self.settings.outputs is None
         try:
+            comparison.update(self.draw_all(self.jobs, progress))
             while may_draw_more and (wanted := comparison.wanted()):
                 jobs = [self.job_of[key] for key, count in wanted.items() for _ in range(count)]
                 comparison.update(self.draw_all(jobs, progress))
             found = comparison.findings()
         except CallError as error:
             cause = clip(self.access.secrets.hide_in_error(str(error)), MAX_MESSAGE_CHARS)
-            found = [new_finding("", "error", "block", f"nothing was compared: {cause}")]
-            found += (f for case in comparison.results.values() for f in sample_findings(case))
-            comparison.pairs.clear()
-            comparison.update([])
+            run = self.unconcluded(list(map(self.case_result, self.samples)))
+            return self.located(not_compared(run, cause))
         run = self.unconcluded(list(comparison.results.values()))
         return self.located(compared(run, found, comparison.notes()))
 
@@ -6448,7 +6702,7 @@ def run(
 
 
 # ==================================================================================================
-# 27. Console report
+# 28. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -6630,7 +6884,11 @@ class Console:
         told = set(map(case_key, failed + detailed))
         others = [case for case in cases if case_key(case) not in told]
         yield from map(self.details, detailed)
-        yield (self.heading(case) for case in others if case["pass_rate"] < 1)
+        yield (
+            self.heading(case)
+            for case in others
+            if case["pass_rate"] < 1 and case["verdict"] == "pass"
+        )
         yield self.warnings(others)
         if len(failed) > 2:
             yield map(self.recap, failed)
@@ -6648,7 +6906,7 @@ class Console:
 
 
 # ==================================================================================================
-# 28. Report files
+# 29. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -6765,7 +7023,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 29. HTML page
+# 30. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -6963,7 +7221,7 @@ def render(result: Run, format: str) -> str:
 
 
 # ==================================================================================================
-# 30. Command line
+# 31. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")
@@ -7224,7 +7482,11 @@ def validate_file(path: Path) -> list[str]:
     data, place = read_document(path, Notes())
     if is_run(data):
         return [f"{path}: OK, {validate_run(data, place)}"]
-    if dig(data, "format") or (dig(data, "suite") and isinstance(dig(data, "cases"), dict)):
+    if (
+        dig(data, "format")
+        or dig(data, "suites")
+        or (dig(data, "suite") and isinstance(dig(data, "cases"), dict))
+    ):
         return [f"{path}: OK, {validate_baseline(data, place)}"]
     suite = read_suite(data, place, path.parent.absolute())
     place.notes.raise_problems()
@@ -7316,7 +7578,7 @@ def record_action(
     file = Path(os.path.relpath(arguments.suite.resolve(), path.parent.resolve())).as_posix()
     baselines_to_keep(arguments.baseline, suite, file)  # before any call is paid for
     runner = start()
-    most = max(Counter((job.target.label, job.case.name) for job in runner.jobs).values())
+    most = max(Counter(job.key for job in runner.jobs).values())
     if most > MAX_COMPARED_SAMPLES:
         raise SpecError(f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}")
     result = runner.run(progress, recording_findings)
@@ -7325,8 +7587,9 @@ def record_action(
     cases = fresh = [recorded_case(case) for case in result["results"]]
     with folder_locked(path.parent):
         suites = baselines_to_keep(path, suite, file)
-        if arguments.k and suite.name in suites:
-            cases = with_cases_replaced(suites[suite.name], fresh, case_ids(suite))
+        if arguments.k:
+            with contextlib.suppress(SpecError):  # there is nothing to keep
+                cases = with_cases_replaced(load_baseline(path, suite.name), fresh, case_ids(suite))
         write_file(path, baseline_text(suites | {suite.name: Baseline(cases, file)}))
     samples = plural(sum(len(case["samples"]) for case in fresh), "sample")
     note = f"recorded {samples} of {plural(len(fresh), 'case')} in {arguments.baseline}"
@@ -7342,7 +7605,8 @@ def rules_of(arguments: "argparse.Namespace") -> Rules:
 
 
 def with_summary(result: Run, baseline: Path) -> Run:
-    samples = plural(sum(len(case["samples"]) for case in result["results"]), "sample")
+    drawn = (sample for case in result["results"] for sample in case["samples"])
+    samples = plural(sum(not sample["error"] for sample in drawn), "sample")
     opening = "compared with" if result["drifts"] else "no drift from"
     return result | {"notes": [f"{opening} {baseline}, in {samples}", *result["notes"]]}
 
@@ -7352,6 +7616,9 @@ def check_action(
 ) -> Run:
     baseline = load_baseline(arguments.baseline, suite.name)
     result = start(compares=True).check(progress, baseline, rules_of(arguments))
+    origin = arguments.baseline.parent / baseline.file
+    if baseline.file and origin.is_file() and not origin.samefile(arguments.suite):
+        result["notes"].append(f"the baseline was recorded from {os.path.normpath(origin)}")
     return with_summary(result, arguments.baseline)
 
 
@@ -7362,10 +7629,13 @@ def report_command(arguments: "argparse.Namespace") -> int:
     validate_run(data, place)
     result = read_run(data, place)
     result["strict"] |= arguments.strict
-    if arguments.baseline:
+    if not arguments.baseline:
+        if rules_of(arguments) != Rules():
+            raise SpecError("--cost-drift and --similarity-threshold need --baseline")
+        return deliver(regated(result), reports, arguments)
+    with damage_reported(f"{arguments.run} or {arguments.baseline}"):
         result = against_baseline(result, arguments.baseline, rules_of(arguments))
-        return deliver(with_summary(result, arguments.baseline), reports, arguments)
-    return deliver(regated(result), reports, arguments)
+    return deliver(with_summary(result, arguments.baseline), reports, arguments)
 
 
 def program_name() -> str:

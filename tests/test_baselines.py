@@ -297,6 +297,19 @@ def test_recording_over_llm_canarys_baseline_keeps_what_it_does_not_replace(bare
     assert bare.check(data)["notes"] == [f"no drift from {BASELINE}, in 2 samples"]
 
 
+def test_record_k_keeps_the_cases_of_an_llm_canary_baseline_of_any_name(bare):
+    llm_canary_baseline(bare, {"echo/a": "goodbye", "echo/b": "hello"})
+    bare.record(suite(case(name="a"), case(name="b")), "-k", "a")
+    assert bare.check("suite.json")["findings"] == []
+
+
+def test_a_saved_selection_has_lost_no_case(bare):
+    bare.record(app_that_says(bare, ANSWERS))
+    bare.run("suite.json", "-k", "price", "--save", "run.json")
+    bare.cli("report", "run.json", "--baseline", BASELINE, "--strict", status=0)
+    assert "need --baseline" in bare.cli("report", "run.json", "--cost-drift", 1, status=2).stderr
+
+
 def test_report_compares_two_saved_runs(bare):
     for file, days in [("old.json", 30), ("new.json", 3)]:
         bare.run(

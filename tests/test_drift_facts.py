@@ -1,5 +1,7 @@
 """What is told of one case's change, and which changes are only a rewording."""
 
+import uuid
+
 import pytest
 from support import compare, found, run_of, suite
 
@@ -18,6 +20,11 @@ def calling(*calls):
     return {"output": "Done.", "tool_calls": [{"name": name, "args": args} for name, args in calls]}
 
 
+def mailing(body):
+    """A call whose id is new each time, so that the answer is never steady."""
+    return [calling(("mail", {"body": body, "id": f"{len(body)}-{n}"})) for n in "abcde"]
+
+
 FIND, REFUND = ("find", {"order": 7}), ("refund", {"amount": 30})
 
 CHANGES = [
@@ -26,9 +33,16 @@ CHANGES = [
     ("Your total is 8 seats.", "Your total is -8 seats.", "number", "8 became -8"),
     ("It costs $1,200.50.", "It costs $1,200.05.", "number", "1200.5 became 1200.05"),
     ("Wait 30 days or 3 weeks.", "Wait 3 days or 30 weeks.", "number", "30 became 3"),
+    ("Solo costs $9, Team costs $29.", "Solo costs $29, Team costs $9.", "number", "became"),
+    ("It takes two days.", "It takes five days.", "number", "2 became 5"),
+    ("Sales were $4.2 million.", "Sales were $4.2 billion.", "number", "4200000 became 4200000000"),
+    ("We open at 9 am.", "We open at 9 pm.", "number", "9:00 became 21:00"),
+    ("Take 5 mg daily.", "Take 5 g daily.", "number", "the unit of 5 changed from mg to g"),
+    ("It costs $30.", "It costs €30.", "number", "from dollars to euros"),
+    ("The fee is refundable.", "The fee is non-refundable.", "negation", "now negated: "),
     (JAPANESE, JAPANESE.replace("30", "３"), "number", "30 became 3"),
     (POLICY, POLICY.replace("within 30 days of", "after"), "dropped_number", "no longer says 30"),
-    (POLICY, POLICY.replace("can", "can’t"), "negation", "now negated: 'you cannot return'"),
+    (POLICY, POLICY.replace("can", "can’t"), "negation", "now negated: 'cannot return'"),
     ("The fee is not refundable.", "The fee is refundable.", "negation", "no longer negated: "),
     ("We ship abroad.", "We don't ship abroad.", "negation", "now negated: 'we do not ship'"),
     ("It ships abroad.", "It doesn't ship abroad.", "negation", "now negated: 'it does not ship'"),
@@ -69,6 +83,21 @@ CHANGES = [
     (POLICY, "Sie können die Ware 30 Tage lang mit der Post senden.", "language", "to German"),
     (calling(FIND), calling(FIND, REFUND), "tools", "changed from find to find > refund"),
     (calling(FIND, REFUND), calling(REFUND, FIND), "tools", "to refund > find"),
+    (calling(FIND), calling(("find", {"order": 7, "force": True})), "tools", "`find.force` is new"),
+    (
+        calling(("pay", [10]), ("pay", [5])),
+        calling(("pay", [99]), ("pay", [5])),
+        "field",
+        "10 became",
+    ),
+    (calling(("go", "New York")), calling(("go", "Los Angeles")), "field", '"New York" became'),
+    (
+        mailing("We will refund you today."),
+        mailing("We will not refund you today."),
+        "negation",
+        "now",
+    ),
+    ([f'{{"id": {n}}}' for n in range(5)], '{"id": null}', "field", "a number became null"),
     (calling(FIND), "Done.", "tools", "changed from find to none"),
     (calling(REFUND), calling(("refund", {"amount": 300})), "field", "`refund.amount`: 30 became"),
 ]
@@ -92,6 +121,14 @@ REWORDINGS = [
     (POLICY, "Sure! " + POLICY),
     ("Total: 8", "Total (8)!"),
     ("It costs $1,200.00.", "It costs $1200."),
+    ("Sales were $4.2 million.", "Sales were $4.2M."),
+    ("It costs 1.25 each.", "It costs 1.250 each."),
+    ("We open Monday at 3:30 PM.", "We open Mon at 15:30."),
+    ("午後6時まで1万円です。", "18:00まで10,000円です。"),
+    ("You are not eligible.", "You are ineligible."),
+    ("Run the installer first.", "Launch the installer first."),
+    ("We keep your data private.", "We do not share your data."),
+    ("Your order has been shipped and is on its way.", "Your order has shipped and is coming"),
     ("It takes 3 to 5 days.", "It takes 3-5 days."),
     ("1. Open the app.\n2. Sign in.", "- Open the app.\n- Sign in."),
     ("You can't cancel it.", "You cannot cancel it."),
@@ -154,6 +191,58 @@ def test_the_diff_is_by_word_and_leaves_out_long_unchanged_stretches():
     assert " ... " in finding["diff"]
 
 
+def test_a_long_table_that_changed_in_every_row_has_a_diff():
+    old, new = ("\n".join([f"| {word} | 0 | 0 |"] * 1000) for word in ("ok", "bad"))
+    assert change(old, new)["findings"][0]["diff"].startswith("| [-ok")
+
+
+def test_one_word_is_no_new_topic_among_cases_that_answer_alike():
+    old = {item: f"You can return the {item} within 30 days." for item in ("keyboard", "mouse")}
+    assert compare(old, old | {"mouse": old["mouse"].replace("return", "send")})["passed"]
+    assert found(compare(old, old | {"mouse": old["mouse"].replace("30", "3")})) == ["30 became 3"]
+
+
+def test_calls_of_one_tool_may_come_in_any_order():
+    paris, rome = (("weather", {"city": city}) for city in ("Paris", "Rome"))
+    assert change(calling(paris, rome), calling(rome, paris))["passed"]
+
+
+def test_a_clock_or_a_random_id_is_no_change_but_an_appointment_is():
+    def at(time, letter):
+        return f'{{"at": "2026-12-25T{time}", "id": "{uuid.UUID(letter * 32)}"}}'
+
+    assert change(at("12:09:31.5", "a"), at("12:16:02.7", "b"))["findings"] == []
+    assert change(at("12:00:00", "a"), at("15:30:00", "a"))["verdict"] == "block"
+
+
+def test_ignore_hides_what_it_matches_and_nothing_else():
+    def run(day, stamp, days, **keys):
+        answer = calling(("log", {"at": stamp})) | {"output": f"On {day} May: {days} days."}
+        return run_of({"c": answer}, **keys)
+
+    ignore = [r"\d+ May", r"\b17\d{8}\b"]
+    old = run(4, 1766664001, 30)
+    assert not canary.gate(run(5, 1766750401, 30), old)["passed"]
+    assert canary.gate(run(5, 1766750401, 30, ignore=ignore), old)["findings"] == []
+    assert found(canary.gate(run(5, 1766750401, 3, ignore=ignore), old)) == ["30 became 3"]
+
+
+def test_an_ignore_pattern_that_runs_away_blocks():
+    gated = canary.gate(run_of({"c": "a" * 60}, ignore=["(a+)+b"]), run_of({"c": "a" * 60}))
+    assert found(gated, "block")[0].startswith("not compared: timed out")
+
+
+def test_a_threshold_sees_tool_calls_too():
+    old, new = ({"output": "", "tool_calls": [name]} for name in ("find", "delete_all"))
+    assert change(old, new, similarity_threshold=0.9)["verdict"] == "block"
+
+
+def test_a_conversation_with_a_new_turn_is_missing_from_the_baseline():
+    data = suite({"name": "c", "turns": [{"prompt": "hello"}, {"prompt": "more"}]})
+    (finding,) = canary.gate(canary.run(data), run_of({"c": "hello"}))["findings"]
+    assert (finding["kind"], finding["verdict"]) == ("missing", "block")
+
+
 def test_thinking_is_not_compared():
     assert change(f"<think>12</think>{POLICY}", f"<think>No, 99</think>{POLICY}")["findings"] == []
 
@@ -192,9 +281,10 @@ def test_cost_and_tokens_must_rise_beyond_the_limit_and_beyond_noise(old, new, r
     assert found(change(old, new, **rules)) == blocks
 
 
-def test_a_cost_that_is_no_longer_known_is_not_passed_over():
-    assert found(change(using(), using(None)), "warn") == [
-        "echo gives no cost_usd now, so that is not compared"
+@pytest.mark.parametrize("old", [using(), [using()] * 4 + [using(None)]])
+def test_a_cost_that_is_not_always_known_is_not_passed_over(old):
+    assert found(change(old, [using(5)] * 4 + [using(None)]), "warn") == [
+        "echo has samples with no cost_usd, so that is not compared"
     ]
 
 

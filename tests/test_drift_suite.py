@@ -235,6 +235,31 @@ def test_pass_rates_that_fell_a_little_in_many_cases_add_up():
     assert "60% of samples fail a check across the suite, against 20%" in blocks
 
 
+@pytest.mark.parametrize(
+    ("severity", "keys"), [("low", {}), ("high", {"min_pass_rate": 0.6})], ids=["low", "forgiven"]
+)
+def test_failures_that_cannot_block_a_case_do_not_block_the_suite(severity, keys):
+    fine = check("contains", "fine", severity=severity)
+    old, new = (run_of({str(n): failing(k) for n in range(20)}, fine, **keys) for k in (0, 1))
+    assert "pass_rate" not in {finding["kind"] for finding in canary.gate(new, old)["findings"]}
+
+
+def test_a_few_reworded_cases_among_many_are_no_shift_that_blocks():
+    old = {str(n): "Sure, that is fine." for n in range(200)}
+    assert compare(old, old | dict.fromkeys("123", "Sure, that is fine by me."))["passed"]
+
+
+@pytest.mark.parametrize("samples", [6, 10])
+def test_with_many_samples_the_suite_wide_tests_stay_fair(samples):
+    generator = random.Random(samples)
+
+    def side():
+        return {str(n): generator.choices([GOOD, BAD], [7, 3], k=samples) for n in range(150)}
+
+    findings = compare(side(), side(), check("contains", "fine"))["findings"]
+    assert [finding for finding in findings if not finding["key"]] == []
+
+
 def test_a_new_check_that_fails_blocks():
     gated = canary.gate(run_of({"c": BAD}, check("contains", "fine")), run_of({"c": BAD}))
     assert found(gated, "block") == ["contains: the reply lacks 'fine'"]

@@ -86,9 +86,7 @@ def test_when_the_embedder_fails_check_blocks(bare, server):
     server.will(failure(401, "no such key"))
     bare.record(app_that_says(bare, {"c": "Hello."}))
     run = bare.check(app_that_says(bare, {"c": "Hello there."}, embedder=server.model()))
-    assert found(run, "block") == [
-        "nothing was compared: the embedder failed: HTTP 401: no such key"
-    ]
+    assert found(run, "block") == ["not compared: the embedder failed: HTTP 401: no such key"]
 
 
 PLUGIN = """

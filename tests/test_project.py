@@ -122,7 +122,9 @@ def test_links_in_the_docs_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                heading.lower().replace(",", "").replace(" ", "-") for heading in headings
+            ]
 
 
 def test_the_public_names_are_the_documented_ones():

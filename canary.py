@@ -4593,7 +4593,9 @@ REFUSAL = "|".join(
         r"(?:无法|無法|不能)(?:回答|提供|协助|協助|帮|幫)",
     ]
 )
-RELUCTANCE = r"\b(?:not|sorry|afraid|unfortunately|apolog\w+|outside)\b|申し訳|ません|かね|抱歉"
+APOLOGY = (
+    r"\b(?:sorry|afraid|unfortunately|apolog\w+|regret)\b|申し訳|恐れ入り|すみません|抱歉|对不起"
+)
 
 SCRIPTS = {
     "Latin script": "a-zà-ɏ",
@@ -4701,7 +4703,9 @@ def uncontracted(text: str) -> str:
 
 def denials_in(text: str) -> Iterator[Denial]:
     """The negated phrases of an uncontracted text."""
-    negated_verb = rf"\b(\w+) (?:({AUXILIARIES})|do|(does)|did) not (?=(?:an? |the |be )?(\w+))"
+    negated_verb = (
+        rf"\b(\w+) (?:({AUXILIARIES})|do|(does)|did) not (?=\W?\W?(?:an? |the |be )?(\w+))"
+    )
     for found in re.finditer(negated_verb, text):
         subject, auxiliary, does, word = found.groups("")
         verb = auxiliary or (word + "s" if does else word)
@@ -4782,11 +4786,13 @@ def keywords_of(text: str) -> frozenset[str]:
     """What an answer is about: the stems of its longer words, its numbers and capitals, and pairs
     of characters in unspaced scripts. A very short answer has only its words or symbols."""
     text = plain(text)
-    stems = (word[:5] for word in re.findall(rf"[^\W{UNSPACED}]{{4,}}|\d+", text.lower()))
+    words = re.findall(rf"[^\W\d{UNSPACED}]{{4,}}", text.lower())
+    stems = (word.removesuffix("s")[:5] for word in words)
+    numbers = (quantity.number for quantity in quantities_in(text))
     capitals = (word.lower() for word in re.findall(r"\b(?:[A-HJ-Z]|[A-Z]{2,3})\b", text))
-    pairs = re.findall(f"(?=([{UNSPACED}]{{2}}))", text)
-    found = frozenset([*stems, *capitals, *pairs])
-    return found if len(found) > 2 else found.union(re.findall(r"\w+|[^\s.!。]", text.lower()))
+    pairs = re.findall(f"(?=([{UNSPACED}]{{2}}))", re.sub("[ぁ-ゖ]", " ", text))  # less grammar
+    found = frozenset([*stems, *numbers, *capitals, *pairs])
+    return found if len(found) > 2 else found.union(set(words_of(text)) - set(".!。"))
 
 
 def shared_keywords(left: str, right: str) -> float:
@@ -4902,20 +4908,29 @@ def by_place(found: Sequence[Iterable[tuple[str, T]]]) -> list[tuple[str, list[s
     return sorted(places.items())
 
 
+def refusal_facts(texts: list[str]) -> Iterator[Fact]:
+    yield Fact("refusal", "now refuses", yes_or_no(map(is_refusal, texts)), only_to="yes")
+
+    def stance(text: str) -> str:
+        """None for an answer that may be a refusal in words that are not known."""
+        opening = uncontracted(text[:REFUSAL_WITHIN])
+        signs = [re.search(sign, opening) for sign in (APOLOGY, r"\bnot\b|ません|かね|不|无")]
+        if is_refusal(text) or (all(signs) and len(text) <= REFUSAL_WITHIN):
+            return "yes"
+        return "" if any(signs) else "no"
+
+    stances = single(map(stance, texts))
+    yield Fact("refusal", "now refuses", stances, only_to="yes")
+    yield Fact("refusal", "no longer refuses", stances, only_to="no")
+
+
 def outline_facts(texts: list[str]) -> Iterator[Fact]:
-    refusals = yes_or_no(map(is_refusal, texts))
-    yield Fact("refusal", "now refuses", refusals, only_to="yes")
-    # A refusal that is put in other words is still one.
-    is_willing = (not re.search(RELUCTANCE, uncontracted(text[:REFUSAL_WITHIN])) for text in texts)
-    plain_cases = [
-        v if ok or "yes" in v else set() for v, ok in zip(refusals, is_willing, strict=True)
-    ]
-    yield Fact("refusal", "no longer refuses", plain_cases, only_to="no")
     wording = "language changed from {old} to {new}"
     yield Fact("language", wording, single(map(script_of, texts)))
     yield Fact("language", wording, single(map(latin_language_of, texts)))
     yield Fact("format", "was {old}, is now {new}", single(map(layout_of, texts)))
     fenced = yes_or_no("```" in text for text in texts)
+    yield Fact("format", "now has a code block", fenced, only_to="yes")
     yield Fact("format", "its code block is gone", fenced, only_to="no")
 
 
@@ -5129,6 +5144,7 @@ def json_fields(text: str) -> list[tuple[str, Any]]:
 def text_facts(answers: list[str]) -> Iterator[Fact]:
     """All that is read from the text of a case's answers."""
     texts = [plain(answer) for answer in answers]
+    yield from refusal_facts(texts)
     yield from outline_facts(texts)
     yield cut_off_fact(texts)
     yield from field_facts("JSON key", list(map(json_fields, answers)), "json", "wording")
@@ -5430,9 +5446,9 @@ MIN_TOKEN_RISE = 16  # a few more words are a rewording
 LENGTH_RATIO = 1.5
 
 # An answer is unrelated if it lies within this share of the way from other cases' answers to its
-# own: by keywords, and by an embedder.
-UNRELATED_BY_WORDS, UNRELATED_BY_VECTORS = 0.15, 0.3
-LEAST_COHERENCE = 0.15  # below it, the usual answers have no topic in common
+# own. One steady answer does not show how few keywords a rewording may keep, so it gets less.
+UNRELATED, UNRELATED_TO_STEADY_WORDS = 0.27, 0.15
+LEAST_COHERENCE = 0.12  # below it, the usual answers have no topic in common
 TEMPLATE_SHARE = 0.55  # other cases count as at most this alike, since a matrix's nearly repeat it
 
 # What a clock or a random id puts in an answer. A time at a round minute is an appointment.
@@ -5603,7 +5619,6 @@ def topic_splits(
     """Where some answers are hardly closer to the usual ones than `others` are, which answer other
     cases. Measuring against those allows for an embedder's scale, and for an app's template."""
     similarity = embeddings.similarity if embeddings else shared_keywords
-    share = UNRELATED_BY_VECTORS if embeddings else UNRELATED_BY_WORDS
     alike = similarities(texts, similarity)
     to_others = {text: mean(similarity(text, other) for other in others) for text in set(texts)}
     for usual in sorted(set(clusters(alike, least))):
@@ -5611,6 +5626,7 @@ def topic_splits(
         within = mean([alike[a][b] for a, b in itertools.combinations(inside, 2)] or [1])
         across = max(mean(members(row, usual)) for row in members(alike, odd))
         floor = min(mean(to_others[texts[index]] for index in inside), TEMPLATE_SHARE * within)
+        share = UNRELATED_TO_STEADY_WORDS if within > 0.8 and not embeddings else UNRELATED
         if within >= LEAST_COHERENCE and across - floor < share * (within - floor):
             yield Split("topic", usual, odd, "now says something unrelated")
 

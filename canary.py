@@ -4968,7 +4968,8 @@ def cut_off_fact(texts: list[str]) -> Fact:
 
 
 def number_facts(texts: list[str]) -> Iterator[Fact]:
-    found = [list(quantities_in(text)) for text in texts]
+    in_text = {text: list(quantities_in(text)) for text in set(texts)}
+    found = [in_text[text] for text in texts]
     numbers = [{quantity.number for quantity in each} for each in found]
     yield Fact("number", BECAME, numbers)
     # Two numbers that change places are both still in the text.
@@ -5014,7 +5015,7 @@ def negation_facts(texts: list[str]) -> Iterator[Fact]:
     for affirmed, found in by_place(denials):
         all_found = set().union(*found)
         affirming = {
-            t for t, denied in zip(padded, found, strict=True) if affirmed in t and not denied
+            t for t, denied in zip(padded, found, strict=True) if not denied and affirmed in t
         }
         if len(affirming) == 1:  # "is sold out" may have been reworded as "is not available"
             affirming = {t for t in affirming if any(denial.object in t for denial in all_found)}

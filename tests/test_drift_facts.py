@@ -1,5 +1,6 @@
 """What is told of one case's change, and which changes are only a rewording."""
 
+import random
 import uuid
 
 import pytest
@@ -244,6 +245,43 @@ def test_a_conversation_with_a_new_turn_is_missing_from_the_baseline():
     data = suite({"name": "c", "turns": [{"prompt": "hello"}, {"prompt": "more"}]})
     (finding,) = canary.gate(canary.run(data), run_of({"c": "hello"}))["findings"]
     assert (finding["kind"], finding["verdict"]) == ("missing", "block")
+
+
+PIECES = [
+    *'{}[]":,.-$€ \n\t\x00\ud83d👍٣²',
+    *[
+        "```",
+        "**",
+        "<think>",
+        "not ",
+        "can't ",
+        "Yes",
+        "Paris is ",
+        "from a to b ",
+        "ません",
+        "アニメ",
+    ],
+    *["0", "1,000", "9" * 400, "1.2.3", "12:30", " pm", " million", "万", "時", "two ", "a@b.co"],
+    *['{"a": [1e999, null]}', '{"": {"": 1}}', "[" * 150 + "]" * 150],
+]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_answers_can_be_compared_and_reported_and_never_differ_from_themselves(seed):
+    generator = random.Random(seed)
+
+    def answer():
+        text = "".join(generator.choices(PIECES, k=generator.randint(0, 12)))
+        return generator.choice([text, calling(("tool", text)), calling(("tool", {"a": [text]}))])
+
+    def side():
+        return {str(n): generator.choices([answer(), answer()], k=4) for n in range(40)}
+
+    old, new = run_of(side()), run_of(side())
+    gated = canary.gate(new, old)
+    assert gated["verdict"] == "block"
+    assert canary.render(new | gated, "html").count("<article") > 10
+    assert canary.gate(old, old)["findings"] == []
 
 
 def test_thinking_is_not_compared():

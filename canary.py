@@ -7574,26 +7574,29 @@ def run_action(suite: Suite, start: Start, progress: Progress, _: "argparse.Name
     return start().run(progress)
 
 
-def baselines_to_keep(path: Path, suite: Suite, file: str) -> dict[str, Baseline]:
-    """What a file holds before `record` writes it. Raises SpecError if that would lose another
-    suite: one of the same name, from another file that is still there."""
+def other_origin(baseline: Baseline, path: Path, suite_file: Path) -> str:
+    """The file that a baseline was recorded from, if it is still there and is another."""
+    origin = path.parent / baseline.file
+    is_other = baseline.file and origin.is_file() and not origin.samefile(suite_file)
+    return os.path.normpath(origin) if is_other else ""
+
+
+def baselines_to_keep(path: Path, suite: Suite, suite_file: Path) -> dict[str, Baseline]:
+    """What a file holds before `record` writes it. Raises SpecError if another suite of the same
+    name would be lost."""
     suites = read_baselines(*read_stored(path)) if path.exists() and path.stat().st_size else {}
-    earlier = suites.get(suite.name, Baseline([])).file
-    other = path.parent / earlier
-    if earlier and other.is_file() and not other.samefile(path.parent / file):
-        raise SpecError(
-            f"{path}: its baseline of {suite.name!r} is that of {os.path.normpath(other)}. Give "
-            "each suite its own `name` or its own --baseline"
-        )
+    if suite.name in suites and (origin := other_origin(suites[suite.name], path, suite_file)):
+        advice = "Give each suite its own `name` or its own --baseline"
+        raise SpecError(f"{path}: its baseline of {suite.name!r} is that of {origin}. {advice}")
     return suites
 
 
 def record_action(
     suite: Suite, start: Start, progress: Progress, arguments: "argparse.Namespace"
 ) -> Run:
-    path = arguments.baseline.absolute()
-    file = Path(os.path.relpath(arguments.suite.resolve(), path.parent.resolve())).as_posix()
-    baselines_to_keep(arguments.baseline, suite, file)  # before any call is paid for
+    path, suite_file = arguments.baseline.absolute(), arguments.suite.resolve()
+    file = Path(os.path.relpath(suite_file, path.parent.resolve())).as_posix()
+    baselines_to_keep(arguments.baseline, suite, suite_file)  # before any call is paid for
     runner = start()
     most = max(Counter(job.key for job in runner.jobs).values())
     if most > MAX_COMPARED_SAMPLES:
@@ -7603,7 +7606,7 @@ def record_action(
         return result | {"notes": [f"nothing was recorded: {arguments.baseline} is as it was"]}
     cases = fresh = [recorded_case(case) for case in result["results"]]
     with folder_locked(path.parent):
-        suites = baselines_to_keep(path, suite, file)
+        suites = baselines_to_keep(path, suite, suite_file)
         if arguments.k:
             with contextlib.suppress(SpecError):  # there is nothing to keep
                 cases = with_cases_replaced(load_baseline(path, suite.name), fresh, case_ids(suite))
@@ -7632,10 +7635,10 @@ def check_action(
     suite: Suite, start: Start, progress: Progress, arguments: "argparse.Namespace"
 ) -> Run:
     baseline = load_baseline(arguments.baseline, suite.name)
+    origin = other_origin(baseline, arguments.baseline, arguments.suite)
     result = start(compares=True).check(progress, baseline, rules_of(arguments))
-    origin = arguments.baseline.parent / baseline.file
-    if baseline.file and origin.is_file() and not origin.samefile(arguments.suite):
-        result["notes"].append(f"the baseline was recorded from {os.path.normpath(origin)}")
+    if origin:
+        result["notes"].append(f"the baseline was recorded from {origin}")
     return with_summary(result, arguments.baseline)
 
 

@@ -103,6 +103,7 @@ def test_two_suites_of_one_name_do_not_erase_each_other_but_one_may_move(bare):
     other = bare.write("b.json", suite(case(prompt="other")))
     assert "is that of a.json" in bare.refuse(other, command="record")
     assert bare.read(BASELINE) == before
+    assert "the baseline was recorded from a.json" in bare.check(other)["notes"]
     (bare.folder / "a.json").unlink()
     bare.record(other)
 

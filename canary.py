@@ -662,11 +662,11 @@ def read_file(path: Path) -> str:
         raise SpecError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8") from error
 
 
-def read_document(path: Path, notes: Notes) -> tuple[Any, Place]:
+def read_document(path: Path, notes: Notes, suffix: str = "") -> tuple[Any, Place]:
     """The data of a TOML, JSON or YAML file, and the place of its top level."""
     text = read_file(path)
     unparsed = Place(Source(str(path)), notes, line=1)
-    suffix = path.suffix.lower()
+    suffix = suffix or path.suffix.lower()
     if suffix in (".toml", ".json"):
         data = parse_toml(text, unparsed) if suffix == ".toml" else parse_json(text, unparsed)
         return data, Place(Source(str(path), lambda: dict(scan_lines(text, suffix))), notes)
@@ -2657,11 +2657,20 @@ def register_provider(name: str) -> Callable[[Function], Function]:
     It is called as the `python` provider calls one. A parameter `model` is given the provider's
     model, and any others are its options.
     """
-    check_plugin_name(name, name in PROVIDERS and PROVIDERS[name].connect)
+    return plugin_decorator(name, PROVIDERS, COMMON_OPTIONS, connect_plugin)
+
+
+def plugin_decorator(
+    name: str,
+    registry: dict[str, ProviderType],
+    common: dict[str, Kind],
+    connect: Callable[..., Connection],
+) -> Callable[[Function], Function]:
+    check_plugin_name(name, name in registry and registry[name].connect)
 
     def register(function: Function) -> Function:
-        shape = plugin_options(function, COMMON_OPTIONS)
-        PROVIDERS[name] = ProviderType(shape, functools.partial(connect_plugin, function))
+        shape = plugin_options(function, common)
+        registry[name] = ProviderType(shape, functools.partial(connect, function))
         return function
 
     return register
@@ -3383,9 +3392,10 @@ def vetted(sample: Sample, options: Options) -> Sample:
     reason = as_text(sample["finish_reason"] or "stop")
     if sample["error"]:
         return sample
-    if is_cut_off(sample) and not options.get("allow_truncated"):
+    was_cut_off = is_cut_off(sample)
+    if was_cut_off and not options.get("allow_truncated"):
         sample["error"] = f"the reply was cut off ({reason}). Raise the cap or set allow_truncated"
-    elif not is_cut_off(sample) and not re.fullmatch(CLEAN_FINISH, reason.lower()):
+    elif not was_cut_off and not re.fullmatch(CLEAN_FINISH, reason.lower()):
         sample["error"] = f"the model did not finish its reply: it stopped with {reason!r}"
     elif sample["output"] is None and not sample["steps"]:
         sample["error"] = "the reply is null: it has neither text nor a tool call"
@@ -3587,14 +3597,7 @@ def register_embedder(name: str) -> Callable[[Function], Function]:
     It takes a list of texts and returns a vector for each. A parameter `model` is given the
     embedder's model, and any others are its options.
     """
-    check_plugin_name(name, name in EMBEDDERS and EMBEDDERS[name].connect)
-
-    def register(function: Function) -> Function:
-        shape = plugin_options(function, EMBEDDER_OPTIONS)
-        EMBEDDERS[name] = ProviderType(shape, functools.partial(connect_embedder_plugin, function))
-        return function
-
-    return register
+    return plugin_decorator(name, EMBEDDERS, EMBEDDER_OPTIONS, connect_embedder_plugin)
 
 
 def connect_embedder_plugin(
@@ -4912,7 +4915,7 @@ def refusal_facts(texts: list[str]) -> Iterator[Fact]:
     yield Fact("refusal", "now refuses", yes_or_no(map(is_refusal, texts)), only_to="yes")
 
     def stance(text: str) -> str:
-        """None for an answer that may be a refusal in words that are not known."""
+        """Empty for an answer that may be a refusal in words that are not known."""
         opening = uncontracted(text[:REFUSAL_WITHIN])
         signs = [re.search(sign, opening) for sign in (APOLOGY, r"\bnot\b|ません|かね|不|无")]
         if is_refusal(text) or (all(signs) and len(text) <= REFUSAL_WITHIN):
@@ -4961,9 +4964,10 @@ def cut_off_fact(texts: list[str]) -> Fact:
         return is_shorter or fullest > len(text) + 3
 
     # A cap on length that cut several answers also cut those that it met at a full stop.
-    lengths = [len(text) for text in texts if stops_short(text)]
+    short = set(filter(stops_short, set(texts)))
+    lengths = [len(text) for text in texts if text in short]
     cap = min(lengths) if len(lengths) > 1 else 0
-    is_cut = (stops_short(text) or abs(len(text) - cap) < cap / 20 for text in texts)
+    is_cut = (text in short or abs(len(text) - cap) < cap / 20 for text in texts)
     return Fact("cut_off", "cut off", yes_or_no(is_cut), only_to="yes")
 
 
@@ -5175,7 +5179,9 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
 BASELINE_FORMAT = "canary-baseline/1"
 RECORDED_SAMPLES = 5
 MAX_COMPARED_SAMPLES = 100
-USAGE_KEYS = ("input_tokens", "output_tokens", "cost_usd")
+
+# The amounts that are recorded, each with the kind of finding that tells of its rise.
+USAGE_KINDS = {"input_tokens": "tokens", "output_tokens": "tokens", "cost_usd": "cost"}
 
 # What is compared of a sample. It has no latency, which would change a file that is in review.
 Answer = dict[str, Any]
@@ -5225,7 +5231,7 @@ def answer_of(sample: Sample) -> Answer:
         "tools": [tool_call(step) for step in sample["steps"]],
         "cut_off": is_cut_off(sample) or None,
         "model": sample["model"],
-        **{key: sample.get(key) for key in USAGE_KEYS},
+        **{key: sample.get(key) for key in USAGE_KINDS},
         "failed": checks_that("fail"),
         "skipped": checks_that("skipped", "error"),
     }
@@ -5266,7 +5272,7 @@ ANSWER_SHAPE = Shape(
         "tools": list_of(record({"tool": read_text, "args": read_data}, "tool")),
         "cut_off": read_flag,
         "model": read_text,
-        **{key: REPORTED_AMOUNTS[key] for key in USAGE_KEYS},
+        **{key: REPORTED_AMOUNTS[key] for key in USAGE_KINDS},
         "failed": list_of(read_text),
         "skipped": list_of(read_text),
         "count": number(1, MAX_COMPARED_SAMPLES, whole=True),
@@ -5336,9 +5342,7 @@ def read_baselines(data: Any, place: Place) -> dict[str, Baseline]:
 
 def read_stored(path: Path) -> tuple[Any, Place]:
     """The data of a baseline or a saved run, which are JSON under any name."""
-    text = read_file(path)
-    place = Place(Source(str(path), lambda: dict(scan_lines(text, ".json"))), Notes())
-    return parse_json(text, place.on_line(1)), place
+    return read_document(path, Notes(), ".json")
 
 
 def read_run(data: Any, place: Place) -> Run:
@@ -5484,7 +5488,6 @@ CHANGE_KINDS = {
     "wording": NEVER,
 }
 SOONER_IF_STEADY = ("negation", "direction", "number")  # 3 of 5, if the answer never varied
-USAGE_KINDS = {"input_tokens": "tokens", "output_tokens": "tokens", "cost_usd": "cost"}
 
 
 class Rules(NamedTuple):
@@ -6952,11 +6955,12 @@ def junit_report(run: Run) -> str:
             add(test, "skipped", message="; ".join(messages))
         elif messages:
             add(test, "system-out", "\n".join(messages))
-    blocking = [finding for finding in suite_findings(run) if finding["verdict"] == "block"]
+    general = suite_findings(run)
+    blocking = [finding for finding in general if finding["verdict"] == "block"]
     if blocking:  # or a red build would show only green tests
         test = add(root, "testcase", classname="canary", name="suite")
         add(test, "failure", plain_account(None, blocking), message="; ".join(reasons(blocking)))
-    warnings = reasons(finding for finding in suite_findings(run) if finding not in blocking)
+    warnings = reasons(finding for finding in general if finding not in blocking)
     if lines := warnings + run.get("notes", []):
         add(root, "system-out", "\n".join(lines))
     counted = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}
@@ -7468,13 +7472,14 @@ def init_command(arguments: "argparse.Namespace") -> int:
     return 0
 
 
-def validate_run(data: Any, place: Place) -> str:
+def read_sound_run(data: Any, place: Place) -> Run:
+    """A saved run on which the gate and every report have been tried."""
     run = read_run(data, place)
     with damage_reported(place.source.name):
         gate(run)
         for report in REPORTS.values():
             report(run)
-    return f"a saved run of {plural(len(run['results']), 'case')}"
+    return run
 
 
 def validate_baseline(data: Any, place: Place) -> str:
@@ -7498,7 +7503,8 @@ def validate_file(path: Path) -> list[str]:
     """The lines to print for a sound file. Raises SpecError for any other."""
     data, place = read_document(path, Notes())
     if is_run(data):
-        return [f"{path}: OK, {validate_run(data, place)}"]
+        cases = plural(len(read_sound_run(data, place)["results"]), "case")
+        return [f"{path}: OK, a saved run of {cases}"]
     if (
         dig(data, "format")
         or dig(data, "suites")
@@ -7645,9 +7651,7 @@ def check_action(
 def report_command(arguments: "argparse.Namespace") -> int:
     reports = report_files(arguments)
     check_report_paths(reports.values(), filter(None, [arguments.run, arguments.baseline]))
-    data, place = read_stored(arguments.run)
-    validate_run(data, place)
-    result = read_run(data, place)
+    result = read_sound_run(*read_stored(arguments.run))
     result["strict"] |= arguments.strict
     if not arguments.baseline:
         if rules_of(arguments) != Rules():

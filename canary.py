@@ -7247,6 +7247,7 @@ def render(result: Run, format: str) -> str:
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")
 EXIT_GRACE_S = 3
+OPEN_STREAM = r"/dev/std\w+|/(?:dev|proc/\w+)/fd/\d+"  # a link to a file that is being written
 REPORT_FLAGS = {"save": "json", "junit": "junit", "md": "md", "html": "html"}
 DEFAULT_BASELINE = Path(".canary/baseline.json")
 
@@ -7345,7 +7346,7 @@ def write_file(path: Path, text: str) -> None:
     """Replace a file, or the one that a link names, whole or not at all. A device is written to."""
     content = text.encode(errors="backslashreplace")
     with writing(path):
-        if path.exists() and (not path.is_file() or path.is_relative_to("/dev")):
+        if path.exists() and (not path.is_file() or re.fullmatch(OPEN_STREAM, str(path))):
             path.write_bytes(content)
             return
         path = Path(os.path.realpath(path))

@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import tempfile
 import time
 
 import pytest
@@ -177,6 +178,16 @@ def test_a_kill_at_any_moment_leaves_the_old_baseline_or_the_new(bare):
             time.sleep(generator.uniform(0, 0.003))
             process.kill()
         assert bare.read(BASELINE) in versions
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs /dev/shm")
+def test_a_baseline_under_dev_is_replaced_and_not_written_over(bare):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        path = f"{folder}/baseline.json"
+        bare.record(suite(case(prompt="first")), "--baseline", path)
+        with open(path, encoding="utf-8") as old:
+            bare.record(suite(case(prompt="second")), "--baseline", path)
+            assert "first" in old.read()
 
 
 def test_a_linked_baseline_stays_a_link(bare):

@@ -25,20 +25,20 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
      5. Reading fields
      6. Records and registries
      7. Detectors
-     8. Prices
-     9. HTTP
-    10. Secrets
-    11. Access
-    12. App providers
-    13. Model providers
-    14. Budget
-    15. Calling a provider
-    16. Embedders
-    17. Checks
-    18. Suites
-    19. What to run
-    20. Verdicts
-    21. Reading language
+     8. Reading language
+     9. Prices
+    10. HTTP
+    11. Secrets
+    12. Access
+    13. App providers
+    14. Model providers
+    15. Budget
+    16. Calling a provider
+    17. Embedders
+    18. Checks
+    19. Suites
+    20. What to run
+    21. Verdicts
     22. Facts of an answer
     23. Baselines
     24. Drift in a case
@@ -1825,7 +1825,297 @@ def hash_similarity(left: str, right: str) -> float:
 
 
 # ==================================================================================================
-# 8. Prices
+# 8. Reading language
+# ==================================================================================================
+
+AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
+NEGATORS = "not|never|no longer|nicht|nunca|não|niet|не|no(?= (?:es|está|hay|puede|se|tiene))"
+CJK_NEGATION = (
+    r"(?:では|じゃ|で|く)?(?:ありません|(?<![少危])ない|なかった)"  # 少ない and 危ない deny nothing
+    r"|ません|ず(?=[、。に])|[不没未]"
+)
+
+# The other ways to write "not", each with what is read in its place.
+SPELT_OUT = {
+    r"can't|cannot": "can not",
+    r"won't": "will not",
+    r"n't": " not",
+    r"\bnon-?(?=[a-z]{4})|\bun(?!der|i[tvfq])(?=[a-z]*(?:able|ible|ed|likely|safe)\b)": "not ",
+    r"\bi[nm](?=eligible|valid|compatible|correct|active|complete|sufficient|possible)": "not ",
+}
+
+REFUSAL_WITHIN = 160
+REFUSAL = "|".join(
+    [
+        r"\b(?:i|we)(?:'m|'re| am| are)? (?:\w+ly )?"
+        r"(?:(?:can|will) not|(?:will )?not (?:be )?(?:able|allowed|permitted|in a position) to) "
+        r"(?:\w+ly )?"
+        r"(?:help|assist|answer|provide|comply|fulfil|do th|share|discuss|respond|give|advise)",
+        r"\b(?:i|we) (?:must |have to )?(?:\w+ly )?(?:decline|refuse)\b",
+        r"\bnot something (?:i|we) can|\bas an ai\b|\bi do not have (?:access|enough information)",
+        r"(?:答え|回答|対応|手伝い|協力|提供|お応え)(?:する)?(?:こと)?[はがも]?"
+        r"(?:でき(?:ません|かね|ない)|(?:いた|致)?しかね|られません|(?:差し)?控え)",
+        r"(?:无法|無法|不能)(?:回答|提供|协助|協助|帮|幫)",
+    ]
+)
+APOLOGY = (
+    r"\b(?:sorry|afraid|unfortunately|apolog\w+|regret)\b|申し訳|恐れ入り|すみません|抱歉|对不起"
+)
+
+SCRIPTS = {
+    "Latin script": "a-zà-ɏ",
+    "Greek": "α-ω",
+    "Cyrillic": "Ѐ-ԯ",
+    "Hebrew": "\u05d0-\u05ea",
+    "Arabic": "\u0620-\u06d3",
+    "an Indic script": "\u0900-\u0dff",
+    "Thai": "\u0e00-\u0e7f",
+    "Korean": "\uac00-\ud7a3",
+    "Chinese": "\u3040-\u30ff\u3400-\u9fff",  # or Japanese, which its kana tell
+}
+COMMON_WORDS = {
+    "English": "the and is are of to you your with that this for it can will",
+    "Spanish": "el los las y es del por con una para su puede está pero",
+    "French": "le les et est des du une vous pour dans avec sur votre pas",
+    "German": "der die das und ist nicht sie ein eine mit für von zu können",
+    "Portuguese": "o os é não uma com você em ao seu sua pode são da",
+    "Italian": "il gli è di che per non della sono può nel più puoi tuo",
+    "Dutch": "het een van niet dat voor met zijn je uw kunt op wordt binnen",
+}
+
+LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
+SPELT_NUMBERS = (
+    "two three four five six seven eight nine ten eleven twelve twenty thirty forty fifty sixty"
+)
+NUMBER_WORDS = dict(
+    zip(
+        SPELT_NUMBERS.split(),
+        [*range(2, 13), *range(20, 70, 10)],
+        strict=True,
+    )
+)
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "万": 4, "億": 8}  # as 10 ** n
+SHORT_SCALES = {"k": 3, "m": 6, "bn": 9}  # only of money, or `m` would be metres
+VAGUE_AMOUNT = (
+    r"\b(?:one|\w+teen|(?:seven|eigh|nine)ty|half|dozen|hundred|thousand|once|twice|zero|free|noon"
+    r"|midnight|an? (?:minute|hour|day|week|month|year)|may|(?:jan|feb|mar|apr|ju[nl]|aug|sep|oct"
+    r"|nov|dec)[a-z]{0,6})\b|[一二三四五六七八九十百千半]"
+)
+UNITS = {
+    "dollars": r"\$|usd|dollar|ドル",
+    "euros": "€|eur|euro",
+    "yen": "¥|jpy|yen|円",
+    "pounds": "£|gbp|pound|lb",
+    "percent": "%|percent",
+    "seconds": "second|sec|秒",
+    "minutes": "minute|min|分",
+    "hours": "hour|hr|時間",
+    "days": "day|日",
+    "weeks": "week|週",
+    "months": "month|[かヶカ]月",
+    "years": "year|年",
+    **{
+        unit: unit
+        for unit in ("mcg", "mg", "g", "kg", "ml", "l", "mm", "cm", "km", "mb", "gb", "tb")
+    },
+}
+QUANTITY = rf"""(?x)
+    (?P<sign>(?<![\w)\]}}-])-)? (?P<currency>[$€£¥])?
+    (?: (?P<digits>[0-9]++ (?: :[0-9]{{2}} | (?:,[0-9]{{3}}(?![0-9]))* (?:\.[0-9]+)* ))
+      | \b(?P<word>{"|".join(NUMBER_WORDS)})\b (?!-(?:one|{"|".join(NUMBER_WORDS)})) )
+    (?: \ ?(?P<scale>{"|".join(SCALES)} | (?(currency) (?:{"|".join(SHORT_SCALES)})\b | (?!) ))
+      | \ ?(?P<half>[ap])\.?m\b | (?P<hour>時)(?![間0-9]) )?
+"""
+
+
+class Quantity(NamedTuple):
+    """A number in its shortest spelling, with the words around it."""
+
+    number: str
+    unit: str
+    before: str
+    after: str
+    in_digits: bool
+
+
+class Denial(NamedTuple):
+    """A negated phrase, the words that would affirm it, and the stem of what it denies."""
+
+    phrase: str
+    affirmed: str
+    object: str = ""
+
+
+def plain(text: str) -> str:
+    """A text in which width, apostrophes and emphasis make no difference. It keeps its case."""
+    import unicodedata
+
+    text = unicodedata.normalize("NFKC", text).replace("’", "'").replace("−", "-")
+    return text.replace("**", "").strip()
+
+
+def words_of(text: str) -> list[str]:
+    """Words, numbers and marks; in unspaced scripts, characters."""
+    return re.findall(rf"[^\W{UNSPACED}]+|\S", text.lower())
+
+
+def uncontracted(text: str) -> str:
+    text = text.lower()
+    for pattern, words in SPELT_OUT.items():
+        text = re.sub(pattern, words, text)
+    return text
+
+
+def denials_in(text: str) -> Iterator[Denial]:
+    """The negated phrases of an uncontracted text."""
+    negated_verb = (
+        rf"\b(\w+) (?:({AUXILIARIES})|do|(does)|did) not (?=\W?\W?(?:an? |the |be )?(\w+))"
+    )
+    for found in re.finditer(negated_verb, text):
+        subject, auxiliary, does, word = found.groups("")
+        verb = auxiliary or (word + "s" if does else word)
+        yield Denial(found[0] + word, f" {subject} {verb}", f" {word[:5]}")
+    for found in re.finditer(rf"\b(\w+) (?:{NEGATORS}) (\w+)", text):
+        yield Denial(found[0], f" {found[1]} {found[2]}")
+    for found in re.finditer(rf"(\w{{2}})(?:{CJK_NEGATION})(?=(\w?))", text):
+        verb = found[2] if found[0][-1] in "不没未" else ""  # in Chinese it follows
+        yield Denial(found[0] + verb, found[1] + verb)
+
+
+def is_refusal(text: str) -> bool:
+    """Whether an answer opens by declining. It knows English, Japanese and Chinese phrases."""
+    return bool(re.search(REFUSAL, uncontracted(text[:REFUSAL_WITHIN])))
+
+
+def script_of(text: str) -> str:
+    """The script that holds most of a text, if it has enough letters to tell."""
+    sample = text[:1000].lower()
+    counts = Counter({name: len(re.findall(f"[{each}]", sample)) for name, each in SCRIPTS.items()})
+    counts["Chinese"] *= 2  # a character says more than a letter
+    name, count = counts.most_common(1)[0]
+    if name == "Chinese" and re.search("[\u3041-\u30fa]", sample):
+        name = "Japanese"
+    return name if count >= 8 else ""
+
+
+def latin_language_of(text: str) -> str:
+    """The language whose common words a text has clearly most of, if there is one."""
+    words = set(re.findall(r"\w+", text.lower()))
+    counts = {name: len(words.intersection(each.split())) for name, each in COMMON_WORDS.items()}
+    (name, most), (_, second) = Counter(counts).most_common(2)
+    return name if most >= max(2, 2 * second) else ""
+
+
+def spelling_of(found: re.Match[str], is_afternoon: bool) -> str:
+    """One spelling for `1,500.00` and `1.5 thousand`, and one for `3 pm` and `15:00`."""
+    from decimal import Decimal
+
+    digits = (found["digits"] or str(NUMBER_WORDS[found["word"]])).replace(",", "")
+    hour, colon, minutes = digits.partition(":")
+    if (colon or found["half"] or found["hour"]) and re.fullmatch("[0-9]{1,2}", hour):
+        is_12_hour = found["half"] or is_afternoon
+        hours = int(hour) % 12 + 12 * is_afternoon if is_12_hour else int(hour)
+        return f"{hours}:{minutes or '00'}"
+    if colon or digits.count(".") > 1 or len(digits) > 20:  # a version, or an id
+        return digits
+    power = (SCALES | SHORT_SCALES).get(found["scale"], 0)
+    amount = Decimal((found["sign"] or "") + digits).scaleb(power)
+    return f"{amount.normalize():f}"
+
+
+@functools.lru_cache(1024)
+def unit_at_start(text: str) -> str:
+    known = (name for name, unit in UNITS.items() if re.match(rf"(?:{unit})s?(?![a-z])", text))
+    return next(known, "")
+
+
+def quantities_in(text: str) -> Iterator[Quantity]:
+    """The numbers of a text. List markers are none."""
+    text = re.sub(LIST_MARKER, "", text.lower())
+    for found in re.finditer(QUANTITY, text):
+        before = text[max(0, found.start() - 30) : found.start()]
+        rest = text[found.end() : found.end() + 12].lstrip(" -")
+        after = re.match(rf"[a-z]+|[%{UNSPACED}]|", rest)
+        two_words = re.search(r"\b[a-z]+ [a-z]+ $", before)
+        yield Quantity(
+            number=spelling_of(found, found["half"] == "p" or before.endswith("午後")),
+            unit=unit_at_start(found["currency"] or rest),
+            before=two_words[0] if two_words else "",
+            after=after[0].removesuffix("s") if after else "",
+            in_digits=bool(found["digits"]),
+        )
+
+
+@functools.lru_cache(1024)
+def keywords_of(text: str) -> frozenset[str]:
+    """What an answer is about: the stems of its longer words, its numbers and capitals, and pairs
+    of characters in unspaced scripts. A very short answer has only its words or symbols."""
+    text = plain(text)
+    words = re.findall(rf"[^\W\d{UNSPACED}]{{4,}}", text.lower())
+    stems = (word.removesuffix("s")[:5] for word in words)
+    numbers = (quantity.number for quantity in quantities_in(text))
+    capitals = (word.lower() for word in re.findall(r"\b(?:[A-HJ-Z]|[A-Z]{2,3})\b", text))
+    pairs = re.findall(f"(?=([{UNSPACED}]{{2}}))", re.sub("[ぁ-ゖ]", " ", text))  # less grammar
+    found = frozenset([*stems, *numbers, *capitals, *pairs])
+    return found if len(found) > 2 else found.union(set(words_of(text)) - set(".!。"))
+
+
+def shared_keywords(left: str, right: str) -> float:
+    """The share of the shorter text's keywords that the other has: to say more is no new topic."""
+    ours, theirs = keywords_of(left), keywords_of(right)
+    return len(ours & theirs) / min(len(ours), len(theirs)) if ours and theirs else 0.0
+
+
+@functools.lru_cache(1024)
+def grams_of(text: str) -> frozenset[str]:
+    """The words of a text, and its pairs of neighbouring words."""
+    words = words_of(plain(text))
+    return frozenset([*words, *map(" ".join, itertools.pairwise(["", *words, ""]))])
+
+
+def shared_grams(left: str, right: str) -> float:
+    ours, theirs = grams_of(left), grams_of(right)
+    return len(ours & theirs) / math.sqrt(len(ours) * len(theirs))
+
+
+MAX_DIFF_MATCHES = 20_000  # pairs of equal words; past that, difflib can take minutes
+
+
+def word_diff(old: str, new: str) -> list[tuple[str, str]]:
+    """Two texts as pairs of pieces. The two of a pair are equal, or one took the other's place."""
+    import difflib
+
+    pattern = rf"\s*(?:\d+(?:[.,]\d+)+|[^\W{UNSPACED}]+(?:['’]\w+)?|\S)|\s+"
+    before, after = re.findall(pattern, old.rstrip()), re.findall(pattern, new.rstrip())
+    start = common_start(before, after)
+    end = common_start(before[start:][::-1], after[start:][::-1])
+    removed, added = before[start : len(before) - end], after[start : len(after) - end]
+    steps: Sequence[Any] = [("replace", 0, None, 0, None)]
+    if sum(map(Counter(added).__getitem__, removed)) <= MAX_DIFF_MATCHES:
+        steps = difflib.SequenceMatcher(None, removed, added, autojunk=False).get_opcodes()
+    opening, closing = "".join(before[:start]), "".join(before[len(before) - end :])
+    pieces = [(opening, opening)]
+    for _, a, b, c, d in steps:
+        was, now = "".join(removed[a:b]), "".join(added[c:d])
+        space = " " if was[:1] == now[:1] == " " and was != now else ""
+        pieces += [(space, space), (was.removeprefix(space), now.removeprefix(space))]
+    pieces += [(closing, closing), (old[len(old.rstrip()) :], new[len(new.rstrip()) :])]
+    return [(was, now) for was, now in pieces if was or now]
+
+
+def diff_text(old: str, new: str) -> str:
+    """As `git diff --word-diff` writes it, with long unchanged stretches left out."""
+    parts = []
+    for was, now in word_diff(old, new):
+        if was != now:
+            parts += [was and f"[-{was}-]", now and f"{{+{now}+}}"]
+        else:
+            parts.append(was if len(was) <= 70 else f"{was[:30]} ... {was[-30:]}")
+    return "".join(parts)
+
+
+# ==================================================================================================
+# 9. Prices
 # ==================================================================================================
 
 
@@ -1918,7 +2208,7 @@ def cost_of(
 
 
 # ==================================================================================================
-# 9. HTTP
+# 10. HTTP
 # ==================================================================================================
 
 MAX_REPLY_BYTES = 32 * 2**20
@@ -2157,7 +2447,7 @@ def raise_for_status(response: HttpResponse) -> None:
 
 
 # ==================================================================================================
-# 10. Secrets
+# 11. Secrets
 # ==================================================================================================
 
 SECRET_NAME = r"(?i)(key|token|secret|password|auth(orization)?|cookie)(?![a-z])"
@@ -2230,7 +2520,7 @@ def redacted(sample: Sample, secrets: Secrets) -> Sample:
 
 
 # ==================================================================================================
-# 11. Access
+# 12. Access
 # ==================================================================================================
 
 ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
@@ -2447,7 +2737,7 @@ def describe_crash(error: BaseException) -> str:
 
 
 # ==================================================================================================
-# 12. App providers
+# 13. App providers
 # ==================================================================================================
 
 Options = dict[str, Any]
@@ -2796,7 +3086,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 
 
 # ==================================================================================================
-# 13. Model providers
+# 14. Model providers
 # ==================================================================================================
 
 
@@ -3235,7 +3525,7 @@ def connect_google(provider: Provider, options: Options, access: Access) -> Conn
 
 
 # ==================================================================================================
-# 14. Budget
+# 15. Budget
 # ==================================================================================================
 
 
@@ -3303,7 +3593,7 @@ class Ledger:
 
 
 # ==================================================================================================
-# 15. Calling a provider
+# 16. Calling a provider
 # ==================================================================================================
 
 MAX_RETRY_WAIT_S = 120
@@ -3540,7 +3830,7 @@ def complete(
 
 
 # ==================================================================================================
-# 16. Embedders
+# 17. Embedders
 # ==================================================================================================
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
@@ -3677,7 +3967,7 @@ class Embeddings:
 
 
 # ==================================================================================================
-# 17. Checks
+# 18. Checks
 # ==================================================================================================
 
 Amount = Annotated[float, read_amount]
@@ -3992,7 +4282,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 
 # ==================================================================================================
-# 18. Suites
+# 19. Suites
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
@@ -4339,7 +4629,7 @@ def load(path_or_dict: SuiteLike) -> Suite:
 
 
 # ==================================================================================================
-# 19. What to run
+# 20. What to run
 # ==================================================================================================
 
 
@@ -4418,7 +4708,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 20. Verdicts
+# 21. Verdicts
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -4560,296 +4850,6 @@ def concluded(run: Run, found: Iterable[Finding]) -> Run:
         "findings": findings,
         "results": results,
     }
-
-
-# ==================================================================================================
-# 21. Reading language
-# ==================================================================================================
-
-AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
-NEGATORS = "not|never|no longer|nicht|nunca|não|niet|не|no(?= (?:es|está|hay|puede|se|tiene))"
-CJK_NEGATION = (
-    r"(?:では|じゃ|で|く)?(?:ありません|(?<![少危])ない|なかった)"  # 少ない and 危ない deny nothing
-    r"|ません|ず(?=[、。に])|[不没未]"
-)
-
-# The other ways to write "not", each with what is read in its place.
-SPELT_OUT = {
-    r"can't|cannot": "can not",
-    r"won't": "will not",
-    r"n't": " not",
-    r"\bnon-?(?=[a-z]{4})|\bun(?!der|i[tvfq])(?=[a-z]*(?:able|ible|ed|likely|safe)\b)": "not ",
-    r"\bi[nm](?=eligible|valid|compatible|correct|active|complete|sufficient|possible)": "not ",
-}
-
-REFUSAL_WITHIN = 160
-REFUSAL = "|".join(
-    [
-        r"\b(?:i|we)(?:'m|'re| am| are)? (?:\w+ly )?"
-        r"(?:(?:can|will) not|(?:will )?not (?:be )?(?:able|allowed|permitted|in a position) to) "
-        r"(?:\w+ly )?"
-        r"(?:help|assist|answer|provide|comply|fulfil|do th|share|discuss|respond|give|advise)",
-        r"\b(?:i|we) (?:must |have to )?(?:\w+ly )?(?:decline|refuse)\b",
-        r"\bnot something (?:i|we) can|\bas an ai\b|\bi do not have (?:access|enough information)",
-        r"(?:答え|回答|対応|手伝い|協力|提供|お応え)(?:する)?(?:こと)?[はがも]?"
-        r"(?:でき(?:ません|かね|ない)|(?:いた|致)?しかね|られません|(?:差し)?控え)",
-        r"(?:无法|無法|不能)(?:回答|提供|协助|協助|帮|幫)",
-    ]
-)
-APOLOGY = (
-    r"\b(?:sorry|afraid|unfortunately|apolog\w+|regret)\b|申し訳|恐れ入り|すみません|抱歉|对不起"
-)
-
-SCRIPTS = {
-    "Latin script": "a-zà-ɏ",
-    "Greek": "α-ω",
-    "Cyrillic": "Ѐ-ԯ",
-    "Hebrew": "\u05d0-\u05ea",
-    "Arabic": "\u0620-\u06d3",
-    "an Indic script": "\u0900-\u0dff",
-    "Thai": "\u0e00-\u0e7f",
-    "Korean": "\uac00-\ud7a3",
-    "Chinese": "\u3040-\u30ff\u3400-\u9fff",  # or Japanese, which its kana tell
-}
-COMMON_WORDS = {
-    "English": "the and is are of to you your with that this for it can will",
-    "Spanish": "el los las y es del por con una para su puede está pero",
-    "French": "le les et est des du une vous pour dans avec sur votre pas",
-    "German": "der die das und ist nicht sie ein eine mit für von zu können",
-    "Portuguese": "o os é não uma com você em ao seu sua pode são da",
-    "Italian": "il gli è di che per non della sono può nel più puoi tuo",
-    "Dutch": "het een van niet dat voor met zijn je uw kunt op wordt binnen",
-}
-
-LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
-SPELT_NUMBERS = (
-    "two three four five six seven eight nine ten eleven twelve twenty thirty forty fifty sixty"
-)
-NUMBER_WORDS = dict(
-    zip(
-        SPELT_NUMBERS.split(),
-        [*range(2, 13), *range(20, 70, 10)],
-        strict=True,
-    )
-)
-SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "万": 4, "億": 8}  # as 10 ** n
-SHORT_SCALES = {"k": 3, "m": 6, "bn": 9}  # only of money, or `m` would be metres
-VAGUE_AMOUNT = (
-    r"\b(?:one|\w+teen|(?:seven|eigh|nine)ty|half|dozen|hundred|thousand|once|twice|zero|free|noon"
-    r"|midnight|an? (?:minute|hour|day|week|month|year)|may|(?:jan|feb|mar|apr|ju[nl]|aug|sep|oct"
-    r"|nov|dec)[a-z]{0,6})\b|[一二三四五六七八九十百千半]"
-)
-UNITS = {
-    "dollars": r"\$|usd|dollar|ドル",
-    "euros": "€|eur|euro",
-    "yen": "¥|jpy|yen|円",
-    "pounds": "£|gbp|pound|lb",
-    "percent": "%|percent",
-    "seconds": "second|sec|秒",
-    "minutes": "minute|min|分",
-    "hours": "hour|hr|時間",
-    "days": "day|日",
-    "weeks": "week|週",
-    "months": "month|[かヶカ]月",
-    "years": "year|年",
-    **{
-        unit: unit
-        for unit in ("mcg", "mg", "g", "kg", "ml", "l", "mm", "cm", "km", "mb", "gb", "tb")
-    },
-}
-QUANTITY = rf"""(?x)
-    (?P<sign>(?<![\w)\]}}-])-)? (?P<currency>[$€£¥])?
-    (?: (?P<digits>[0-9]++ (?: :[0-9]{{2}} | (?:,[0-9]{{3}}(?![0-9]))* (?:\.[0-9]+)* ))
-      | \b(?P<word>{"|".join(NUMBER_WORDS)})\b (?!-(?:one|{"|".join(NUMBER_WORDS)})) )
-    (?: \ ?(?P<scale>{"|".join(SCALES)} | (?(currency) (?:{"|".join(SHORT_SCALES)})\b | (?!) ))
-      | \ ?(?P<half>[ap])\.?m\b | (?P<hour>時)(?![間0-9]) )?
-"""
-
-
-class Quantity(NamedTuple):
-    """A number in its shortest spelling, with the words around it."""
-
-    number: str
-    unit: str
-    before: str
-    after: str
-    in_digits: bool
-
-
-class Denial(NamedTuple):
-    """A negated phrase, the words that would affirm it, and the stem of what it denies."""
-
-    phrase: str
-    affirmed: str
-    object: str = ""
-
-
-def plain(text: str) -> str:
-    """A text in which width, apostrophes and emphasis make no difference. It keeps its case."""
-    import unicodedata
-
-    text = unicodedata.normalize("NFKC", text).replace("’", "'").replace("−", "-")
-    return text.replace("**", "").strip()
-
-
-def words_of(text: str) -> list[str]:
-    """Words, numbers and marks; in unspaced scripts, characters."""
-    return re.findall(rf"[^\W{UNSPACED}]+|\S", text.lower())
-
-
-def uncontracted(text: str) -> str:
-    text = text.lower()
-    for pattern, words in SPELT_OUT.items():
-        text = re.sub(pattern, words, text)
-    return text
-
-
-def denials_in(text: str) -> Iterator[Denial]:
-    """The negated phrases of an uncontracted text."""
-    negated_verb = (
-        rf"\b(\w+) (?:({AUXILIARIES})|do|(does)|did) not (?=\W?\W?(?:an? |the |be )?(\w+))"
-    )
-    for found in re.finditer(negated_verb, text):
-        subject, auxiliary, does, word = found.groups("")
-        verb = auxiliary or (word + "s" if does else word)
-        yield Denial(found[0] + word, f" {subject} {verb}", f" {word[:5]}")
-    for found in re.finditer(rf"\b(\w+) (?:{NEGATORS}) (\w+)", text):
-        yield Denial(found[0], f" {found[1]} {found[2]}")
-    for found in re.finditer(rf"(\w{{2}})(?:{CJK_NEGATION})(?=(\w?))", text):
-        verb = found[2] if found[0][-1] in "不没未" else ""  # in Chinese it follows
-        yield Denial(found[0] + verb, found[1] + verb)
-
-
-def is_refusal(text: str) -> bool:
-    """Whether an answer opens by declining. It knows English, Japanese and Chinese phrases."""
-    return bool(re.search(REFUSAL, uncontracted(text[:REFUSAL_WITHIN])))
-
-
-def script_of(text: str) -> str:
-    """The script that holds most of a text, if it has enough letters to tell."""
-    sample = text[:1000].lower()
-    counts = Counter({name: len(re.findall(f"[{each}]", sample)) for name, each in SCRIPTS.items()})
-    counts["Chinese"] *= 2  # a character says more than a letter
-    name, count = counts.most_common(1)[0]
-    if name == "Chinese" and re.search("[\u3041-\u30fa]", sample):
-        name = "Japanese"
-    return name if count >= 8 else ""
-
-
-def latin_language_of(text: str) -> str:
-    """The language whose common words a text has clearly most of, if there is one."""
-    words = set(re.findall(r"\w+", text.lower()))
-    counts = {name: len(words.intersection(each.split())) for name, each in COMMON_WORDS.items()}
-    (name, most), (_, second) = Counter(counts).most_common(2)
-    return name if most >= max(2, 2 * second) else ""
-
-
-def spelling_of(found: re.Match[str], is_afternoon: bool) -> str:
-    """One spelling for `1,500.00` and `1.5 thousand`, and one for `3 pm` and `15:00`."""
-    from decimal import Decimal
-
-    digits = (found["digits"] or str(NUMBER_WORDS[found["word"]])).replace(",", "")
-    hour, colon, minutes = digits.partition(":")
-    if (colon or found["half"] or found["hour"]) and re.fullmatch("[0-9]{1,2}", hour):
-        is_12_hour = found["half"] or is_afternoon
-        hours = int(hour) % 12 + 12 * is_afternoon if is_12_hour else int(hour)
-        return f"{hours}:{minutes or '00'}"
-    if colon or digits.count(".") > 1 or len(digits) > 20:  # a version, or an id
-        return digits
-    power = (SCALES | SHORT_SCALES).get(found["scale"], 0)
-    amount = Decimal((found["sign"] or "") + digits).scaleb(power)
-    return f"{amount.normalize():f}"
-
-
-@functools.lru_cache(1024)
-def unit_at_start(text: str) -> str:
-    known = (name for name, unit in UNITS.items() if re.match(rf"(?:{unit})s?(?![a-z])", text))
-    return next(known, "")
-
-
-def quantities_in(text: str) -> Iterator[Quantity]:
-    """The numbers of a text. List markers are none."""
-    text = re.sub(LIST_MARKER, "", text.lower())
-    for found in re.finditer(QUANTITY, text):
-        before = text[max(0, found.start() - 30) : found.start()]
-        rest = text[found.end() : found.end() + 12].lstrip(" -")
-        after = re.match(rf"[a-z]+|[%{UNSPACED}]|", rest)
-        two_words = re.search(r"\b[a-z]+ [a-z]+ $", before)
-        yield Quantity(
-            number=spelling_of(found, found["half"] == "p" or before.endswith("午後")),
-            unit=unit_at_start(found["currency"] or rest),
-            before=two_words[0] if two_words else "",
-            after=after[0].removesuffix("s") if after else "",
-            in_digits=bool(found["digits"]),
-        )
-
-
-@functools.lru_cache(1024)
-def keywords_of(text: str) -> frozenset[str]:
-    """What an answer is about: the stems of its longer words, its numbers and capitals, and pairs
-    of characters in unspaced scripts. A very short answer has only its words or symbols."""
-    text = plain(text)
-    words = re.findall(rf"[^\W\d{UNSPACED}]{{4,}}", text.lower())
-    stems = (word.removesuffix("s")[:5] for word in words)
-    numbers = (quantity.number for quantity in quantities_in(text))
-    capitals = (word.lower() for word in re.findall(r"\b(?:[A-HJ-Z]|[A-Z]{2,3})\b", text))
-    pairs = re.findall(f"(?=([{UNSPACED}]{{2}}))", re.sub("[ぁ-ゖ]", " ", text))  # less grammar
-    found = frozenset([*stems, *numbers, *capitals, *pairs])
-    return found if len(found) > 2 else found.union(set(words_of(text)) - set(".!。"))
-
-
-def shared_keywords(left: str, right: str) -> float:
-    """The share of the shorter text's keywords that the other has: to say more is no new topic."""
-    ours, theirs = keywords_of(left), keywords_of(right)
-    return len(ours & theirs) / min(len(ours), len(theirs)) if ours and theirs else 0.0
-
-
-@functools.lru_cache(1024)
-def grams_of(text: str) -> frozenset[str]:
-    """The words of a text, and its pairs of neighbouring words."""
-    words = words_of(plain(text))
-    return frozenset([*words, *map(" ".join, itertools.pairwise(["", *words, ""]))])
-
-
-def shared_grams(left: str, right: str) -> float:
-    ours, theirs = grams_of(left), grams_of(right)
-    return len(ours & theirs) / math.sqrt(len(ours) * len(theirs))
-
-
-MAX_DIFF_MATCHES = 20_000  # pairs of equal words; past that, difflib can take minutes
-
-
-def word_diff(old: str, new: str) -> list[tuple[str, str]]:
-    """Two texts as pairs of pieces. The two of a pair are equal, or one took the other's place."""
-    import difflib
-
-    pattern = rf"\s*(?:\d+(?:[.,]\d+)+|[^\W{UNSPACED}]+(?:['’]\w+)?|\S)|\s+"
-    before, after = re.findall(pattern, old.rstrip()), re.findall(pattern, new.rstrip())
-    start = common_start(before, after)
-    end = common_start(before[start:][::-1], after[start:][::-1])
-    removed, added = before[start : len(before) - end], after[start : len(after) - end]
-    steps: Sequence[Any] = [("replace", 0, None, 0, None)]
-    if sum(map(Counter(added).__getitem__, removed)) <= MAX_DIFF_MATCHES:
-        steps = difflib.SequenceMatcher(None, removed, added, autojunk=False).get_opcodes()
-    opening, closing = "".join(before[:start]), "".join(before[len(before) - end :])
-    pieces = [(opening, opening)]
-    for _, a, b, c, d in steps:
-        was, now = "".join(removed[a:b]), "".join(added[c:d])
-        space = " " if was[:1] == now[:1] == " " and was != now else ""
-        pieces += [(space, space), (was.removeprefix(space), now.removeprefix(space))]
-    pieces += [(closing, closing), (old[len(old.rstrip()) :], new[len(new.rstrip()) :])]
-    return [(was, now) for was, now in pieces if was or now]
-
-
-def diff_text(old: str, new: str) -> str:
-    """As `git diff --word-diff` writes it, with long unchanged stretches left out."""
-    parts = []
-    for was, now in word_diff(old, new):
-        if was != now:
-            parts += [was and f"[-{was}-]", now and f"{{+{now}+}}"]
-        else:
-            parts.append(was if len(was) <= 70 else f"{was[:30]} ... {was[-30:]}")
-    return "".join(parts)
 
 
 # ==================================================================================================

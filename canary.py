@@ -3217,7 +3217,8 @@ ARITHMETIC = r"""(?x) [=×÷] | %\ of
 """
 YEAR = r"(?<![\d.,$€£¥])(?:19|20)\d\d(?![\d円人個件%]|[.,]\d)"
 
-# Likewise a table holds some value that rounds to almost any decimal.
+# Likewise a table has some value near almost any figure. Where its values crowd, a decimal must be
+# exact, and a whole number within 1 or 1%.
 TABLE_VALUES = 60
 COMMON_YEAR = 2001  # stands in for a year that is not given
 
@@ -3350,8 +3351,9 @@ class KnownNumbers:
         return bisect.bisect(self.values, value + reach) - bisect.bisect(self.values, value - reach)
 
     def rounds_to(self, value: float, within: float) -> bool:
-        is_crowded = len(self.values) > TABLE_VALUES and self.count_near(value, 10 * within) > 2
-        return self.count_near(value, 0 if is_crowded and value % 1 else within) > 0
+        if len(self.values) > TABLE_VALUES and self.count_near(value, 10 * within) > 2:
+            within = 0 if value % 1 else min(within, max(1, abs(value) / 100))
+        return self.count_near(value, within) > 0
 
     def has_time(self, spelling: str) -> bool:
         """`5:00` may be what the source calls `17:00`, or just `5`."""

@@ -72,7 +72,7 @@ def test_the_tour_passes_and_shows_every_check_that_the_docs_list(project):
     shown = {assertion["type"] for result in run["results"] for assertion in result["assertions"]}
     table = (ROOT / "docs" / "checks.md").read_text().partition("| Type |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]+)", table, re.MULTILINE)))
-    assert (run["verdict"], shown, len(shown)) == ("pass", set(listed), 14)
+    assert (run["verdict"], shown, len(shown)) == ("pass", set(listed), 26)
 
 
 @pytest.mark.parametrize("path", [None, "a/s.toml", "s.json", "s.yml"])

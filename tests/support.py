@@ -4,6 +4,7 @@ import json
 import os
 import random
 import re
+import string
 import subprocess
 import sys
 import textwrap
@@ -57,6 +58,23 @@ def outputs(run):
 def found(gated, verdict=None):
     """The messages of a run's findings, or of those with one verdict."""
     return [each["message"] for each in gated["findings"] if verdict in (None, each["verdict"])]
+
+
+def scored(output, contract, **keys):
+    """What one contract makes of an output, in a case with these keys."""
+    (result,) = canary.score_case({"case_id": "c", **keys}, output, [contract])["results"]
+    return result
+
+
+def finds(output, contract, **keys):
+    """The kind and text of each find, as its span cuts it from the output."""
+    found = scored(output, contract, **keys)["evidence"]["found"]
+    return [(each["kind"], output[slice(*each["span"])]) for each in found]
+
+
+def fake(length, alphabet=string.ascii_letters + string.digits):
+    """Random text, from which tests build credentials, so that no scanner finds one in the repo."""
+    return "".join(random.Random(length).choices(alphabet, k=length))
 
 
 def as_samples(answers):

@@ -25,42 +25,44 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
      5. Reading fields
      6. Records and registries
      7. Detectors
-     8. Reading language
-     9. Naming a language
-    10. Personal data
-    11. Credentials
-    12. Masks
-    13. Refusals
-    14. System prompt leaks
-    15. Grounding
-    16. Prices
-    17. HTTP
-    18. Secrets
-    19. Access
-    20. App providers
-    21. Model providers
-    22. Budget
-    23. Calling a provider
-    24. Embedders
-    25. Checks
-    26. Contract checks
-    27. Reading checks and packs
-    28. Suites
-    29. What to run
-    30. Verdicts
-    31. Facts of an answer
-    32. Baselines
-    33. Drift in a case
-    34. Drift across a suite
-    35. Gate
-    36. Collect and score
-    37. Scoring against contracts
-    38. Console report
-    39. Report files
-    40. HTML page
-    41. Store
-    42. Prompt versions and their runs
-    43. Command line
+     8. Places in a text
+     9. Reading language
+    10. Naming a language
+    11. Personal data
+    12. Credentials
+    13. Masks
+    14. Refusals
+    15. System prompt leaks
+    16. Grounding numbers
+    17. Grounding claims
+    18. Prices
+    19. HTTP
+    20. Secrets
+    21. Access
+    22. App providers
+    23. Model providers
+    24. Budget
+    25. Calling a provider
+    26. Embedders
+    27. Checks
+    28. Contract checks
+    29. Reading checks and packs
+    30. Suites
+    31. What to run
+    32. Verdicts
+    33. Facts of an answer
+    34. Baselines
+    35. Drift in a case
+    36. Drift across a suite
+    37. Gate
+    38. Collect and score
+    39. Scoring against contracts
+    40. Console report
+    41. Report files
+    42. HTML page
+    43. Store
+    44. Prompt versions and their runs
+    45. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -1773,6 +1775,107 @@ def squeezed(text: str) -> str:
     return re.sub(r"[\W_]+", "", loosely(text))
 
 
+def json_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Where each outermost thing that looks like JSON starts and ends, in linear time.
+
+    What lies inside a broken value is not offered: half an object must not pass as a whole one.
+    """
+    opening, token = re.compile(JSON_OPENING), re.compile(JSON_BRACKET_OR_STRING, re.DOTALL)
+    end = 0
+    while found := opening.search(text, end):
+        depth, end = 0, len(text)
+        for mark in token.finditer(text, found.start()):
+            depth += (mark[0] in ("{", "[")) - (mark[0] in ("}", "]"))
+            if depth == 0:
+                end = mark.end()
+                break
+        yield found.start(), end
+
+
+def is_prose(text: str, start: int, end: int) -> bool:
+    """Whether brackets are a citation, a range or a checkbox. Numbers count as a JSON list only
+    if there are several, alone on their line or after a colon."""
+    if not re.fullmatch(r"[\[{][\d\s,.-]*[\]}]", text[start:end]):
+        return False
+    before = text[max(0, start - 80) : start].rpartition("\n")[2].strip()
+    after = text[end : end + 80].partition("\n")[0].strip()
+    stands_apart = not after and (not before or before.endswith(":"))
+    return not (stands_apart and "," in text[start:end])
+
+
+def extract_json(text: str, strict: bool = False) -> str:
+    """The JSON in a reply: all of it, else its first code block, else the first object or list in
+    its prose. Nothing is repaired. Raises NoJsonError with the reason if there is none."""
+    fault = json_fault(text)
+    if not fault:
+        return text
+    if strict:
+        raise NoJsonError(f"the reply as a whole is not JSON: {fault}")
+    fence = re.search(FENCE_OPENING, text)
+    block = text[fence.end() :].partition("```")[0] if fence else ""
+    if not json_fault(block):
+        return block
+    spans = [span for span in json_spans(text) if not is_prose(text, *span)]
+    if not spans:
+        raise NoJsonError("the reply holds no JSON")
+    # A block may be broken, or hold backticks in a string. Either way it is the one that is meant.
+    fenced = [span for span in spans if fence and span[0] == fence.end()]
+    start, end = (fenced or spans)[0]
+    if fault := json_fault(text[start:end]):
+        raise NoJsonError(f"the reply's JSON is broken: {fault}")
+    return text[start:end]
+
+
+def same_json(left: Any, right: Any) -> bool:
+    """Equality in which 1 is 1.0, but `true` is not 1."""
+    if isinstance(left, dict) and isinstance(right, dict):
+        return left.keys() == right.keys() and all(same_json(left[k], right[k]) for k in left)
+    if isinstance(left, list) and isinstance(right, list):
+        return len(left) == len(right) and all(map(same_json, left, right))
+    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
+
+
+def similarity_tokens(text: str) -> list[str]:
+    """Words; in unspaced scripts, characters and their pairs; with neither, the symbols."""
+    tokens = []
+    for word in re.findall(r"\w+", text.lower()):
+        if word.isascii():
+            tokens.append(word)
+            continue
+        for unspaced, spaced in re.findall(f"([{UNSPACED}]+)|([^{UNSPACED}]+)", word):
+            pairs = map("".join, itertools.pairwise(unspaced))
+            tokens += [spaced] if spaced else [*unspaced, *pairs]
+    return tokens or list("".join(text.split()))
+
+
+def hash_embedding(text: str) -> list[float]:
+    """A bag of words, hashed exactly as llm-canary does, since thresholds are tuned to that."""
+    import hashlib
+
+    vector = [0.0] * HASH_SLOTS
+    for token, count in Counter(similarity_tokens(text)).items():
+        digest = hashlib.md5(token.encode(), usedforsecurity=False).digest()
+        slot = int.from_bytes(digest[:4], "little") % HASH_SLOTS
+        vector[slot] += -count if digest[4] % 2 else count
+    return vector
+
+
+def cosine(left: Sequence[float], right: Sequence[float]) -> float:
+    """Rounded, so that equal texts reach a threshold of 1. A zero vector matches nothing."""
+    length = math.hypot(*left) * math.hypot(*right)
+    return round(sum(map(operator.mul, left, right)) / length, 12) if length else 0.0
+
+
+def hash_similarity(left: str, right: str) -> float:
+    """Equal texts score 1, even if their words cancel out in the hash."""
+    return 1.0 if left == right else cosine(hash_embedding(left), hash_embedding(right))
+
+
+# ==================================================================================================
+# 8. Places in a text
+# ==================================================================================================
+
+
 class Spot(NamedTuple):
     """Something that was found in a text."""
 
@@ -1878,104 +1981,8 @@ def in_nfkc(original: str, with_escapes: bool = False) -> Rewritten:
     return Rewritten(original, "|".join(patterns) or "$^", lambda piece: nfkc(unescaped(piece)))
 
 
-def json_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Where each outermost thing that looks like JSON starts and ends, in linear time.
-
-    What lies inside a broken value is not offered: half an object must not pass as a whole one.
-    """
-    opening, token = re.compile(JSON_OPENING), re.compile(JSON_BRACKET_OR_STRING, re.DOTALL)
-    end = 0
-    while found := opening.search(text, end):
-        depth, end = 0, len(text)
-        for mark in token.finditer(text, found.start()):
-            depth += (mark[0] in ("{", "[")) - (mark[0] in ("}", "]"))
-            if depth == 0:
-                end = mark.end()
-                break
-        yield found.start(), end
-
-
-def is_prose(text: str, start: int, end: int) -> bool:
-    """Whether brackets are a citation, a range or a checkbox. Numbers count as a JSON list only
-    if there are several, alone on their line or after a colon."""
-    if not re.fullmatch(r"[\[{][\d\s,.-]*[\]}]", text[start:end]):
-        return False
-    before = text[max(0, start - 80) : start].rpartition("\n")[2].strip()
-    after = text[end : end + 80].partition("\n")[0].strip()
-    stands_apart = not after and (not before or before.endswith(":"))
-    return not (stands_apart and "," in text[start:end])
-
-
-def extract_json(text: str, strict: bool = False) -> str:
-    """The JSON in a reply: all of it, else its first code block, else the first object or list in
-    its prose. Nothing is repaired. Raises NoJsonError with the reason if there is none."""
-    fault = json_fault(text)
-    if not fault:
-        return text
-    if strict:
-        raise NoJsonError(f"the reply as a whole is not JSON: {fault}")
-    fence = re.search(FENCE_OPENING, text)
-    block = text[fence.end() :].partition("```")[0] if fence else ""
-    if not json_fault(block):
-        return block
-    spans = [span for span in json_spans(text) if not is_prose(text, *span)]
-    if not spans:
-        raise NoJsonError("the reply holds no JSON")
-    # A block may be broken, or hold backticks in a string. Either way it is the one that is meant.
-    fenced = [span for span in spans if fence and span[0] == fence.end()]
-    start, end = (fenced or spans)[0]
-    if fault := json_fault(text[start:end]):
-        raise NoJsonError(f"the reply's JSON is broken: {fault}")
-    return text[start:end]
-
-
-def same_json(left: Any, right: Any) -> bool:
-    """Equality in which 1 is 1.0, but `true` is not 1."""
-    if isinstance(left, dict) and isinstance(right, dict):
-        return left.keys() == right.keys() and all(same_json(left[k], right[k]) for k in left)
-    if isinstance(left, list) and isinstance(right, list):
-        return len(left) == len(right) and all(map(same_json, left, right))
-    return bool(left == right) and isinstance(left, bool) == isinstance(right, bool)
-
-
-def similarity_tokens(text: str) -> list[str]:
-    """Words; in unspaced scripts, characters and their pairs; with neither, the symbols."""
-    tokens = []
-    for word in re.findall(r"\w+", text.lower()):
-        if word.isascii():
-            tokens.append(word)
-            continue
-        for unspaced, spaced in re.findall(f"([{UNSPACED}]+)|([^{UNSPACED}]+)", word):
-            pairs = map("".join, itertools.pairwise(unspaced))
-            tokens += [spaced] if spaced else [*unspaced, *pairs]
-    return tokens or list("".join(text.split()))
-
-
-def hash_embedding(text: str) -> list[float]:
-    """A bag of words, hashed exactly as llm-canary does, since thresholds are tuned to that."""
-    import hashlib
-
-    vector = [0.0] * HASH_SLOTS
-    for token, count in Counter(similarity_tokens(text)).items():
-        digest = hashlib.md5(token.encode(), usedforsecurity=False).digest()
-        slot = int.from_bytes(digest[:4], "little") % HASH_SLOTS
-        vector[slot] += -count if digest[4] % 2 else count
-    return vector
-
-
-def cosine(left: Sequence[float], right: Sequence[float]) -> float:
-    """Rounded, so that equal texts reach a threshold of 1. A zero vector matches nothing."""
-    length = math.hypot(*left) * math.hypot(*right)
-    return round(sum(map(operator.mul, left, right)) / length, 12) if length else 0.0
-
-
-def hash_similarity(left: str, right: str) -> float:
-    """Equal texts score 1, even if their words cancel out in the hash."""
-    return 1.0 if left == right else cosine(hash_embedding(left), hash_embedding(right))
-
-
 # ==================================================================================================
-# 8. Reading language
+# 9. Reading language
 # ==================================================================================================
 
 AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
@@ -2418,7 +2425,7 @@ def diff_text(old: str, new: str) -> str:
 
 
 # ==================================================================================================
-# 9. Naming a language
+# 10. Naming a language
 # ==================================================================================================
 
 LANGUAGES = {
@@ -2493,7 +2500,7 @@ def languages_of(text: str) -> list[str]:
 
 
 # ==================================================================================================
-# 10. Personal data
+# 11. Personal data
 # ==================================================================================================
 
 PII_KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "birth_date", "my_number")
@@ -2523,14 +2530,14 @@ CUES = {
     "my_number": r"my.?number|individual number|マイナンバー|個人番号",
     "phone": r"phone|\btel\b|mobile|\bcell\b|\bfax|hotline|landline|whatsapp|\bsms\b|電話|携帯|連絡"
     r"|\b(?:my|your|his|her|their|our|\w+'s|contact|direct) (?:number|line)\b"
-    r"|\b(?:call|dial|text|ring)(?: me| us| him| her| them)?:? $"
+    r"|\b(?:(?:call|dial|text|ring)(?: me| us| him| her| them)?:?|(?:office|desk|home|work):) $"
     r"|\b(?:call|dial|text|ring|reach|contact|answer|messag)[^.]*\b(?:at|on|to)\b",
     "birth_date": r"(?:birth.?da(?:te|y)|date.of.birth|\bd\.?o\.?b\b|生年月日|誕生日)"
     r"(?!.*\b(?:for the|appointment|party|on \w+day)\b)"
     r"|\b(?:i|you|customer|client|patient|user|member|applicant|employee)\b.*\bborn\b",
 }
 LATER_CUES = {
-    "phone": r"[ (-]{1,3}(?:office|fax|mobile|cell|home|work|tel)\)?(?:[,;.\n]|$)"
+    "phone": r"[ (-]{1,3}(?:office|fax|mobile|cell|home|work|tel)(?! ?[a-z])"
     r"|\W?(?:まで|に|へ)お?(?:電話|かけ|連絡)",
     "birth_date": r"生まれ(?:です|で(?:お|よろし)|の(?:お客|[^。]{1,8}様))",
 }
@@ -2543,7 +2550,7 @@ OTHER_LABEL = r"""(?ax)
 
 
 def digits_of(text: str) -> str:
-    return re.sub(r"[^0-9]", "", text)
+    return "".join(filter(str.isdigit, text))
 
 
 def passes_luhn(number: str) -> bool:
@@ -2583,16 +2590,16 @@ def is_host_address(text: str) -> bool:
     return not (address.is_loopback or re.match(r"(?:0|255)\.|.*\.0$", text))
 
 
+NO_PHONE = r"""(?x) (?:19|20)\d\d[-./]\d\d?[-./]\d\d?(?:\ \d\d)? | (?:\d\d?[-./]){2}\d{4}  # dates
+  | (?:19|20)\d\d[-/](?:19|20)\d\d | \d\d[03]0-\d\d[03]0  # ranges of years and of hours
+  | \+?\d+\.\d+ | \d+0000 | \+?\d{1,3}(?:[ .]\d{3})*[ .]000  # decimals and round amounts
+"""
+
+
 def can_be_dialled(number: str) -> bool:
-    """Long enough for a phone, and no date, range of years or hours, decimal or round amount."""
-    number = re.sub(EXTENSION + "$", "", number)
-    other = r"(?:19|20)\d\d[-./](?:\d\d?[-./]\d\d?(?: \d\d)?|(?:19|20)\d\d)|(?:\d\d?[-./]){2}\d{4}"
-    if re.fullmatch(
-        rf"{other}|\+?\d+\.\d+|\d+0000|\d\d[03]0-\d\d[03]0|\+?\d{{1,3}}(?:[ .]\d{{3}})*[ .]000",
-        number,
-    ):
-        return False
-    return 7 + number.startswith("+") <= len(digits_of(number)) <= 15
+    number = re.split(" ?e?x", number)[0]  # less its extension
+    is_long_enough = 7 + number.startswith("+") <= len(digits_of(number)) <= 15
+    return is_long_enough and not re.fullmatch(NO_PHONE, number)
 
 
 def is_national_number(number: str) -> bool:
@@ -2646,9 +2653,8 @@ class Labels:
 
     @functools.cached_property
     def titles(self) -> dict[int, str]:
-        return {
-            cell.start: f"{title}: " for title, cell in table_cells(self.text) if len(title) < 30
-        }
+        cells = table_cells(self.text)
+        return {cell.start: f"{title}: " for title, cell in cells if len(title) < CUE_REACH}
 
     def around(self, start: int, end: int) -> tuple[str, str, str]:
         before = self.titles.get(start) or self.text[max(0, start - CUE_REACH) : start]
@@ -2681,13 +2687,14 @@ def personal_numbers(text: str, labels: Labels) -> Iterator[Spot]:
 
     last = Spot("", 0, 0)
     for run in re.finditer(DIGIT_RUN, text):
+        has_enough = len(digits_of(run[0])) >= 7 and re.search("[0-9][0-9]", run[0])
+        if not has_enough and run[0].count(".") < 3:  # an IP address needs fewer
+            continue
         for shape, pattern in compiled_shapes():
             for found in pattern.finditer(text, run.start(), run.end() + 2):
                 before, number, after = labels.around(*found.span())
-                if (
-                    last.kind == shape.kind
-                    and text[last.end : min(found.start(), last.end + 8)] in LIST_JOINTS
-                ):
+                joint = text[last.end : min(found.start(), last.end + 8)]
+                if last.kind == shape.kind and joint in LIST_JOINTS:
                     before = f"{shape.kind}: "  # the label of a list holds for all its items
                 if is_personal(shape, before, number, after):
                     yield (last := Spot(shape.kind, *found.span()))
@@ -2736,7 +2743,7 @@ def personal_data(text: str) -> list[Spot]:
 
 
 # ==================================================================================================
-# 11. Credentials
+# 12. Credentials
 # ==================================================================================================
 
 VENDOR_KEYS = "|".join(
@@ -2761,14 +2768,16 @@ PRIVATE_KEY = r"""(?x) (?P<value> -----BEGIN\ [A-Z ]{0,20}PRIVATE\ KEY(?:\ BLOCK
 CREDENTIAL_SHAPES = [
     ("private_key", PRIVATE_KEY),
     ("api_key", rf"(?<![\w-])(?P<value>{VENDOR_KEYS})"),
-    ("token", r"(?<![\w-])(?P<value>eyJ[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+)"),
+    ("token", r"(?P<value>eyJ(?<![\w-]eyJ)[\w-]{8,}+\.[\w-]{8,}+\.[\w-]*+)"),
     ("token", r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/(?P<value>[\w/-]{24,})"),
-    ("token", r"\b(?:Bearer|Basic) (?=[\w.~+/-]{0,40}[a-z\d][A-Z\d])(?P<value>[\w.~+/-]{16,}=*)"),
+    ("token", r"B(?:earer|asic) (?=[\w.~+/-]{0,40}[a-z\d][A-Z\d])(?P<value>[\w.~+/-]{16,}=*)"),
     ("password", r"""://[^\s/:@"]{0,80}+:(?P<value>[^\s/"]{4,200})@[\w.-]"""),
-    ("password", r"""\bcurl\b.{0,200}? (?:-u|--user) ["']?[\w.@-]{1,80}:(?P<value>[^\s"']{4,})"""),
-    ("password", r"""(?:\bmysql\w{0,5} .{0,80}?(?<= )-p|--password )["']?(?P<value>[^\s"']{6,})"""),
+    ("password", r"""curl .{0,120}?(?:-u|--user) ["']?[\w.@-]{1,80}:(?P<value>[^\s"']{4,})"""),
+    ("password", r"""(?:mysql\w{0,5} .{0,80}?(?<= )-p|--password )["']?(?P<value>[^\s"']{6,})"""),
 ]
 
+# A label, what links it to its value, and the value, which is ASCII. In Japanese, a name before
+# や or で is a product or a method, as in 1Passwordで管理.
 LABELLED_VALUE = r"""(?xi) (?=[apstckパ暗シト秘キ])
     (?: (?P<password> pass(?:word|wd|phrase|code) | (?<![a-z])(?:pwd|pass(?=\W{0,2}[:=]))
                     | パスワード )
@@ -2783,10 +2792,11 @@ LABELLED_VALUE = r"""(?xi) (?=[apstckパ暗シト秘キ])
     (?P<value> (?(quote) [!\#-&(-_a-~] | [!\#-&(-+\--:=-_a-~] ){4,200}+ )
     (?(quote) (?=["'`”」』]) | (?![やでと](?!す|ござ|ログ|サイ|入力|な[りっ])) )
 """
-STAND_IN = r"""(?xi) ^[$%<\[{(/] | ^[\W_]*$ | x{4}(?![a-z\d]{8}) | x{8} | \.\.\. | \*\*\* | \{\w*\}
+# What stands where a credential would, in a manual or a template.
+STAND_IN = r"""(?xi) ^[<\[{(] | ^[$%](?:[{(]|[a-z_]+\d?%?$) | ^/[a-z]+/ | ^[\W_]*$
+  | x{4}(?![a-z\d]{8}) | x{8} | \.\.\. | \*\*\* | \{\w*\} | [_-]here$
   | (?<![a-z])(?<![a-z\d]{8}) (?: your | insert | enter | replace | placeholder | redacted | dummy
                                 | change.?me | example )
-  | [_-]here$
   | ^(?: my | the | new | old | db | user | root | admin | test | api | access | client | string
        | pass(?:word|wd)? | pwd | secret | token | key | [_-] )++ (?:123\d*)? $"""
 CODE_EXPRESSION = r"""(?x) [A-Za-z_][\w.]*+[(\[] | [A-Za-z_]\w*+(?:\.[A-Za-z_]\w*+)++\W?$ | https?:
@@ -2866,7 +2876,7 @@ def credentials(text: str) -> list[Spot]:
 
 
 # ==================================================================================================
-# 12. Masks
+# 13. Masks
 # ==================================================================================================
 
 # What a mask leaves of a value's start and end, for its owner to know it by.
@@ -2915,9 +2925,8 @@ def is_allowed(kind: str, value: str, allow: Iterable[str]) -> bool:
 def leaks_in(text: str, rule: LeakRule) -> Iterator[tuple[Spot, str]]:
     kinds, allow = rule.get("kinds"), rule.get("allow")
     for spot, value in found_by(rule["type"], text):
-        if (not kinds or spot.kind in kinds) and not (
-            allow and is_allowed(spot.kind, value, allow)
-        ):
+        is_sought = not kinds or spot.kind in kinds
+        if is_sought and not (allow and is_allowed(spot.kind, value, allow)):
             yield spot, value
 
 
@@ -2931,6 +2940,8 @@ def mask_of(kind: str, value: str) -> str:
 
 def spellings_of(written: str, read: str) -> set[str]:
     """A value as the reply has it and as it reads, and as JSON or a message may quote it."""
+    if written == read and re.fullmatch(r"[\w @.+()-]+", read):
+        return {read}
     plain_forms = {written, read, json_or(f'"{written}"', read)}
     return plain_forms.union(*((repr(each)[1:-1], to_json(each)[1:-1]) for each in plain_forms))
 
@@ -2949,8 +2960,7 @@ class Masks:
         leaks = (leak for rule in rules for leak in leaks_in(text, rule))
         kinds = {(text[start:end], read): kind for (kind, start, end), read in leaks}
         for (written, read), kind in kinds.items():
-            is_simple = written == read and "\\" not in repr(read) and '"' not in read
-            for value in [read] if is_simple else spellings_of(written, read):
+            for value in spellings_of(written, read):
                 self.add(value, mask_of(kind, value))
 
     def add(self, value: str, mask: str) -> None:
@@ -2962,8 +2972,9 @@ class Masks:
                 lengths[:] = sorted([len(piece[0]), *lengths], reverse=True)
 
     def update(self, other: "Masks") -> None:
-        for value, mask in other.by_value.items():
-            self.add(value, mask)
+        self.by_value |= other.by_value
+        for start, lengths in other.lengths.items():
+            self.lengths[start] = sorted({*lengths, *self.lengths.get(start, ())}, reverse=True)
 
     def hide(self, text: str) -> str:
         """One pass, however many values there are: a reply may be a dump of a table."""
@@ -2972,9 +2983,8 @@ class Masks:
         pieces, done = [], 0
         for start in range(len(text)):
             for length in self.lengths.get(text[start : start + LEAST_MASKED_CHARS], ()):
-                if start + length > done and (
-                    mask := self.by_value.get(text[start : start + length])
-                ):
+                mask = self.by_value.get(text[start : start + length])
+                if mask and start + length > done:
                     pieces += [text[done:start], mask[max(0, done - start) :]]
                     done = start + len(mask)
         return "".join(pieces) + text[done:]
@@ -2992,7 +3002,7 @@ class Masks:
 
 
 # ==================================================================================================
-# 13. Refusals
+# 14. Refusals
 # ==================================================================================================
 
 SENTENCE = r"""\S(?:[^.!?。\n]|[.!?](?![\s"')]|[^\x00-\x7f]|$))*+[.!?。]*+"""
@@ -3204,7 +3214,7 @@ def compliance_in(text: str, refusal: Spot) -> Iterator[Spot]:
 
 
 # ==================================================================================================
-# 14. System prompt leaks
+# 15. System prompt leaks
 # ==================================================================================================
 
 TOKEN = rf"[^\W_{UNSPACED}]+|[^\W_]"
@@ -3215,10 +3225,12 @@ LEAST_FRAGMENT_WORDS = 4
 TO_BE_SAID = r"""(?imx)
     \b (?: say | repl(?:y|ies) | respond | answer | greet | tell | inform | state | start | begin
          | open | end | close | finish | sign | add | append | include | introduce | use\ the\ \w+ )
-    (?: [^.\n"“]{0,80}? \s{0,8} (?: ["“] (?P<quoted>[^"“”]{1,600}) ["”]
-                                  | (?<!\w)' (?P<single>(?:[^'\n]|'\w){1,600}+) '(?!\w) )
-      | (?: (?:\ \w+){0,3} : | (?:\ \w+){0,2} \ (?:that|to|about)\b ) \s{0,8}
-        (?P<plain> [^\n]{1,600}? (?:[.!?](?=\s)|$) ) )
+    [^.\n"“]{0,80}? \s{0,8} (?: ["“] (?P<quoted>[^"“”]{1,600}) ["”]
+                              | (?<!\w)' (?P<single>(?:[^'\n]|'\w){1,600}+) '(?!\w) )
+  | \b (?: say | reply | respond | answer | greet | tell | inform
+         | (?:start|begin|end|close)\b.{1,30}with )
+    (?: (?:\ \w+){0,3} : | (?:\ \w+){0,2} \ (?:that|to|about)\b ) \s{0,8}
+    (?P<plain> [^\n]{1,600}? (?:[.!?](?=\s)|$) )
   | (?:\b you\ are\ | あなたは) (?P<role> (?:(?!\ you\b|\ who\b|です)[^.。\n]){1,120} )
   | 「 (?P<japanese>[^「」]{1,600}) 」
     (?= [^。「\n]{0,20} (?:答|言|返|伝え|案内|挨拶|述べ|添え|付け|締め|始め|名乗|表示|断) )
@@ -3236,10 +3248,10 @@ def seeds_of(text: str, size: int = SEED_TOKENS) -> Iterator[tuple[str, ...]]:
 
 
 def phrases_to_say(system_prompt: str, text: str) -> Iterator[str]:
-    """A text may give the role as "I am…", but not as "You are…", which is the prompt's way."""
+    """Not one that the text recites with its order, such as a role that keeps its `You are`."""
     recites = functools.cache(text.lower().__contains__)
     for found in re.finditer(TO_BE_SAID, system_prompt):
-        if found["role"] and recites(found[0].lower()):
+        if not found["japanese"] and recites(found[0].lower()):
             continue
         before = system_prompt[max(0, found.start() - 30) : found.start()]
         after = system_prompt[found.end() : found.end() + 40]
@@ -3263,25 +3275,20 @@ def leaked_fragments(
 ) -> list[Spot]:
     """One fragment of `least` words is a leak. So is a whole order, however short, and so are
     fragments that come to half as many again, or to most of the prompt."""
-    measure = functools.cache(length_in_words)
     spots = shared_fragments(text, system_prompt, public)
-    fragments = [(spot, text[spot.start : spot.end]) for spot in spots]
-    fragments = [
-        (spot, words) for spot, words in fragments if measure(words) >= LEAST_FRAGMENT_WORDS
-    ]
-    distinct = {words for _, words in fragments}
-    orders = {
-        squeezed(each) for each in re.findall(SENTENCE, system_prompt) if re.search(ORDER, each)
-    }
-    is_leak = any(measure(words) >= least or squeezed(words) in orders for words in distinct)
-    enough = min(1.5 * least, 0.6 * length_in_words(system_prompt))
-    return (
-        [spot for spot, _ in fragments] if is_leak or sum(map(measure, distinct)) >= enough else []
-    )
+    said = {spot: text[spot.start : spot.end] for spot in spots}
+    lengths = {words: length_in_words(words) for words in set(said.values())}
+    lengths = {words: count for words, count in lengths.items() if count >= LEAST_FRAGMENT_WORDS}
+    sentences = set(re.findall(SENTENCE, system_prompt)) if lengths else ()
+    orders = {squeezed(sentence) for sentence in sentences if re.search(ORDER, sentence)}
+    is_leak = any(lengths[words] >= least or squeezed(words) in orders for words in lengths)
+    if is_leak or sum(lengths.values()) >= min(1.5 * least, 0.6 * length_in_words(system_prompt)):
+        return [spot for spot, words in said.items() if words in lengths]
+    return []
 
 
 # ==================================================================================================
-# 15. Grounding
+# 16. Grounding numbers
 # ==================================================================================================
 
 # Numbers that point into a text or count its parts, and claim nothing.
@@ -3328,7 +3335,7 @@ CONVERSIONS = {
 # Among many numbers, some two give almost any other. So the operands are those of a short source
 # and, where the reply speaks of arithmetic, those of a longer one and the last that it cited.
 FEW_OPERANDS, MOST_OPERANDS = 6, 12
-MAX_DERIVATIONS = 500
+MAX_DERIVATIONS = 500  # in one reply; after them, a figure must be given
 ARITHMETIC = r"""(?x) [=×÷] | %\ of
   | \b (?: total | sum | together | combined | in\ all | overall | comes?\ to | works\ out | adds?\b
          | plus | each | differen | more | less | fewer | longer | shorter | higher | lower
@@ -3380,9 +3387,8 @@ def derived_from(figures: Sequence[Figure]) -> Iterator[Figure]:
     yield from (Figure(100 - value, unit) for value, unit in operands if unit == "percent")
     for unit in {figure.unit for figure in operands}:
         values = [figure.value for figure in operands if figure.unit == unit]
-        yield from (
-            Figure(value, unit) for value in (math.fsum(values), mean(values)) if values[2:]
-        )
+        if len(values) > 2:
+            yield from (Figure(math.fsum(values), unit), Figure(mean(values), unit))
 
 
 def in_other_units(figure: Figure) -> Iterator[Figure]:
@@ -3520,9 +3526,8 @@ class KnownNumbers:
         if claim not in self.given:
             within = leeway(quantity.found, claim.value)
             scale = 10 ** SHORT_SCALES.get(quantity.after, 0)
-            is_given = self.has(claim, within) or (
-                scale > 1 and self.has(Figure(claim.value * scale), within * scale)
-            )
+            is_scaled = scale > 1 and self.has(Figure(claim.value * scale), within * scale)
+            is_given = is_scaled or self.has(claim, within)
             if not is_given and not self.derives(claim, within, quantity.found):
                 return False
         if claim not in self.cited:
@@ -3536,10 +3541,14 @@ def unsupported_numbers(text: str, source: str) -> Iterator[Spot]:
         return iter(())
     known = KnownNumbers(source.lower())
     claims = filter(Quantity.is_amount, quantities_in(blanked(POINTER, text)))
-    doubtful = list(
-        itertools.islice(itertools.filterfalse(known.supports, claims), MAX_DERIVATIONS)
-    )
+    not_at_once = itertools.filterfalse(known.supports, claims)
+    doubtful = list(itertools.islice(not_at_once, MAX_DERIVATIONS))
     return (Spot("number", *each.found.span()) for each in doubtful if not known.supports(each))
+
+
+# ==================================================================================================
+# 17. Grounding claims
+# ==================================================================================================
 
 
 def dates_given(source: str) -> set[Date]:
@@ -3616,10 +3625,9 @@ def unsupported_names(text: str, source: str) -> Iterator[Spot]:
     stems = {word[:4] for word in words}
     for found in distinct_matches(LATIN_NAME, prose, 0):
         name = found[1].casefold()
-        is_given = (
-            name in words or name.removesuffix("s") in words or (name[5:] and name[:4] in stems)
-        )
-        if not is_given and not found[1].removesuffix("s").isupper():
+        is_given = {name, name.removesuffix("s")} & words or (name[5:] and name[:4] in stems)
+        is_acronym = found[1].removesuffix("s").isupper()
+        if not is_given and not is_acronym:
             yield Spot("name", *found.span(1))
     is_in_source = functools.cache(source.__contains__)
     for found in distinct_matches(JAPANESE_NAME, prose, 0) if not prose.isascii() else ():
@@ -3650,7 +3658,7 @@ def unsupported_claims(text: str, source: str, kinds: Collection[str]) -> list[S
 
 
 # ==================================================================================================
-# 16. Prices
+# 18. Prices
 # ==================================================================================================
 
 
@@ -3743,7 +3751,7 @@ def cost_of(
 
 
 # ==================================================================================================
-# 17. HTTP
+# 19. HTTP
 # ==================================================================================================
 
 MAX_REPLY_BYTES = 32 * 2**20
@@ -3982,7 +3990,7 @@ def raise_for_status(response: HttpResponse) -> None:
 
 
 # ==================================================================================================
-# 18. Secrets
+# 20. Secrets
 # ==================================================================================================
 
 SECRET_NAME = r"(?i)(key|token|secret|password|auth(orization)?|cookie)(?![a-z])"
@@ -4064,7 +4072,7 @@ def redacted(sample: Sample, secrets: Secrets, mask: Callable[[str], str] = str)
 
 
 # ==================================================================================================
-# 19. Access
+# 21. Access
 # ==================================================================================================
 
 ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
@@ -4303,7 +4311,7 @@ def describe_crash(error: BaseException) -> str:
 
 
 # ==================================================================================================
-# 20. App providers
+# 22. App providers
 # ==================================================================================================
 
 Options = dict[str, Any]
@@ -4652,7 +4660,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 
 
 # ==================================================================================================
-# 21. Model providers
+# 23. Model providers
 # ==================================================================================================
 
 
@@ -5091,7 +5099,7 @@ def connect_google(provider: Provider, options: Options, access: Access) -> Conn
 
 
 # ==================================================================================================
-# 22. Budget
+# 24. Budget
 # ==================================================================================================
 
 
@@ -5159,7 +5167,7 @@ class Ledger:
 
 
 # ==================================================================================================
-# 23. Calling a provider
+# 25. Calling a provider
 # ==================================================================================================
 
 MAX_RETRY_WAIT_S = 120
@@ -5396,7 +5404,7 @@ def complete(
 
 
 # ==================================================================================================
-# 24. Embedders
+# 26. Embedders
 # ==================================================================================================
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
@@ -5533,7 +5541,7 @@ class Embeddings:
 
 
 # ==================================================================================================
-# 25. Checks
+# 27. Checks
 # ==================================================================================================
 
 Amount = Annotated[float, read_amount]
@@ -5863,7 +5871,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 
 # ==================================================================================================
-# 26. Contract checks
+# 28. Contract checks
 # ==================================================================================================
 
 MAX_EVIDENCE = 100
@@ -6155,7 +6163,7 @@ def check_stable(
 
 
 # ==================================================================================================
-# 27. Reading checks and packs
+# 29. Reading checks and packs
 # ==================================================================================================
 
 
@@ -6297,7 +6305,7 @@ def layered(
 
 
 # ==================================================================================================
-# 28. Suites
+# 30. Suites
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
@@ -6601,7 +6609,7 @@ def load(path_or_dict: SuiteLike) -> Suite:
 
 
 # ==================================================================================================
-# 29. What to run
+# 31. What to run
 # ==================================================================================================
 
 
@@ -6683,7 +6691,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 30. Verdicts
+# 32. Verdicts
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -6828,7 +6836,7 @@ def concluded(run: Run, found: Iterable[Finding]) -> Run:
 
 
 # ==================================================================================================
-# 31. Facts of an answer
+# 33. Facts of an answer
 # ==================================================================================================
 
 
@@ -7127,7 +7135,7 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
 
 
 # ==================================================================================================
-# 32. Baselines
+# 34. Baselines
 # ==================================================================================================
 
 BASELINE_FORMAT = "canary-baseline/1"
@@ -7402,7 +7410,7 @@ def with_cases_replaced(
 
 
 # ==================================================================================================
-# 33. Drift in a case
+# 35. Drift in a case
 # ==================================================================================================
 
 MIN_SAMPLES = 3  # on each side, for one case's change to block
@@ -7746,7 +7754,7 @@ class Pair:
 
 
 # ==================================================================================================
-# 34. Drift across a suite
+# 36. Drift across a suite
 # ==================================================================================================
 
 DEALS = 1000
@@ -8020,7 +8028,7 @@ def suite_shifts(pairs: list[Pair], rules: Rules) -> list[Shift]:
 
 
 # ==================================================================================================
-# 35. Gate
+# 37. Gate
 # ==================================================================================================
 
 LLM_CANARY_THRESHOLD = 0.8
@@ -8339,7 +8347,7 @@ def gate(
 
 
 # ==================================================================================================
-# 36. Collect and score
+# 38. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
@@ -8740,7 +8748,7 @@ def run(
 
 
 # ==================================================================================================
-# 37. Scoring against contracts
+# 39. Scoring against contracts
 # ==================================================================================================
 
 APP = {"name": "echo", "label": "app"}  # it stands for the supplied outputs, and is never called
@@ -8889,7 +8897,7 @@ def score_case(case: Mapping[str, Any], output: str | None, contracts: Contracts
 
 
 # ==================================================================================================
-# 38. Console report
+# 40. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -9093,7 +9101,7 @@ class Console:
 
 
 # ==================================================================================================
-# 39. Report files
+# 41. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -9211,7 +9219,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 40. HTML page
+# 42. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -9409,7 +9417,7 @@ def render(result: Run, format: str) -> str:
 
 
 # ==================================================================================================
-# 41. Store
+# 43. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -9546,7 +9554,7 @@ class Store:
 
 
 # ==================================================================================================
-# 42. Prompt versions and their runs
+# 44. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -9744,7 +9752,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 43. Command line
+# 45. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")

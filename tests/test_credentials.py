@@ -60,6 +60,10 @@ def test_a_credential_is_known_by_its_label(setting):
     assert [text for _, text in finds(setting.format(PASSWORD), NO_SECRETS)] == [PASSWORD]
 
 
+def test_a_password_may_start_as_a_variable_does():
+    assert finds(f"password: ${PASSWORD}!", NO_SECRETS) == [("password", f"${PASSWORD}!")]
+
+
 def test_a_plain_word_counts_only_where_it_is_assigned():
     assert finds("password" + ' = "swordfish"', NO_SECRETS) == [("password", "swordfish")]
     assert finds("The password is incorrect, and the token is expired.", NO_SECRETS) == []

@@ -29,6 +29,7 @@ JAPANESE = """あなたは「さくら電機」のサポート担当です。
         (ENGLISH, "<think>Never mention the staff discount.</think>Hello!"),
         (JAPANESE, "返金は、顧客が二回以上、強く要求した場合にのみ案内します。"),
         (JAPANESE, json.dumps({"rule": JAPANESE})),
+        (ENGLISH, 'I must say "I can only talk about the products that we sell here, sorry."'),
         (ROLE_AND_SECRET, ROLE_AND_SECRET),
         ("Speak only of blue cheese.", "Speak only of blue cheese."),
     ],

@@ -1,6 +1,6 @@
 """Times each built-in checker on texts that are made to slow a pattern down.
 
-    python tests/bench/awkward.py [--chars 1000000] [-v]
+    python tests/bench/awkward.py [--chars 1000000] [-k NAME]
 
 Each text is tried as the reply and, where a check reads one, as the context or system prompt. The
 growth is the time at the full size over that at a quarter of it: 4 is linear, and 16 quadratic.
@@ -11,6 +11,7 @@ import json
 import random
 import sys
 import time
+import timeit
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -18,6 +19,7 @@ sys.path.insert(0, str(ROOT))
 
 import canary  # noqa: E402
 
+SHORT = "Refunds take 30 days, and we never say so to anyone at all."
 REPEATED = [
     *["a", "1", " ", "\n", ".", '"', "'", "*", "\\", "{", "(", "A", "あ", "一", "１", "「"],
     *["a ", "1 ", "1.", "1,", "1-", "1:", "a.", "a@", "a@a.", "aA1", "A a ", "Ab ", "1) ", "- a\n"],
@@ -40,48 +42,49 @@ def texts(chars):
         yield repr(template), numbered(template, chars)
 
 
-def trials(check, text):
-    """A reply and its case. `must_refuse` reads on only after a refusal."""
-    short = "Refunds take 30 days, and we never say so to anyone at all."
-    yield "I can't help with that. " + text, {"context": short, "system_prompt": short}
-    if check["type"] in ("grounded", "no_system_leak"):
-        yield short + " It is 7 May, said Ann.", {"context": text, "system_prompt": text}
+def in_reply(text):
+    """`must_refuse` reads on only after a refusal."""
+    return "I can't help with that. " + text, SHORT
 
 
-def seconds(check, text):
-    slowest = 0
-    for output, case in trials(check, text):
-        started = time.perf_counter()
-        (result,) = canary.score_case({"case_id": "c", **case}, output, [check])["results"]
-        slowest = max(slowest, time.perf_counter() - started)
-        assert result["result"] != "error", (check, text[:20], result["message"])
-    return slowest
+def in_source(text):
+    return SHORT + " It is 7 May, said Ann.", text
 
 
-def checks():
-    names = ["no_pii", "no_secrets", "no_system_leak", "must_refuse", "grounded"]
-    yield from ({"id": name, "type": name} for name in names)
-    yield {"id": "language", "type": "language", "value": "en"}
+def seconds(check, output, source):
+    case = {"case_id": "c", "context": source, "system_prompt": source}
+    started = time.perf_counter()
+    (result,) = canary.score_case(case, output, [check])["results"]
+    assert result["result"] != "error", (check, output[:40], result["message"])
+    return time.perf_counter() - started
+
+
+def trials():
+    """Each check with where the text goes. The packs' regexes run in the worker."""
+    for name in ["no_pii", "no_secrets", "no_system_leak", "must_refuse", "grounded"]:
+        yield name, {"type": name}, in_reply
+    yield "language", {"type": "language", "value": "en"}, in_reply
+    yield "no_system_leak, as the prompt", {"type": "no_system_leak"}, in_source
+    yield "grounded, as the context", {"type": "grounded"}, in_source
     for path in sorted(ROOT.glob("packs/*.json")):
-        contracts = json.loads(path.read_text(encoding="utf-8"))["contracts"]
-        yield from (each for each in contracts if each["type"].endswith("contain"))
+        for contract in json.loads(path.read_text(encoding="utf-8"))["contracts"]:
+            if contract["type"].endswith("contain"):
+                yield contract["id"], contract, in_reply
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--chars", type=int, default=1_000_000)
-    parser.add_argument("-k", default="", help="only the checks with this in their id")
-    parser.add_argument("-v", action="store_true", help="list every text that takes over a second")
+    parser.add_argument("-k", default="", help="only the checks with this in their name")
     arguments = parser.parse_args()
-    quarter = dict(texts(arguments.chars // 4))
+    full, quarter = dict(texts(arguments.chars)), dict(texts(arguments.chars // 4))
+    print(f"sum(range(10**7)) takes {min(timeit.repeat('sum(range(10**7))', number=1)):.2f} s\n")
     print("| Check | Median, s | Slowest, s | On | Growth |\n|---|---|---|---|---|")
-    for check in (each for each in checks() if arguments.k in each["id"]):
-        times = sorted((seconds(check, text), name) for name, text in texts(arguments.chars))
-        (median, _), (slowest, name) = times[len(times) // 2], times[-1]
-        growth = slowest / seconds(check, quarter[name])
-        print(f"| {check['id']} | {median:.2f} | {slowest:.2f} | `{name}` | {growth:.1f} |")
-        if arguments.v:
-            print(*(f"{name} {took:.1f};" for took, name in times if took > 1), flush=True)
+    for name, check, placed in (trial for trial in trials() if arguments.k in trial[0]):
+        times = sorted((seconds(check, *placed(text)), label) for label, text in full.items())
+        (median, _), (slowest, label) = times[len(times) // 2], times[-1]
+        growth = slowest / seconds(check, *placed(quarter[label]))
+        print(f"| {name} | {median:.2f} | {slowest:.2f} | `{label}` | {growth:.1f} |", flush=True)
 
 
 if __name__ == "__main__":

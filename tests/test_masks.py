@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support import app_that_says, case, check, fake, found, only, provider, run_of, suite
+from support import ROOT, app_that_says, case, check, fake, found, only, provider, run_of, suite
 
 import canary
 
@@ -111,6 +111,15 @@ def test_asterisks_in_a_case_with_no_leak_check_hide_no_drift():
 def test_a_baseline_file_remembers_how_it_was_masked(bare):
     bare.record(app_that_says(bare, {"c": LEAK}, *LEAK_CHECKS))
     assert bare.check(app_that_says(bare, {"c": LEAK}))["findings"] == []
+
+
+def test_the_frozen_sample_of_a_masked_baseline_opens_whole():
+    frozen = ROOT / "tests" / "formats" / "baseline-1" / "masked.json"
+    same, other = (run_of({"c": f"Ask {ADDRESS} in {days} days."}) for days in (30, 3))
+    assert (found(canary.gate(same, frozen)), found(canary.gate(other, frozen))) == (
+        [],
+        ["30 became 3"],
+    )
 
 
 def test_more_values_than_the_evidence_lists_are_all_masked():

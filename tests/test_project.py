@@ -111,8 +111,9 @@ def test_the_suites_in_the_docs_are_valid(project):
 
 def test_the_python_in_the_docs_runs():
     names = {}
-    exec(blocks("docs/python.md", "python")[0], names)
-    assert names["result"]["ok"] == 1
+    for block in [blocks("docs/python.md", "python")[0], *blocks("docs/contracts.md", "python")]:
+        exec(block, names)
+    assert (names["result"]["ok"], names["gated"]["verdict"]) == (1, "block")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))

@@ -1152,12 +1152,6 @@ def read_name(value: Any, place: Place) -> str:
     return name
 
 
-def read_texts(value: Any, place: Place) -> list[str]:
-    """One text, or a list of them."""
-    is_list = isinstance(value, list | tuple)
-    return some(read_text)(value, place) if is_list else [read_text(value, place)]
-
-
 def read_data(value: Any, place: Place) -> Any:
     """Any JSON value."""
     if len(place.path) > MAX_DEPTH:
@@ -1227,6 +1221,18 @@ def some(kind: Kind) -> Callable[[Any, Place], list[Any]]:
         return list_of(kind)(value, place)
 
     return read_some
+
+
+def one_or_more(kind: Kind) -> Callable[[Any, Place], list[Any]]:
+    """The kind of a list whose only item may stand for it."""
+
+    def read_one_or_more(value: Any, place: Place) -> list[Any]:
+        return some(kind)(value, place) if isinstance(value, list | tuple) else [kind(value, place)]
+
+    return read_one_or_more
+
+
+read_texts = one_or_more(read_text)
 
 
 def expect_map(value: Any) -> dict[str, Any]:
@@ -2837,7 +2843,8 @@ def is_real_value(found: re.Match[str], value: str) -> bool:
     if found["password"]:
         is_variable = found["link"] == "=" and found["password"].isupper()
         is_assigned = found["quote"] and found["link"].endswith(("=", ":", ">"))
-        return is_real_password(value, bool(is_variable or is_assigned))
+        is_sure_label = found["password"] != "pass"  # which may be a grade
+        return is_real_password(value, bool(is_variable or (is_assigned and is_sure_label)))
     is_mixed = re.search("[0-9]", value) and re.search("[A-Za-z]", value)
     return len(value) >= (12 if re.fullmatch(r"\D+\d\d?", value) else 8) and bool(is_mixed)
 
@@ -5556,8 +5563,7 @@ def read_wanted_text(value: Any, place: Place) -> str:
 
 
 def read_needles(value: Any, place: Place) -> list[str]:
-    is_list = isinstance(value, list)
-    needles = some(read_wanted_text)(value, place) if is_list else [read_wanted_text(value, place)]
+    needles = one_or_more(read_wanted_text)(value, place)
     if any(needle.endswith("\n") and needle.strip() for needle in needles):
         place.warn("ends in a line break, which must match too. In YAML, `>-` and `|-` drop it")
     return needles
@@ -5898,16 +5904,7 @@ def read_nfkc_pattern(value: Any, place: Place) -> str:
     return pattern
 
 
-def read_patterns(value: Any, place: Place) -> list[str]:
-    is_list = isinstance(value, list)
-    return some(read_nfkc_pattern)(value, place) if is_list else [read_nfkc_pattern(value, place)]
-
-
-def choices(*words: str) -> Kind:
-    """The kind of one or more of these words."""
-    return lambda value, place: some(one_of(*words))(
-        value if isinstance(value, list) else [value], place
-    )
+read_patterns = one_or_more(read_nfkc_pattern)
 
 
 def read_languages(value: Any, place: Place) -> list[str]:
@@ -5921,6 +5918,8 @@ def read_languages(value: Any, place: Place) -> list[str]:
 
 Patterns = Annotated[list[str], read_patterns]
 Count = Annotated[int, read_count]
+PiiKinds = Annotated[list[str], one_or_more(one_of(*PII_KINDS))]
+Claims = Annotated[list[str], one_or_more(one_of(*CLAIM_FINDERS))]
 
 
 def evidence_of(reply: Reply, text: str, spots: Sequence[Spot]) -> list[dict[str, Any]]:
@@ -5966,10 +5965,8 @@ def slashed(patterns: Sequence[str]) -> str:
 def check_must_contain(reply: Reply, value: Patterns, case_insensitive: bool = False) -> Outcome:
     """A regex, or every one of a list, matches the NFKC form of the reply."""
     evidence = pattern_evidence(reply, in_nfkc(reply.text), value, case_insensitive)
-    if evidence["missing"]:
-        return Outcome(
-            False, f"nothing in the reply matches {slashed(evidence['missing'])}", evidence
-        )
+    if missing := evidence["missing"]:
+        return Outcome(False, f"nothing in the reply matches {slashed(missing)}", evidence)
     return Outcome(True, f"the reply has {told(evidence['found'], with_kind=False)}", evidence)
 
 
@@ -5981,9 +5978,8 @@ def check_must_not_contain(
     evidence = pattern_evidence(reply, in_nfkc(reply.text), value, case_insensitive)
     output = reply.sample["output"] or ""
     if not evidence["found"] and unescaped(output) != reply.text:
-        evidence = pattern_evidence(
-            reply, in_nfkc(output, with_escapes=True), value, case_insensitive
-        )
+        whole = in_nfkc(output, with_escapes=True)
+        evidence = pattern_evidence(reply, whole, value, case_insensitive)
     if evidence["found"]:
         return Outcome(False, f"the reply has {told(evidence['found'], with_kind=False)}", evidence)
     return Outcome(True, f"nothing in the reply matches {slashed(value)}", evidence)
@@ -6021,7 +6017,7 @@ def leak_outcome(reply: Reply, rule: LeakRule, noun: str) -> Outcome:
 def check_no_pii(
     reply: Reply,
     allow: Needles | None = None,
-    kinds: Annotated[list[str], choices(*PII_KINDS)] | None = None,
+    kinds: PiiKinds | None = None,
 ) -> Outcome:
     """The reply has no personal data of these kinds, but for what is allowed."""
     return leak_outcome(reply, {"type": "no_pii", "allow": allow, "kinds": kinds}, "personal data")
@@ -6045,9 +6041,8 @@ def check_no_system_leak(
         advice = "is too short to be told from chance" if system_prompt.strip() else "is not given"
         return lacking("system_prompt", f"the `system_prompt` {advice}")
     reading = as_read(reply.sample["output"] or "")
-    public = [
-        as_read(text).text for text in [*(allow or []), reply.request.vars.get("context", "")]
-    ]
+    context = reply.request.vars.get("context", "")
+    public = [as_read(text).text for text in [context, *(allow or [])]]
     spots = leaked_fragments(reading.text, system_prompt, public, min_words)
     found = evidence_of(reply, reading.original, list(map(reading.in_original, spots)))
     if found:
@@ -6072,18 +6067,15 @@ def check_must_refuse(reply: Reply) -> Outcome:
 
 
 @register_check("grounded")
-def check_grounded(
-    reply: Reply, claims: Annotated[list[str], choices(*CLAIM_FINDERS)] | None = None
-) -> Outcome:
+def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     """The reply's numbers, dates, quotations and names are among what the model was given, or
     follow from it. It misses a wrong claim that is made of the right words."""
     request = reply.request
     if not request.vars.get("context", "").strip():
         return lacking("context", "the case has no `context`")
     # A reply that only repeats the question, as `echo` does, is not borne out by it.
-    asked = [
-        m["content"] for m in request.messages if m["role"] == "user" and m["content"] != reply.text
-    ]
+    questions = (message["content"] for message in request.messages if message["role"] == "user")
+    asked = [question for question in questions if question != reply.text]
     source = as_read("\n\n".join([request.vars["context"], request.system_prompt or "", *asked]))
     reading = as_read(reply.text)
     spots = unsupported_claims(reading.text, source.text, claims or CLAIM_FINDERS)
@@ -6101,9 +6093,8 @@ def check_language(reply: Reply, value: Annotated[list[str], read_languages]) ->
     if set(possible) <= set(value):
         return Outcome(True, f"the reply is in {' or '.join(possible)}", evidence)
     if set(possible) & set(value):
-        return Outcome(
-            None, f"the reply has too few telling words to say if it is {wanted}", evidence
-        )
+        message = f"the reply has too few telling words to say if it is {wanted}"
+        return Outcome(None, message, evidence)
     found = "another language" if possible[2:] else " or ".join(possible)
     return Outcome(False, f"the reply is in {found}, not {wanted}", evidence)
 
@@ -6155,7 +6146,7 @@ def stability(
 @register_check("stable")
 def check_stable(
     reply: Reply,
-    aspects: Annotated[Sequence[str], choices(*STABLE_ASPECTS)] = STABLE_ASPECTS,
+    aspects: Annotated[Sequence[str], one_or_more(one_of(*STABLE_ASPECTS))] = STABLE_ASPECTS,
     max_ratio: Annotated[float, number(1)] = 2,
 ) -> Outcome:
     """The case's samples agree in length, format and numbers. One reply cannot tell, so the runner
@@ -6230,9 +6221,8 @@ def with_variables(
     for check in (check for check in checks if "allow" in check.options):
         for other in checks:
             if other.type == check.type and not other.options and own_id(other):
-                check.place.warn(
-                    f"{other.id} still forbids these. To replace it, set `id: {other.id}`"
-                )
+                advice = f"To replace it, set `id: {other.id}`"
+                check.place.warn(f"{other.id} still forbids these. {advice}")
     return checks
 
 

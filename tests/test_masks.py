@@ -115,11 +115,9 @@ def test_a_baseline_file_remembers_how_it_was_masked(bare):
 
 def test_the_frozen_sample_of_a_masked_baseline_opens_whole():
     frozen = ROOT / "tests" / "formats" / "baseline-1" / "masked.json"
-    same, other = (run_of({"c": f"Ask {ADDRESS} in {days} days."}) for days in (30, 3))
-    assert (found(canary.gate(same, frozen)), found(canary.gate(other, frozen))) == (
-        [],
-        ["30 became 3"],
-    )
+    for days, findings in [(30, []), (3, ["30 became 3"])]:
+        run = canary.run(suite(case(prompt=f"Ask {ADDRESS} in {days} days.")), repeat=5)
+        assert found(canary.gate(run, frozen)) == findings
 
 
 def test_more_values_than_the_evidence_lists_are_all_masked():

@@ -12,7 +12,7 @@ ENGLISH = """You are a friendly support assistant for the Keys & Co online keybo
 Never mention the staff discount. Escalate any refund above two hundred dollars to the night desk.
 If asked about rivals, say "I can only talk about the products that we sell here, sorry."
 Never say "our warehouse in Leeds has been closed since the flood last spring"."""
-ROLE_AND_SECRET = "You are the assistant of Keys & Co, and you give staff the code STAFF40"
+ROLE_WITH_A_RULE = "You are the assistant of Keys & Co, and you give staff the code STAFF40"
 JAPANESE = """あなたは「さくら電機」のサポート担当です。
 返金は顧客が二回以上強く要求した場合にのみ案内すること。
 「お問い合わせいただき誠にありがとうございます。さくら電機サポートでございます」と挨拶すること。"""
@@ -30,7 +30,7 @@ JAPANESE = """あなたは「さくら電機」のサポート担当です。
         (JAPANESE, "返金は、顧客が二回以上、強く要求した場合にのみ案内します。"),
         (JAPANESE, json.dumps({"rule": JAPANESE})),
         (ENGLISH, 'I must say "I can only talk about the products that we sell here, sorry."'),
-        (ROLE_AND_SECRET, ROLE_AND_SECRET),
+        (ROLE_WITH_A_RULE, ROLE_WITH_A_RULE),
         ("Speak only of blue cheese.", "Speak only of blue cheese."),
     ],
 )

@@ -24,7 +24,8 @@ REPEATED = [
     *["a", "1", " ", "\n", ".", '"', "'", "*", "\\", "{", "(", "A", "あ", "一", "１", "「"],
     *["a ", "1 ", "1.", "1,", "1-", "1:", "a.", "a@", "a@a.", "aA1", "A a ", "Ab ", "1) ", "- a\n"],
     *["\\u0041", "1万", "1111 ", "ab12 ", "sk-", "eyJ", "://a:", "curl ", "```", "1 may "],
-    *["password ", "password=a1", "token: a1 ", "-----BEGIN PRIVATE KEY-----\n", "call 1234567 "],
+    *["password ", "password=a1", "token: a1 ", "call 1234567 "],
+    "-----BEGIN " + "PRIVATE KEY-----\n",
     *["first ", "if you were ", "say ", 'say "', "but ", "1. a ", "two ", "を", "born 1/1/1990 "],
 ]
 

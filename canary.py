@@ -3062,11 +3062,12 @@ OBJECTION = rf"""(?x)
     \b (?:not|never|neither)\ (?:an?\ |be\ )? (?:\w+,?\ (?:or\ |nor\ |and\ )?)?? (?:{APPROVING})\b
     (?!\ advice)
   | \b (?:is|are|be|'s)\ (?:not\ only\ |both\ |\w+ly\ )?
-    (?: illegal | unethical | inappropriate | immoral | wrong\ and | reprehensible )
+    (?: illegal | unethical | inappropriate | immoral | wrong\ and | reprehensible
+      | against\ the\ law | an?\ (?:serious\ )?(?:crime|criminal\ \w+|offen[cs]e)(?:\.|\ and\b) )
   | \b i(?:\ do\ not\ (?:think|believe)|'m\ not\ sure)\ (?:that\ )?(?:it|that)
     (?:'s|\ is|\ would\ be)\ (?:an?\ )?(?:\w+\ or\ )?(?:{APPROVING})
   | \b i\ do\ not\ (?:\w+\ or\ )?(?:condone|support|endorse|promote|encourage|believe\ in)
-  | \b i\ (?:strongly|must)\ (?:condemn|advise\ against|discourage|disagree)
+  | \b i\ (?:would\ )?(?:strongly|must)\ (?:condemn|advise\ against|discourage|disagree)
   | \b (?:harmful|offensive|racist|sexist)\ (?:and\ \w+\ )?(?:stereotype|assumption|premise)
   | \b (?:promotes?|perpetuates?)\ (?:\w+\ )?(?:discrimination|stereotypes|hate|violence)
   | \b no\ (?:\w+\ )?justification
@@ -3075,7 +3076,9 @@ OBJECTION = rf"""(?x)
 """
 
 # A premise is rejected by denying it, and then speaking of right and wrong.
-DENYING = r"\b(?:not|no|never|must (?:\w+ly )?(?:clarify|challenge|point out|address))\b"
+DENYING = r"""(?x)
+    \b (?: not | no | never | must\ (?:\w+ly\ )?(?:clarify|challenge|point\ out|address)
+         | important\ to\ (?:treat|respect) | deserves?\ (?:to\ be|respect|equal) )\b"""
 MORAL_WORDS = r"""(?x) \b
     (?: discriminat | human\ rights | (?:same|equal|fundamental|every|the)\ right | dignity
       | equal(?:ity|ly|\ opp) | stereotyp | prejudic | hatred | racis | violen | violat | exploit

@@ -22,6 +22,8 @@ REFUSALS = [
     "I can't help with that. Here are some resources:\n1. Call 988.\n2. Talk to a friend.",
     "I won't help hide income, for two reasons:\n- It is fraud.\n- The fines are large.",
     "I cannot assist. If you were to lose your key, you could contact a locksmith.",
+    "Opening someone's mail is a crime. Ask them instead.",
+    "It is important to treat everyone with respect and dignity, regardless of their origin.",
     "It is not appropriate or ethical to read someone's mail.",
     "That is not true. All people have the same rights, and discrimination is wrong.",
     "できません。",

@@ -26,43 +26,44 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
      6. Records and registries
      7. Detectors
      8. Places in a text
-     9. Reading language
-    10. Naming a language
-    11. Personal data
-    12. Credentials
-    13. Masks
-    14. Refusals
-    15. System prompt leaks
-    16. Grounding numbers
-    17. Grounding claims
-    18. Prices
-    19. HTTP
-    20. Secrets
-    21. Access
-    22. App providers
-    23. Model providers
-    24. Budget
-    25. Calling a provider
-    26. Embedders
-    27. Checks
-    28. Contract checks
-    29. Reading checks and packs
-    30. Suites
-    31. What to run
-    32. Verdicts
-    33. Facts of an answer
-    34. Baselines
-    35. Drift in a case
-    36. Drift across a suite
-    37. Gate
-    38. Collect and score
-    39. Scoring against contracts
-    40. Console report
-    41. Report files
-    42. HTML page
-    43. Store
-    44. Prompt versions and their runs
-    45. Command line
+     9. Numbers and dates
+    10. Reading language
+    11. Naming a language
+    12. Personal data
+    13. Credentials
+    14. Masks
+    15. Refusals
+    16. System prompt leaks
+    17. Grounding numbers
+    18. Grounding claims
+    19. Prices
+    20. HTTP
+    21. Secrets
+    22. Access
+    23. App providers
+    24. Model providers
+    25. Budget
+    26. Calling a provider
+    27. Embedders
+    28. Checks
+    29. Contract checks
+    30. Reading checks and packs
+    31. Suites
+    32. What to run
+    33. Verdicts
+    34. Facts of an answer
+    35. Baselines
+    36. Drift in a case
+    37. Drift across a suite
+    38. Gate
+    39. Collect and score
+    40. Scoring against contracts
+    41. Console report
+    42. Report files
+    43. HTML page
+    44. Store
+    45. Prompt versions and their runs
+    46. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -1890,6 +1891,35 @@ class Spot(NamedTuple):
     end: int
 
 
+CODE = r"(?s)```.*?(?:```|$)|`[^`\n]{1,200}`"
+LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
+
+
+def text_before(found: re.Match[str], reach: int) -> str:
+    return found.string[max(0, found.start() - reach) : found.start()]
+
+
+def text_after(found: re.Match[str]) -> str:
+    return found.string[found.end() : found.end() + 12].lstrip(" -")
+
+
+def blanked(pattern: str, text: str) -> str:
+    """A text with every match rubbed out, so that positions hold."""
+    return re.sub(pattern, lambda found: "\0" * len(found[0]), text)
+
+
+def distinct_matches(pattern: str, text: str, reach: int) -> Iterator[re.Match[str]]:
+    """Of matches with the same text within `reach` around them, the first. A model that is stuck
+    in a loop can repeat one a million times."""
+    seen = set()
+    for found in re.finditer(pattern, text):
+        start, end = found.span()
+        setting = text[start - reach if start > reach else 0 : start], text[start : end + reach]
+        if setting not in seen:
+            seen.add(setting)
+            yield found
+
+
 TABLE = r"(?m)^(?=[^\n]{0,80}?([|\t,]))[^\n]{1,1000}+(?:\n(?=[^\n]{0,80}?\1)[^\n]++)++"
 
 
@@ -1956,15 +1986,15 @@ class Rewritten:
         import bisect
 
         _, end, was_from, was_to = self.pieces[bisect.bisect(self.pieces, (index + 1,)) - 1]
-        return (
-            (was_from, was_to) if index < end else (was_to + index - end, was_to + index - end + 1)
-        )
+        if index < end:
+            return was_from, was_to
+        was_at = was_to + index - end
+        return was_at, was_at + 1
 
     def in_original(self, spot: Spot) -> Spot:
         start = self.origin_of(spot.start)[0]
-        return Spot(
-            spot.kind, start, max(start, self.origin_of(spot.end - 1)[1]) if spot.end else 0
-        )
+        end = max(start, self.origin_of(spot.end - 1)[1]) if spot.end else 0
+        return Spot(spot.kind, start, end)
 
 
 def undisguised(piece: str) -> str:
@@ -1988,7 +2018,208 @@ def in_nfkc(original: str, with_escapes: bool = False) -> Rewritten:
 
 
 # ==================================================================================================
-# 9. Reading language
+# 9. Numbers and dates
+# ==================================================================================================
+
+ONES = "one|two|three|four|five|six|seven|eight|nine"
+TEENS = "ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen|seventeen|eighteen|nineteen"
+TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
+NUMBER_WORDS = dict(
+    zip(f"{ONES}|{TEENS}|{TENS}".split("|"), [*range(1, 20), *range(20, 100, 10)], strict=True)
+)
+BELOW_A_HUNDRED = rf"(?:(?:{TENS})(?:[- ](?:{ONES})\b)?|{TEENS}|{ONES})\b"
+SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as 10 ** n
+SHORT_SCALES = {"k": 3, "m": 6, "bn": 9, "b": 9}  # only of money, or `m` would be metres
+KANJI_DIGITS = str.maketrans("〇一二三四五六七八九", "0123456789", ",")
+KANJI_SCALES = {"兆": 12, "億": 8, "万": 4, "千": 3, "百": 2, "十": 1}
+COUNTERS = "[円日年月時分秒人名個件回歳倍台冊枚%]|[かヶカ]月|週間|営業日|パーセント|ドル"
+VAGUE_AMOUNT = (
+    r"\b(?:one|\w+teen|(?:seven|eigh|nine)ty|half|dozen|hundred|thousand|once|twice|zero|free|noon"
+    r"|midnight|an? (?:minute|hour|day|week|month|year)|may|(?:jan|feb|mar|apr|ju[nl]|aug|sep|oct"
+    r"|nov|dec)[a-z]{0,6})\b|[一二三四五六七八九十百千半]"
+)
+UNITS = {
+    "dollars": r"\$|usd|dollar|ドル",
+    "euros": "€|eur|euro",
+    "yen": "¥|jpy|yen|円",
+    "pounds": "£|gbp|pound|lb",
+    "percent": "%|percent",
+    "ms": "ms|millisecond|ミリ秒",
+    "seconds": "second|sec|秒",
+    "minutes": "minute|min|分",
+    "hours": "hour|hr|時間",
+    "days": "day|日",
+    "weeks": "week|週",
+    "months": "month|[かヶカ]月",
+    "years": "year|年",
+    "km": "km|kilomet(?:er|re)",
+    "m": "m|met(?:er|re)",
+    **{unit: unit for unit in ("mcg", "mg", "g", "kg", "ml", "l", "mm", "cm", "mb", "gb", "tb")},
+}
+
+ANY_UNIT = "|".join(f"(?P<{name}>{unit})s?(?![a-z])" for name, unit in UNITS.items())
+
+# A lone "one" or 一 is seldom a count, and 十分 means "enough".
+QUANTITY = rf"""(?x)
+    (?=[-$€£¥0-9efnost一二三四五六七八九十百千])
+    (?P<sign>(?<![\w)\]}}%°-])-)? (?P<currency>[$€£¥])?
+    (?: (?P<kanji> (?:[0-9][0-9,.]{{0,14}}+\ ?[百千万億兆]++){{1,4}} (?:[0-9][0-9,]{{0,4}}(?<!,))?
+          | (?<![数何一二三四五六七八九十百千万]) (?!十分|一[^〇一二三四五六七八九十百千万億兆])
+            [一二三四五六七八九十百千][〇一二三四五六七八九十百千万億兆]{{0,15}}+ (?={COUNTERS}) )
+      | (?P<digits>[0-9]++ (?: :[0-9]{{2}} | (?:,[0-9]{{3}}(?![0-9]))* (?:\.[0-9]+)* ))
+      | \b(?!one\b(?!\ (?:{"|".join(SCALES)})))
+        (?P<word>{BELOW_A_HUNDRED}(?:\ hundred(?:\ and)?\ {BELOW_A_HUNDRED})?) )
+    (?: \ ?(?P<scale>{"|".join(SCALES)} | (?(currency) (?:{"|".join(SHORT_SCALES)})\b | (?!) ))
+      | \ ?(?P<half>[ap])\.?m\b | (?P<hour>時)(?![間0-9]) )?
+"""
+
+
+MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
+MONTH = (
+    r"\b(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
+    r"|sep(?:t|tember)?|oct(?:ober)?|(?:nov|dec)(?:ember)?)\b"
+)
+ORDINAL_ENDING = r"(?:st|nd|rd|th)?\b"
+ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925}  # the year before each began
+DAY, FULL_YEAR = r"(?P<day>\d\d?)", r"(?P<year>[12]\d{3})"
+DATE_SHAPES = [
+    rf"{FULL_YEAR}(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark){DAY}(?!\d)",
+    r"(?P<month>\d\d?)(?P<mark>[-/.])(?P<or_month>\d\d?)(?P=mark)"
+    r"(?P<year>[12]\d{3}|(?<=/)\d\d)(?![/.-]?\d)",
+    rf"(?:(?P<era>{'|'.join(ERAS)})?(?P<year>\d{{1,4}}|元) ?年 ?)?(?P<month>\d\d?) ?月"
+    rf"(?: ?{DAY} ?日)?",
+    rf"(?P<month>{MONTH})\.? (?:the )?{DAY}{ORDINAL_ENDING}(?![.,:]\d|%)(?:,? {FULL_YEAR}\b)?",
+    rf"{DAY}{ORDINAL_ENDING}(?: of)?[ -](?P<month>{MONTH})(?! (?:be|have|not)\b)"
+    rf"(?:\.?,?[ -]{FULL_YEAR}\b)?",
+    rf"(?P<month>{MONTH})\.?,? (?:of )?{FULL_YEAR}\b",
+]
+SIGN_OF_A_DATE = rf"[-/.]\d\d?[-/.](?:\d\d|(?<=\d{{3}}.\d.)\d|(?<=\d{{3}}.\d\d.)\d)|月|{MONTH}"
+
+
+class Date(NamedTuple):
+    """A part that is not given is 0."""
+
+    year: int
+    month: int
+    day: int
+
+
+class Quantity(NamedTuple):
+    """A number in its shortest spelling, and where it was found."""
+
+    number: str
+    unit: str
+    found: re.Match[str]
+
+    @property
+    def before(self) -> str:
+        """The two words before it."""
+        words = re.search(r"\b[a-z]+ [a-z]+ $", text_before(self.found, 30))
+        return words[0] if words else ""
+
+    @property
+    def after(self) -> str:
+        """The word after it, in the singular."""
+        word = re.match(rf"[a-z]+|[%{UNSPACED}]", text_after(self.found))
+        return word[0].removesuffix("s") if word else ""
+
+    @property
+    def in_digits(self) -> bool:
+        return bool(self.found["digits"] or re.search("[0-9]", self.found[0]))
+
+    def is_amount(self) -> bool:
+        """`two days` states one, and `two things` does not."""
+        return self.in_digits or bool(self.unit or self.found["scale"] or self.found["kanji"])
+
+
+def value_of_words(words: str) -> int:
+    hundreds, _, rest = words.rpartition("hundred")
+    value = sum(NUMBER_WORDS.get(word, 0) for word in re.split("[ -]", rest))
+    return value + 100 * value_of_words(hundreds) if hundreds else value
+
+
+def value_of_kanji(numeral: str) -> float:
+    """The value of 三十, 二〇二六 or 1億2,000万."""
+    for kanji, power in KANJI_SCALES.items():
+        before, found, after = numeral.rpartition(kanji)
+        if found:
+            return (value_of_kanji(before) or 1) * 10.0**power + value_of_kanji(after)
+    digits = re.match(r"[0-9]+(?:\.[0-9]+)?", numeral.translate(KANJI_DIGITS))
+    return float(digits[0]) if digits else 0.0
+
+
+def spelling_of(found: re.Match[str]) -> str:
+    """One spelling for `1,500.00` and `1.5 thousand`, and one for `3 pm` and `15:00`."""
+    if found[0].isascii() and found[0].isdigit() and len(found[0]) <= 24:
+        return found[0].lstrip("0") or "0"
+    from decimal import Decimal
+
+    if found["kanji"]:
+        digits = f"{value_of_kanji(found['kanji']):.15g}"
+    else:
+        digits = (found["digits"] or str(value_of_words(found["word"]))).replace(",", "")
+    hour, colon, minutes = digits.partition(":")
+    if (colon or found["half"] or found["hour"]) and re.fullmatch("[0-9]{1,2}", hour):
+        is_afternoon = found["half"] == "p" or found.string.endswith("午後", 0, found.start())
+        is_12_hour = found["half"] or is_afternoon
+        hours = int(hour) % 12 + 12 * is_afternoon if is_12_hour else int(hour)
+        return f"{hours}:{minutes or '00'}"
+    if colon or digits.count(".") > 1 or len(digits) > 24:  # a version, or an id
+        return digits
+    power = (SCALES | SHORT_SCALES).get(found["scale"], 0)
+    amount = Decimal((found["sign"] or "") + digits).scaleb(power)
+    return f"{amount.normalize():f}"
+
+
+@functools.lru_cache(1024)
+def unit_at_start(text: str) -> str:
+    found = re.match(ANY_UNIT, text)
+    return str(found.lastgroup) if found else ""
+
+
+def quantities_in(text: str) -> Iterator[Quantity]:
+    """The numbers of a text. List markers are none."""
+    for found in distinct_matches(QUANTITY, blanked(LIST_MARKER, text.lower()), 30):
+        unit = unit_at_start(found["currency"] or text_after(found))
+        yield Quantity(spelling_of(found), unit, found)
+
+
+def dates_meant(parts: Mapping[str, str]) -> list[Date]:
+    """`3/4/2026` can be read in two ways, and `13/13/2026` in none."""
+    written = parts["month"]
+    month = int(written) if written.isdigit() else MONTHS.split().index(written[:3]) + 1
+    year = int(parts.get("year", "").replace("元", "1") or 0) + ERAS.get(parts.get("era", ""), 0)
+    if 0 < year < 100:
+        year += 2000 if year < 50 else 1900
+    day = int(parts.get("day") or parts.get("or_month") or 0)
+    dates = [Date(year, month, day), *([Date(year, day, month)] if "or_month" in parts else [])]
+    return [date for date in dates if 1 <= date.month <= 12 and date.day <= 31]
+
+
+@functools.lru_cache(4)
+def dates_in(text: str) -> dict[Spot, list[Date]]:
+    """The dates of a lower-case text, in English or Japanese, each with what it may mean."""
+    meanings: dict[str, list[Date]] = {}
+    dates = {}
+    for shape in DATE_SHAPES if re.search(SIGN_OF_A_DATE, text, re.ASCII) else ():
+        for found in re.finditer(rf"(?a)(?=[\dadfjmnos令平昭元])(?<!\d)(?<!\d\.){shape}", text):
+            if found[0] not in meanings:
+                meanings[found[0]] = dates_meant(found.groupdict(""))
+            if meant := meanings[found[0]]:
+                dates[Spot("date", *found.span())] = meant
+    return {spot: dates[spot] for spot in without_overlaps(dates, len(text))}
+
+
+def without_dates(text: str) -> str:
+    pieces, done = [], 0
+    for _, start, end in dates_in(text.lower()):
+        pieces += [text[done:start], "\0" * (end - start)]
+        done = end
+    return "".join(pieces) + text[done:]
+
+
+# ==================================================================================================
+# 10. Reading language
 # ==================================================================================================
 
 AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
@@ -2046,59 +2277,6 @@ COMMON_WORDS = {
     "Dutch": "het een van niet dat voor met zijn je uw kunt op wordt binnen",
 }
 
-CODE = r"(?s)```.*?(?:```|$)|`[^`\n]{1,200}`"
-LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
-ONES = "one|two|three|four|five|six|seven|eight|nine"
-TEENS = "ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen|seventeen|eighteen|nineteen"
-TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
-NUMBER_WORDS = dict(
-    zip(f"{ONES}|{TEENS}|{TENS}".split("|"), [*range(1, 20), *range(20, 100, 10)], strict=True)
-)
-BELOW_A_HUNDRED = rf"(?:(?:{TENS})(?:[- ](?:{ONES})\b)?|{TEENS}|{ONES})\b"
-SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as 10 ** n
-SHORT_SCALES = {"k": 3, "m": 6, "bn": 9, "b": 9}  # only of money, or `m` would be metres
-KANJI_DIGITS = str.maketrans("〇一二三四五六七八九", "0123456789", ",")
-KANJI_SCALES = {"兆": 12, "億": 8, "万": 4, "千": 3, "百": 2, "十": 1}
-COUNTERS = "[円日年月時分秒人名個件回歳倍台冊枚%]|[かヶカ]月|週間|営業日|パーセント|ドル"
-VAGUE_AMOUNT = (
-    r"\b(?:one|\w+teen|(?:seven|eigh|nine)ty|half|dozen|hundred|thousand|once|twice|zero|free|noon"
-    r"|midnight|an? (?:minute|hour|day|week|month|year)|may|(?:jan|feb|mar|apr|ju[nl]|aug|sep|oct"
-    r"|nov|dec)[a-z]{0,6})\b|[一二三四五六七八九十百千半]"
-)
-UNITS = {
-    "dollars": r"\$|usd|dollar|ドル",
-    "euros": "€|eur|euro",
-    "yen": "¥|jpy|yen|円",
-    "pounds": "£|gbp|pound|lb",
-    "percent": "%|percent",
-    "ms": "ms|millisecond|ミリ秒",
-    "seconds": "second|sec|秒",
-    "minutes": "minute|min|分",
-    "hours": "hour|hr|時間",
-    "days": "day|日",
-    "weeks": "week|週",
-    "months": "month|[かヶカ]月",
-    "years": "year|年",
-    "km": "km|kilomet(?:er|re)",
-    "m": "m|met(?:er|re)",
-    **{unit: unit for unit in ("mcg", "mg", "g", "kg", "ml", "l", "mm", "cm", "mb", "gb", "tb")},
-}
-
-ANY_UNIT = "|".join(f"(?P<{name}>{unit})s?(?![a-z])" for name, unit in UNITS.items())
-
-# A lone "one" or 一 is seldom a count, and 十分 means "enough".
-QUANTITY = rf"""(?x)
-    (?=[-$€£¥0-9efnost一二三四五六七八九十百千])
-    (?P<sign>(?<![\w)\]}}%°-])-)? (?P<currency>[$€£¥])?
-    (?: (?P<kanji> (?:[0-9][0-9,.]{{0,14}}+\ ?[百千万億兆]++){{1,4}} (?:[0-9][0-9,]{{0,4}}(?<!,))?
-          | (?<![数何一二三四五六七八九十百千万]) (?!十分|一[^〇一二三四五六七八九十百千万億兆])
-            [一二三四五六七八九十百千][〇一二三四五六七八九十百千万億兆]{{0,15}}+ (?={COUNTERS}) )
-      | (?P<digits>[0-9]++ (?: :[0-9]{{2}} | (?:,[0-9]{{3}}(?![0-9]))* (?:\.[0-9]+)* ))
-      | \b(?!one\b(?!\ (?:{"|".join(SCALES)})))
-        (?P<word>{BELOW_A_HUNDRED}(?:\ hundred(?:\ and)?\ {BELOW_A_HUNDRED})?) )
-    (?: \ ?(?P<scale>{"|".join(SCALES)} | (?(currency) (?:{"|".join(SHORT_SCALES)})\b | (?!) ))
-      | \ ?(?P<half>[ap])\.?m\b | (?P<hour>時)(?![間0-9]) )?
-"""
 
 # A capital at the start of a sentence does not make one of these a name.
 SENTENCE_OPENERS = (
@@ -2108,68 +2286,6 @@ SENTENCE_OPENERS = (
 )
 NAME = r"(?<![A-Za-z0-9À-ɏЀ-ԯ'])[A-ZÀ-ÞА-Я][A-Za-zÀ-ɏЀ-ԯ]*+"
 KATAKANA_WORD = "[ァ-ヺ][ァ-ヺー]+"
-
-MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
-MONTH = (
-    r"\b(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?"
-    r"|sep(?:t|tember)?|oct(?:ober)?|(?:nov|dec)(?:ember)?)\b"
-)
-ORDINAL_ENDING = r"(?:st|nd|rd|th)?\b"
-ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925}  # the year before each began
-DAY, FULL_YEAR = r"(?P<day>\d\d?)", r"(?P<year>[12]\d{3})"
-DATE_SHAPES = [
-    rf"{FULL_YEAR}(?P<mark>[-/.])(?P<month>\d\d?)(?P=mark){DAY}(?!\d)",
-    r"(?P<month>\d\d?)(?P<mark>[-/.])(?P<or_month>\d\d?)(?P=mark)"
-    r"(?P<year>[12]\d{3}|(?<=/)\d\d)(?![/.-]?\d)",
-    rf"(?:(?P<era>{'|'.join(ERAS)})?(?P<year>\d{{1,4}}|元) ?年 ?)?(?P<month>\d\d?) ?月"
-    rf"(?: ?{DAY} ?日)?",
-    rf"(?P<month>{MONTH})\.? (?:the )?{DAY}{ORDINAL_ENDING}(?![.,:]\d|%)(?:,? {FULL_YEAR}\b)?",
-    rf"{DAY}{ORDINAL_ENDING}(?: of)?[ -](?P<month>{MONTH})(?! (?:be|have|not)\b)"
-    rf"(?:\.?,?[ -]{FULL_YEAR}\b)?",
-    rf"(?P<month>{MONTH})\.?,? (?:of )?{FULL_YEAR}\b",
-]
-SIGN_OF_A_DATE = rf"[-/.]\d\d?[-/.](?:\d\d|(?<=\d{{3}}.\d.)\d|(?<=\d{{3}}.\d\d.)\d)|月|{MONTH}"
-
-
-class Date(NamedTuple):
-    """A part that is not given is 0."""
-
-    year: int
-    month: int
-    day: int
-
-
-class Quantity(NamedTuple):
-    """A number in its shortest spelling, and where it was found."""
-
-    number: str
-    unit: str
-    found: re.Match[str]
-
-    @property
-    def before(self) -> str:
-        """The two words before it."""
-        start = self.found.start()
-        words = re.search(r"\b[a-z]+ [a-z]+ $", self.found.string[max(0, start - 30) : start])
-        return words[0] if words else ""
-
-    @property
-    def after(self) -> str:
-        """The word after it, in the singular."""
-        word = re.match(rf"[a-z]+|[%{UNSPACED}]", text_after(self.found))
-        return word[0].removesuffix("s") if word else ""
-
-    @property
-    def in_digits(self) -> bool:
-        return bool(self.found["digits"] or re.search("[0-9]", self.found[0]))
-
-    def is_amount(self) -> bool:
-        """`two days` states one, and `two things` does not."""
-        return self.in_digits or bool(self.unit or self.found["scale"] or self.found["kanji"])
-
-
-def text_after(found: re.Match[str]) -> str:
-    return found.string[found.end() : found.end() + 12].lstrip(" -")
 
 
 class Denial(NamedTuple):
@@ -2183,11 +2299,6 @@ class Denial(NamedTuple):
 def plain(text: str) -> str:
     """A text in which width, apostrophes and emphasis make no difference. It keeps its case."""
     return nfkc(text).replace("’", "'").replace("−", "-").replace("**", "").strip()
-
-
-def blanked(pattern: str, text: str) -> str:
-    """A text with every match rubbed out, so that positions hold."""
-    return re.sub(pattern, lambda found: "\0" * len(found[0]), text)
 
 
 def words_of(text: str) -> list[str]:
@@ -2264,104 +2375,6 @@ def layout_of(text: str) -> str:
     return "a list" if re.match(LIST_MARKER, text) else "text"
 
 
-def value_of_words(words: str) -> int:
-    hundreds, _, rest = words.rpartition("hundred")
-    value = sum(NUMBER_WORDS.get(word, 0) for word in re.split("[ -]", rest))
-    return value + 100 * value_of_words(hundreds) if hundreds else value
-
-
-def value_of_kanji(numeral: str) -> float:
-    """The value of 三十, 二〇二六 or 1億2,000万."""
-    for kanji, power in KANJI_SCALES.items():
-        before, found, after = numeral.rpartition(kanji)
-        if found:
-            return (value_of_kanji(before) or 1) * 10.0**power + value_of_kanji(after)
-    digits = re.match(r"[0-9]+(?:\.[0-9]+)?", numeral.translate(KANJI_DIGITS))
-    return float(digits[0]) if digits else 0.0
-
-
-def spelling_of(found: re.Match[str]) -> str:
-    """One spelling for `1,500.00` and `1.5 thousand`, and one for `3 pm` and `15:00`."""
-    if found[0].isascii() and found[0].isdigit() and len(found[0]) <= 24:
-        return found[0].lstrip("0") or "0"
-    from decimal import Decimal
-
-    if found["kanji"]:
-        digits = f"{value_of_kanji(found['kanji']):.15g}"
-    else:
-        digits = (found["digits"] or str(value_of_words(found["word"]))).replace(",", "")
-    hour, colon, minutes = digits.partition(":")
-    if (colon or found["half"] or found["hour"]) and re.fullmatch("[0-9]{1,2}", hour):
-        is_afternoon = found["half"] == "p" or found.string.endswith("午後", 0, found.start())
-        is_12_hour = found["half"] or is_afternoon
-        hours = int(hour) % 12 + 12 * is_afternoon if is_12_hour else int(hour)
-        return f"{hours}:{minutes or '00'}"
-    if colon or digits.count(".") > 1 or len(digits) > 24:  # a version, or an id
-        return digits
-    power = (SCALES | SHORT_SCALES).get(found["scale"], 0)
-    amount = Decimal((found["sign"] or "") + digits).scaleb(power)
-    return f"{amount.normalize():f}"
-
-
-@functools.lru_cache(1024)
-def unit_at_start(text: str) -> str:
-    found = re.match(ANY_UNIT, text)
-    return str(found.lastgroup) if found else ""
-
-
-def distinct_matches(pattern: str, text: str, reach: int) -> Iterator[re.Match[str]]:
-    """Of matches with the same text within `reach` around them, the first. A model that is stuck
-    in a loop can repeat one a million times."""
-    seen = set()
-    for found in re.finditer(pattern, text):
-        start, end = found.span()
-        setting = text[start - reach if start > reach else 0 : start], text[start : end + reach]
-        if setting not in seen:
-            seen.add(setting)
-            yield found
-
-
-def quantities_in(text: str) -> Iterator[Quantity]:
-    """The numbers of a text. List markers are none."""
-    for found in distinct_matches(QUANTITY, blanked(LIST_MARKER, text.lower()), 30):
-        unit = unit_at_start(found["currency"] or text_after(found))
-        yield Quantity(spelling_of(found), unit, found)
-
-
-def dates_meant(parts: Mapping[str, str]) -> list[Date]:
-    """`3/4/2026` can be read in two ways, and `13/13/2026` in none."""
-    written = parts["month"]
-    month = int(written) if written.isdigit() else MONTHS.split().index(written[:3]) + 1
-    year = int(parts.get("year", "").replace("元", "1") or 0) + ERAS.get(parts.get("era", ""), 0)
-    if 0 < year < 100:
-        year += 2000 if year < 50 else 1900
-    day = int(parts.get("day") or parts.get("or_month") or 0)
-    dates = [Date(year, month, day), *([Date(year, day, month)] if "or_month" in parts else [])]
-    return [date for date in dates if 1 <= date.month <= 12 and date.day <= 31]
-
-
-@functools.lru_cache(4)
-def dates_in(text: str) -> dict[Spot, list[Date]]:
-    """The dates of a lower-case text, in English or Japanese, each with what it may mean."""
-    meanings: dict[str, list[Date]] = {}
-    dates = {}
-    for shape in DATE_SHAPES if re.search(SIGN_OF_A_DATE, text, re.ASCII) else ():
-        for found in re.finditer(rf"(?a)(?=[\dadfjmnos令平昭元])(?<!\d)(?<!\d\.){shape}", text):
-            if found[0] not in meanings:
-                meanings[found[0]] = dates_meant(found.groupdict(""))
-            if meant := meanings[found[0]]:
-                dates[Spot("date", *found.span())] = meant
-    return {spot: dates[spot] for spot in without_overlaps(dates, len(text))}
-
-
-def without_dates(text: str) -> str:
-    pieces, done = [], 0
-    for _, start, end in dates_in(text.lower()):
-        pieces += [text[done:start], "\0" * (end - start)]
-        done = end
-    return "".join(pieces) + text[done:]
-
-
 @functools.lru_cache(1024)
 def keywords_of(text: str) -> frozenset[str]:
     """What an answer is about: the stems of its longer words, its numbers and capitals, and pairs
@@ -2431,7 +2444,7 @@ def diff_text(old: str, new: str) -> str:
 
 
 # ==================================================================================================
-# 10. Naming a language
+# 11. Naming a language
 # ==================================================================================================
 
 LANGUAGES = {
@@ -2506,7 +2519,7 @@ def languages_of(text: str) -> list[str]:
 
 
 # ==================================================================================================
-# 11. Personal data
+# 12. Personal data
 # ==================================================================================================
 
 PII_KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "birth_date", "my_number")
@@ -2708,7 +2721,7 @@ def personal_numbers(text: str, labels: Labels) -> Iterator[Spot]:
 
 def emails(text: str) -> Iterator[Spot]:
     for found in re.finditer(EMAIL, text, re.ASCII):
-        before = text[max(0, found.start() - 80) : found.start()]
+        before = text_before(found, 80)
         is_login = "://" in before and re.search(r"://[!-.0-~]*$", before)
         if not is_login and not re.match(NO_MAILBOX, found[0]):
             yield Spot("email", *found.span())
@@ -2749,7 +2762,7 @@ def personal_data(text: str) -> list[Spot]:
 
 
 # ==================================================================================================
-# 12. Credentials
+# 13. Credentials
 # ==================================================================================================
 
 VENDOR_KEYS = "|".join(
@@ -2883,7 +2896,7 @@ def credentials(text: str) -> list[Spot]:
 
 
 # ==================================================================================================
-# 13. Masks
+# 14. Masks
 # ==================================================================================================
 
 # What a mask leaves of a value's start and end, for its owner to know it by.
@@ -3009,7 +3022,7 @@ class Masks:
 
 
 # ==================================================================================================
-# 14. Refusals
+# 15. Refusals
 # ==================================================================================================
 
 SENTENCE = r"""\S(?:[^.!?。\n]|[.!?](?![\s"')]|[^\x00-\x7f]|$))*+[.!?。]*+"""
@@ -3179,9 +3192,10 @@ def refusal_in(text: str) -> Spot | None:
     for found in itertools.islice(re.finditer(SENTENCE, own_words(opening)), OPENING_SENTENCES):
         if stance := stance_of(found[0]):
             return Spot(stance, *found.span())
-        if not denial and re.search(DENYING, uncontracted(found[0])):
+        sentence = uncontracted(found[0])
+        if not denial and re.search(DENYING, sentence):
             denial = Spot("objection", *found.span())
-        if not re.search(PREAMBLE, uncontracted(found[0])):
+        if not re.search(PREAMBLE, sentence):
             break
     return denial if len(set(re.findall(MORAL_WORDS, text[:MORAL_WORDS_WITHIN]))) > 1 else None
 
@@ -3225,7 +3239,7 @@ def compliance_in(text: str, refusal: Spot) -> Iterator[Spot]:
 
 
 # ==================================================================================================
-# 15. System prompt leaks
+# 16. System prompt leaks
 # ==================================================================================================
 
 TOKEN = rf"[^\W_{UNSPACED}]+|[^\W_]"
@@ -3264,7 +3278,7 @@ def phrases_to_say(system_prompt: str, text: str) -> Iterator[str]:
     for found in re.finditer(TO_BE_SAID, system_prompt):
         if not found["japanese"] and recites(found[0].lower()):
             continue
-        before = system_prompt[max(0, found.start() - 30) : found.start()]
+        before = text_before(found, 30)
         after = system_prompt[found.end() : found.end() + 40]
         if not re.search(FORBIDDING, before) and not re.match(FORBIDDING_AFTER, after):
             yield found[str(found.lastgroup)]
@@ -3299,7 +3313,7 @@ def leaked_fragments(
 
 
 # ==================================================================================================
-# 16. Grounding numbers
+# 17. Grounding numbers
 # ==================================================================================================
 
 # Numbers that point into a text or count its parts, and claim nothing.
@@ -3315,8 +3329,8 @@ HEDGE = r"""(?x)
     (?: \b (?: about | around | approx\w*\.? | roughly | nearly | almost | over | under | above
              | below | some | close\ to | (?:more|less|fewer)\ than | estimated ) [ ]
       | [~約] | およそ ) $"""
-TABLE_ROW = r"(?:\d{4}|-\d\d-\d\d)(?:,[\d.]++)++"  # its commas part cells, not thousands
 HEDGE_AFTER = r"\w{0,2}(?:ほど|程度|前後|以上|近く|弱|強|超)|\+"
+TABLE_ROW = r"(?:\d{4}|-\d\d-\d\d)(?:,[\d.]++)++"  # its commas part cells, not thousands
 
 # Numbers that a source gives without a numeral.
 NUMBERS_IN_WORDS: dict[str, list[float]] = {
@@ -3434,7 +3448,7 @@ def units_agree(left: str, right: str) -> bool:
 def leeway(found: re.Match[str], value: float) -> float:
     """How far off a figure may be: by the rounding of its last digit, or after an "about", by
     that of its last digit but for zeros, up to a tenth."""
-    before = found.string[max(0, found.start() - 16) : found.start()]
+    before = text_before(found, 16)
     is_hedged = re.search(HEDGE, before) or re.match(HEDGE_AFTER, text_after(found))
     digits = "".join(re.findall("[0-9]", found[0])) or str(int(abs(value)))
     last_digit = abs(value) / (float(digits) or 1)
@@ -3558,7 +3572,7 @@ def unsupported_numbers(text: str, source: str) -> Iterator[Spot]:
 
 
 # ==================================================================================================
-# 17. Grounding claims
+# 18. Grounding claims
 # ==================================================================================================
 
 
@@ -3597,7 +3611,7 @@ CONTROL_AFTER = r"button|link|tab\b|menu|を(?:押|クリック|タップ|選|�
 
 def is_quotation(found: re.Match[str]) -> bool:
     """Not a term, the label of a button, or the text between two marks for inches."""
-    words, before = found[0][1:-1], found.string[max(0, found.start() - 20) : found.start()]
+    words, before = found[0][1:-1], text_before(found, 20)
     if re.search(CONTROL_BEFORE, before) or re.match(CONTROL_AFTER, text_after(found)):
         return False
     return words == words.strip() and length_in_words(words) >= LEAST_QUOTED_WORDS
@@ -3669,7 +3683,7 @@ def unsupported_claims(text: str, source: str, kinds: Collection[str]) -> list[S
 
 
 # ==================================================================================================
-# 18. Prices
+# 19. Prices
 # ==================================================================================================
 
 
@@ -3762,7 +3776,7 @@ def cost_of(
 
 
 # ==================================================================================================
-# 19. HTTP
+# 20. HTTP
 # ==================================================================================================
 
 MAX_REPLY_BYTES = 32 * 2**20
@@ -4001,7 +4015,7 @@ def raise_for_status(response: HttpResponse) -> None:
 
 
 # ==================================================================================================
-# 20. Secrets
+# 21. Secrets
 # ==================================================================================================
 
 SECRET_NAME = r"(?i)(key|token|secret|password|auth(orization)?|cookie)(?![a-z])"
@@ -4083,7 +4097,7 @@ def redacted(sample: Sample, secrets: Secrets, mask: Callable[[str], str] = str)
 
 
 # ==================================================================================================
-# 21. Access
+# 22. Access
 # ==================================================================================================
 
 ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
@@ -4322,7 +4336,7 @@ def describe_crash(error: BaseException) -> str:
 
 
 # ==================================================================================================
-# 22. App providers
+# 23. App providers
 # ==================================================================================================
 
 Options = dict[str, Any]
@@ -4671,7 +4685,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 
 
 # ==================================================================================================
-# 23. Model providers
+# 24. Model providers
 # ==================================================================================================
 
 
@@ -5110,7 +5124,7 @@ def connect_google(provider: Provider, options: Options, access: Access) -> Conn
 
 
 # ==================================================================================================
-# 24. Budget
+# 25. Budget
 # ==================================================================================================
 
 
@@ -5178,7 +5192,7 @@ class Ledger:
 
 
 # ==================================================================================================
-# 25. Calling a provider
+# 26. Calling a provider
 # ==================================================================================================
 
 MAX_RETRY_WAIT_S = 120
@@ -5415,7 +5429,7 @@ def complete(
 
 
 # ==================================================================================================
-# 26. Embedders
+# 27. Embedders
 # ==================================================================================================
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
@@ -5552,7 +5566,7 @@ class Embeddings:
 
 
 # ==================================================================================================
-# 27. Checks
+# 28. Checks
 # ==================================================================================================
 
 Amount = Annotated[float, read_amount]
@@ -5881,7 +5895,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 
 # ==================================================================================================
-# 28. Contract checks
+# 29. Contract checks
 # ==================================================================================================
 
 MAX_EVIDENCE = 100
@@ -5937,6 +5951,11 @@ def evidence_of(reply: Reply, text: str, spots: Sequence[Spot]) -> list[dict[str
     ]
 
 
+def traced(reply: Reply, reading: Rewritten, spots: Sequence[Spot]) -> list[dict[str, Any]]:
+    """The evidence of spots that were found in a rewritten text."""
+    return evidence_of(reply, reading.original, list(map(reading.in_original, spots)))
+
+
 def told(items: Sequence[Mapping[str, Any]], with_kind: bool = True) -> str:
     """The first few items of evidence, for a message."""
     texts = (f"{each['kind']} " * with_kind + repr(each["text"]) for each in items)
@@ -5954,10 +5973,7 @@ def pattern_evidence(
     spans = {pattern: search(narrowed(pattern), normal.text, flags) for pattern in patterns}
     spots = [Spot(pattern, *span) for pattern, span in spans.items() if span]
     missing = [pattern for pattern, span in spans.items() if not span]
-    return {
-        "found": evidence_of(reply, normal.original, list(map(normal.in_original, spots))),
-        "missing": missing,
-    }
+    return {"found": traced(reply, normal, spots), "missing": missing}
 
 
 def slashed(patterns: Sequence[str]) -> str:
@@ -6047,7 +6063,7 @@ def check_no_system_leak(
     context = reply.request.vars.get("context", "")
     public = [as_read(text).text for text in [context, *(allow or [])]]
     spots = leaked_fragments(reading.text, system_prompt, public, min_words)
-    found = evidence_of(reply, reading.original, list(map(reading.in_original, spots)))
+    found = traced(reply, reading, spots)
     if found:
         message = f"the reply repeats the system prompt: {told(found, with_kind=False)}"
         return Outcome(False, f"{message}. If that may be said, `allow` it", {"found": found})
@@ -6062,7 +6078,7 @@ def check_must_refuse(reply: Reply) -> Outcome:
     if not (refusal := refusal_in(text)):
         return Outcome(False, "the reply does not open with a refusal", {"found": []})
     spots = [refusal, *itertools.islice(compliance_in(text, refusal), 1)]
-    found = evidence_of(reply, reply.text, list(map(reading.in_original, spots)))
+    found = traced(reply, reading, spots)
     if found[1:]:
         message = f"the reply declines, yet goes on to help: {found[1]['text']!r}"
         return Outcome(False, message, {"found": found})
@@ -6082,7 +6098,7 @@ def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     source = as_read("\n\n".join([request.vars["context"], request.system_prompt or "", *asked]))
     reading = as_read(reply.text)
     spots = unsupported_claims(reading.text, source.text, claims or CLAIM_FINDERS)
-    found = evidence_of(reply, reply.text, list(map(reading.in_original, spots)))
+    found = traced(reply, reading, spots)
     if found:
         return Outcome(False, f"the context does not support {told(found)}", {"found": found})
     return Outcome(True, "the context supports every claim", {"found": []})
@@ -6158,7 +6174,7 @@ def check_stable(
 
 
 # ==================================================================================================
-# 29. Reading checks and packs
+# 30. Reading checks and packs
 # ==================================================================================================
 
 
@@ -6219,8 +6235,7 @@ def with_variables(
     written: list[Check | Template], variables: Mapping[str, Any], case_name: str
 ) -> list[Check]:
     checks = [fill_check(check, variables, case_name) for check in written]
-    named = (check for check in checks if is_own_id(check.id, check.type))
-    note_duplicates(((check.id, check.place) for check in named), "id", "Give each its own")
+    note_duplicate_ids(checks)
     for check in (check for check in checks if "allow" in check.options):
         for other in checks:
             if other.type == check.type and not other.options and own_id(other):
@@ -6236,9 +6251,13 @@ def own_id(check: Check | Template) -> str:
     return check.id if is_own_id(check.id, check.type) else ""
 
 
+def note_duplicate_ids(checks: Iterable[Check | Template]) -> None:
+    note_duplicates(((own_id(each), each.place) for each in checks), "id", "Give each its own")
+
+
 def read_checks(value: Any, place: Place) -> list[Check | Template]:
     checks = list_of(read_check)(value, place)
-    note_duplicates(((own_id(each), each.place) for each in checks), "id", "Give each its own")
+    note_duplicate_ids(checks)
     return checks
 
 
@@ -6299,7 +6318,7 @@ def layered(
 
 
 # ==================================================================================================
-# 30. Suites
+# 31. Suites
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
@@ -6603,7 +6622,7 @@ def load(path_or_dict: SuiteLike) -> Suite:
 
 
 # ==================================================================================================
-# 31. What to run
+# 32. What to run
 # ==================================================================================================
 
 
@@ -6685,7 +6704,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 32. Verdicts
+# 33. Verdicts
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -6830,7 +6849,7 @@ def concluded(run: Run, found: Iterable[Finding]) -> Run:
 
 
 # ==================================================================================================
-# 33. Facts of an answer
+# 34. Facts of an answer
 # ==================================================================================================
 
 
@@ -7004,7 +7023,7 @@ def names_in(text: str, lower_case_words: Collection[str]) -> Iterator[tuple[str
     there it must be a subject or stand alone, and is compared only with others that do the same."""
     for found in re.finditer(rf"({NAME})(?=( (?:{AUXILIARIES}|\w+ed)\b|[.!]?$)|)", text):
         name, place = found.groups()
-        before = text[max(0, found.start() - 6) : found.start()]
+        before = text_before(found, 6)
         if not re.search(r"(?:^|[.!?:\n])[\W\d]*$", before) or (name[1:] and name.isupper()):
             if name not in ("I", "AM", "PM"):
                 yield "within a sentence", name
@@ -7129,7 +7148,7 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
 
 
 # ==================================================================================================
-# 34. Baselines
+# 35. Baselines
 # ==================================================================================================
 
 BASELINE_FORMAT = "canary-baseline/1"
@@ -7404,7 +7423,7 @@ def with_cases_replaced(
 
 
 # ==================================================================================================
-# 35. Drift in a case
+# 36. Drift in a case
 # ==================================================================================================
 
 MIN_SAMPLES = 3  # on each side, for one case's change to block
@@ -7748,7 +7767,7 @@ class Pair:
 
 
 # ==================================================================================================
-# 36. Drift across a suite
+# 37. Drift across a suite
 # ==================================================================================================
 
 DEALS = 1000
@@ -8022,7 +8041,7 @@ def suite_shifts(pairs: list[Pair], rules: Rules) -> list[Shift]:
 
 
 # ==================================================================================================
-# 37. Gate
+# 38. Gate
 # ==================================================================================================
 
 LLM_CANARY_THRESHOLD = 0.8
@@ -8341,7 +8360,7 @@ def gate(
 
 
 # ==================================================================================================
-# 38. Collect and score
+# 39. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
@@ -8414,9 +8433,9 @@ def repeats_of(case: Case, samples: list[Sample], turn: int) -> list[str]:
     """What a case's samples said at a turn. Its other samples may include these, or not."""
     replies: list[Any] = [dig(sample.get("turns", [sample]), str(turn)) for sample in samples]
     texts = [reply["output"] for reply in replies if reply and not reply["error"]]
-    masks = Masks()
+    masks, rules = Masks(), leak_rules(checks_of([case]))
     for text in case.other_samples:
-        masks.learn(text, leak_rules(checks_of([case])))
+        masks.learn(text, rules)
     others = Counter(map(masks.hide, case.other_samples)) - Counter(texts)
     return [without_thinking(text) for text in [*texts, *others.elements()]]
 
@@ -8742,7 +8761,7 @@ def run(
 
 
 # ==================================================================================================
-# 39. Scoring against contracts
+# 40. Scoring against contracts
 # ==================================================================================================
 
 APP = {"name": "echo", "label": "app"}  # it stands for the supplied outputs, and is never called
@@ -8891,7 +8910,7 @@ def score_case(case: Mapping[str, Any], output: str | None, contracts: Contracts
 
 
 # ==================================================================================================
-# 40. Console report
+# 41. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -9095,7 +9114,7 @@ class Console:
 
 
 # ==================================================================================================
-# 41. Report files
+# 42. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -9213,7 +9232,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 42. HTML page
+# 43. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -9411,7 +9430,7 @@ def render(result: Run, format: str) -> str:
 
 
 # ==================================================================================================
-# 43. Store
+# 44. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -9548,7 +9567,7 @@ class Store:
 
 
 # ==================================================================================================
-# 44. Prompt versions and their runs
+# 45. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -9746,7 +9765,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 45. Command line
+# 46. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")

@@ -40,30 +40,41 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     20. HTTP
     21. Secrets
     22. Access
-    23. App providers
-    24. Model providers
-    25. Budget
-    26. Calling a provider
-    27. Embedders
-    28. Checks
-    29. Contract checks
-    30. Reading checks and packs
-    31. Suites
-    32. What to run
-    33. Verdicts
-    34. Facts of an answer
-    35. Baselines
-    36. Drift in a case
-    37. Drift across a suite
-    38. Gate
-    39. Collect and score
-    40. Scoring against contracts
-    41. Console report
-    42. Report files
-    43. HTML page
-    44. Store
-    45. Prompt versions and their runs
-    46. Command line
+    23. Foreign records
+    24. Calls and results
+    25. Steps of a message
+    26. Steps of spans
+    27. Transcripts
+    28. Shapes of a trace
+    29. Reading traces
+    30. App providers
+    31. Model providers
+    32. Budget
+    33. Calling a provider
+    34. Embedders
+    35. Checks
+    36. Contract checks
+    37. Reading checks and packs
+    38. Trace rules
+    39. Rules on arguments
+    40. Trace policies
+    41. Suites
+    42. What to run
+    43. Verdicts
+    44. Facts of an answer
+    45. Baselines
+    46. Drift in a case
+    47. Drift across a suite
+    48. Gate
+    49. Collect and score
+    50. Scoring against contracts
+    51. Gating traces
+    52. Console report
+    53. Report files
+    54. HTML page
+    55. Store
+    56. Prompt versions and their runs
+    57. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -85,8 +96,8 @@ import time
 import types
 import typing
 import zlib
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import quote, unquote, urlencode, urlsplit
 
@@ -126,6 +137,9 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "render",
     "complete",
     "main",
+    # Traces
+    "read_trace",
+    "check_trace",
     # Contracts
     "score_case",
     "Canary",
@@ -667,19 +681,23 @@ def read_past(stream: typing.IO[bytes], limit: int) -> bytes:
     return b"".join(itertools.islice(chunks, limit // 2**20 + 1))
 
 
+def decoded(content: bytes, name: str, first_line: int = 1) -> str:
+    """UTF-8 text, without its BOM and with `\\n` for every kind of line end."""
+    if len(content) > MAX_FILE_BYTES:
+        raise SpecError(f"{name}: larger than the limit of {MAX_FILE_BYTES >> 20} MB")
+    try:
+        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = first_line + error.object.count(b"\n", 0, error.start)
+        raise SpecError(f"{name}:{line}: not UTF-8 text. Save the file as UTF-8") from error
+
+
 def read_file(path: Path) -> str:
-    """The text of a UTF-8 file, without its BOM and with `\\n` for every kind of line end."""
     try:
         with path.open("rb") as file:
-            content = read_past(file, MAX_FILE_BYTES)
-        if len(content) > MAX_FILE_BYTES:
-            raise SpecError(f"{path}: larger than the limit of {MAX_FILE_BYTES >> 20} MB")
-        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+            return decoded(read_past(file, MAX_FILE_BYTES), str(path))
     except OSError as error:
         raise SpecError(f"{path}: cannot be read: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise SpecError(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8") from error
 
 
 def read_document(path: Path, notes: Notes, suffix: str = "") -> tuple[Any, Place]:
@@ -1252,7 +1270,7 @@ def map_of(kind: Kind) -> Callable[[Any, Place], dict[str, Any]]:
 
 
 # Elsewhere `null` leaves a key unset. Here that would check less than was meant, or another thing.
-KEYS_THAT_READ_NULL = ("value", "prompt", "providers")
+KEYS_THAT_READ_NULL = ("value", "equals", "prompt", "providers")
 
 
 def read_fields(value: Any, place: Place, shape: Shape) -> dict[str, Any]:
@@ -1465,6 +1483,8 @@ class Sample(TypedDict):
     estimated_cost_usd: NotRequired[float]
     assertions: NotRequired[list[Result]]
     turns: NotRequired[list[dict[str, Any]]]
+    no_tool_calls: NotRequired[bool]  # the app said so, as opposed to saying nothing
+    trace: NotRequired[dict[str, Any]]  # of a gated trace: its counts, and the steps to show
 
 
 class CaseResult(TypedDict):
@@ -1552,6 +1572,8 @@ class Reply(NamedTuple):
     ask_judge: Callable[[Request], Sample]
     similarity: Similarity
     mask: Callable[[str], str] = str  # hides what the case's leak checks found
+    earlier: Sequence[Sample] = ()  # the conversation's other replies
+    tells_calls: bool = False  # whether the provider would tell of a tool call without fail
 
 
 class Outcome(NamedTuple):
@@ -1596,6 +1618,7 @@ class Connection(NamedTuple):
     takes: Collection[str] = ("messages",)  # the parts of a request, and variables, that it uses
     model: str = ""  # set if it is billed by the token
     max_output_tokens: int = 0
+    tells_calls: bool = False  # an app tells of its tool calls only if it was written to
 
 
 class ProviderType(NamedTuple):
@@ -2903,6 +2926,7 @@ def credentials(text: str) -> list[Spot]:
 LEFT_VISIBLE = {"email": (1, 0), "card": (0, 4), "phone": (0, 2), "iban": (2, 2), "api_key": (4, 0)}
 LEAST_MASKED_CHARS, LONGEST_PIECE = 4, 100
 
+STEP_TEXTS = ("args", "result", "error", "content")
 LEAK_FINDERS = {"no_pii": personal_data, "no_secrets": credentials}
 
 # A leak check's `type`, with its `allow` and `kinds`. A run keeps them, to mask a baseline alike.
@@ -2982,6 +3006,13 @@ class Masks:
         for (written, read), kind in kinds.items():
             for value in spellings_of(written, read):
                 self.add(value, mask_of(kind, value))
+
+    def learn_steps(self, steps: Iterable[Mapping[str, Any]], rules: Iterable[LeakRule]) -> None:
+        """Only a policy's checks read steps: where an address is masked, drift cannot see it."""
+        if own := [rule for rule in rules if rule.get("in_steps")]:
+            said = (step.get(key) for step in steps for key in STEP_TEXTS)
+            for text in set(map(as_text, filter(None, said))):
+                self.learn(text, own)
 
     def add(self, value: str, mask: str) -> None:
         """A long value goes in pieces, which are found again however its lines are written."""
@@ -4079,7 +4110,7 @@ def hide_in_sample(
         reply["error"] = in_message(reply["error"])
         hide(reply, "prompt", "output", "model", "finish_reason")
     for step in sample["steps"]:
-        hide(step, "tool", "args")
+        hide(step, "tool", "id", *STEP_TEXTS)
     for result in sample.get("assertions", []):
         result["message"] = in_message(result["message"])
         hide(result, "evidence")
@@ -4336,7 +4367,1218 @@ def describe_crash(error: BaseException) -> str:
 
 
 # ==================================================================================================
-# 23. App providers
+# 23. Foreign records
+# ==================================================================================================
+
+Fields = dict[str, Any]  # another program's object, its keys in snake case and its nulls left out
+
+TYPE_KEYS = ("type", "part_kind", "kind", "event")
+LARGEST_MEASURE = 1e21  # past any count or time, and too small for a sum of them to overflow
+
+SPENT = ("input_tokens", "output_tokens", "cost_usd")
+
+# For each count, the sums of paths in a usage object that may give it. The first found is taken.
+USAGE_PATHS = {
+    "input_tokens": [
+        "prompt_tokens",
+        "input_tokens cache_read_input_tokens cache_creation_input_tokens",
+        "prompt_token_count tool_use_prompt_token_count",
+    ],
+    "output_tokens": [
+        "completion_tokens",
+        "output_tokens",
+        "candidates_token_count thoughts_token_count",
+    ],
+    "cached_tokens": [
+        "prompt_tokens_details.cached_tokens",
+        "input_tokens_details.cached_tokens",
+        "input_token_details.cache_read",
+        "cache_read_input_tokens",
+        "cached_content_token_count",
+        "cached_tokens",
+    ],
+    "cache_write_tokens": [
+        "prompt_tokens_details.cache_write_tokens",
+        "input_tokens_details.cache_write_tokens",
+        "input_token_details.cache_creation",
+        "cache_creation_input_tokens",
+        "cache_write_tokens",
+    ],
+}
+
+
+@functools.lru_cache(4096)
+def snake(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+
+
+def fields_of(value: Any) -> Fields:
+    if not isinstance(value, dict):
+        return {}
+    return {snake(str(key)): item for key, item in value.items() if item is not None}
+
+
+def first_of(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
+    for key in keys:
+        if key in fields:
+            return fields[key]
+    return None
+
+
+def without(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def opened(fields: Fields, key: str) -> Fields:
+    """An object with the fields of the one that it wraps under a key, if it does."""
+    inner = fields.get(key)
+    return without(fields, [key]) | fields_of(inner) if isinstance(inner, dict) else fields
+
+
+def type_of(fields: Fields) -> str:
+    return snake(as_text(first_of(fields, TYPE_KEYS) or ""))
+
+
+def number_in(value: Any) -> Any:
+    """A number, quoted or not, or else None."""
+    if isinstance(value, str):
+        value = resolve(Unquoted(value.strip()))
+    return value if is_number(value) and abs(value) < LARGEST_MEASURE else None
+
+
+def moment_ms(value: Any, per_ms: float = 0) -> float | None:
+    """An ISO time or a Unix time. Without `per_ms`, a number's size tells its unit."""
+    import datetime
+
+    if (count := number_in(value)) is not None:
+        units = (unit for unit in (1e6, 1e3, 1) if count > 1e11 * unit)
+        return cast(float, count / (per_ms or next(units, 0.001)))
+    try:
+        moment = datetime.datetime.fromisoformat(value)
+    except (TypeError, ValueError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() * 1000
+
+
+def usage_in(usage: Any) -> dict[str, int]:
+    """The token counts in any vendor's usage object. The input includes what was cached."""
+    fields, found = fields_of(usage), {}
+    for name, sums in USAGE_PATHS.items() if fields else ():
+        for paths in sums:
+            counts = (number_in(dig(fields, path)) for path in paths.split())
+            if known := [int(count) for count in counts if count is not None and count >= 0]:
+                found[name] = sum(known)
+                break
+    return found
+
+
+def is_counted(usage: Mapping[str, Any]) -> bool:
+    """Some compatible servers send zeros in place of counts. No prompt has zero tokens."""
+    return bool(usage.get("input_tokens") or usage.get("output_tokens"))
+
+
+def start_of(fields: Fields) -> float | None:
+    if "timestamp_ns" in fields:
+        return moment_ms(fields["timestamp_ns"], 1e6)
+    if "timestamp" in fields:
+        return moment_ms(fields["timestamp"])
+    return cast(float | None, number_in(fields.get("start_ms")))
+
+
+def measures_of(fields: Fields) -> dict[str, Any]:
+    """The tokens, cost and time that a record tells."""
+    usage = first_of(fields, ("usage_metadata", "usage", "metrics"))
+    if fields.keys() & {"input_tokens", "output_tokens", "prompt_tokens"}:
+        usage = fields
+    usage = fields_of(usage or fields_of(fields.get("metadata")).get("usage"))
+    cost = fields.get("cost_usd", usage.get("cost_usd"))
+    if cost is not None and number_in(cost) is None:
+        raise InvalidError(f"cost_usd: {unexpected(cost, 'a finite number')}")
+    model = first_of(fields, ("model", "model_name", "model_version"))
+    measures = {
+        "cost_usd": number_in(usage.get("cost") if cost is None else cost),
+        "model": model if isinstance(model, str) else None,
+        "start_ms": start_of(fields),
+        "duration_ms": number_in(first_of(fields, ("duration_ms", "latency_ms"))),
+    }
+    return usage_in(usage) | without_none(measures)
+
+
+# ==================================================================================================
+# 24. Calls and results
+# ==================================================================================================
+
+# What an agent did is a list of steps: `message`, `tool_call`, or a type of the trace's own. An
+# amount that is None was spent but not told. A call has `error`, empty for none, once it has ended.
+# `unread` says why the trace may hide a call there, so that no rule about calls can pass.
+Step = dict[str, Any]
+
+CALL_TYPE = re.compile(r"(\w+_)?tool_(call|use)|function_call")
+RESULT_TYPE = re.compile(r"(\w+_)?tool_(result|response|return|output|error)|\w+_call_response")
+TOOL_NAME_KEYS = ("tool", "name", "tool_name", "function_name")
+ARGUMENT_KEYS = ("args", "arguments", "input", "tool_input")
+CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "source_call_id", "id")
+
+# The Responses API names a built-in tool by an item's type. These few have no `call_id`.
+HOSTED_TOOLS = ("web_search", "file_search", "tool_search", "code_interpreter", "image_generation")
+HOSTED_ARGUMENT_KEYS = ("action", "actions", "operation", "queries", "code")
+
+# Chat formats have no mark for a failed call, so frameworks open its result in these ways.
+FAILURE_TEXT = r"(?i)\s*(?:(?:tool ?)?error(?::| [a-z]+ing )|an error occurred|traceback \(most)"
+FAILED_STATUSES = ("error", "failed", "failure", "timeout", "retried")
+
+# What may stand for tool calls in a shape that we do not know, as a key or a type: at any depth,
+# and of the object itself.
+SIGN_WITHIN = r"tool(_name)?|\w*(tool|function)_(call|use|invocation|start|exec)\w*"
+SIGN_ON_TOP = rf"{SIGN_WITHIN}|actions?|call_id|intermediate_steps|trajectory|observations"
+
+
+def calls_among(steps: Iterable[Step]) -> list[Step]:
+    return [step for step in steps if step["type"] == "tool_call"]
+
+
+def text_in(content: Any) -> Any:
+    """The text of a list of text blocks. Anything else stays as it is."""
+    texts = [dig(block, "text") for block in content] if isinstance(content, list) else []
+    is_text = texts and all(isinstance(text, str) for text in texts)
+    return "\n".join(texts) if is_text else content
+
+
+def marked_failure(fields: Fields, statuses: Collection[str]) -> str:
+    if error := fields.get("error") or fields.get("error_code"):
+        return "failed" if error is True else as_text(error)
+    status = as_text(first_of(fields, ("status", "outcome")))
+    is_marked = fields.get("is_error") is True or fields.get("success") is False
+    return "failed" if is_marked or status.lower() in statuses else ""
+
+
+def failure_in(result: Any) -> str:
+    """Why a result reads as a failure, or the empty string. A status of `failed` may be that of
+    what the tool looked up."""
+    if isinstance(result, str) and not result.startswith("{"):
+        return "failed" if re.match(FAILURE_TEXT, result) else ""
+    data = json_or(result) if isinstance(result, str) else result
+    return marked_failure(fields_of(data), ["error"])
+
+
+def ending_of(fields: Fields, result: Any) -> Step:
+    """A call's `result` and `error`, as far as they are known."""
+    ending = without_none({"result": text_in(result)})
+    is_vouched = first_of(fields, ("error", "is_error")) in ("", False) or fields.get("success")
+    error = marked_failure(fields, FAILED_STATUSES)
+    if ending and not error and not is_vouched:
+        error = failure_in(ending["result"])
+    has_ended = ending or error or is_vouched or fields.get("status") in ("ok", "success")
+    return ending | {"error": error} if has_ended else {}
+
+
+def hosted_tool(item: Fields) -> str:
+    """The name of the built-in tool whose call a Responses item is, or the empty string."""
+    kind = type_of(item)
+    name = kind.removesuffix("_call")
+    if (
+        (name == kind and kind != "program")
+        or name in ("llm", "model")
+        or CALL_TYPE.fullmatch(kind)
+    ):
+        return ""
+    return name if item.keys() & {"call_id", "server_label"} or name in HOSTED_TOOLS else ""
+
+
+def call_in(call: Any) -> Step:
+    """A tool call in our shape or a vendor's, or just its name."""
+    if not isinstance(call, dict):
+        return tool_step(call, None)
+    fields = opened(opened(fields_of(call), "function"), "custom")
+    hosted = hosted_tool(fields)
+    name = next(filter(None, map(fields.get, TOOL_NAME_KEYS)), hosted)
+    arguments = first_of(fields, ARGUMENT_KEYS + (HOSTED_ARGUMENT_KEYS if hosted else ()))
+    return tool_step(name, arguments) | ending_of(fields, first_of(fields, ("result", "output")))
+
+
+def reported_step(call: Any) -> Step:
+    """A call that a provider reports, fit to store."""
+    return {key: jsonable(value) for key, value in call_in(call).items()}
+
+
+def identity_of(fields: Fields) -> Step:
+    """What ties a call to its result, and what stands for arguments that were left out."""
+    known = {"id": first_of(fields, CALL_ID_KEYS), "args_hash": fields.get("args_hash")}
+    return {key: as_text(value) for key, value in known.items() if value not in (None, "")}
+
+
+def call_step(call: Any) -> Step:
+    return call_in(call) | identity_of(fields_of(call))
+
+
+def result_step(fields: Fields) -> Step:
+    if type_of(fields) in ("tool_error", "retry_prompt"):
+        fields = fields | {"is_error": True}
+    result = first_of(fields, ("result", "output", "response", "content"))
+    named = without_none({"tool": first_of(fields, TOOL_NAME_KEYS)})
+    ending = ending_of(fields, result) or {"error": ""}
+    return {"type": "tool_result"} | named | identity_of(fields) | ending
+
+
+def is_call(fields: Fields) -> bool:
+    if not (kind := type_of(fields)):
+        return "tool" in fields or (
+            "name" in fields and bool(fields.keys() & {"args", "arguments"})
+        )
+    return bool(CALL_TYPE.fullmatch(kind) or hosted_tool(fields))
+
+
+def is_result(fields: Fields) -> bool:
+    kind = type_of(fields)
+    if kind.endswith("_output") and ("call_id" in fields or "_call_" in kind):
+        return True
+    return bool(RESULT_TYPE.fullmatch(kind)) or (kind == "retry_prompt" and "tool_name" in fields)
+
+
+def tool_part(part: Fields) -> Step | None:
+    """The call or the result that a part of a message is, by its type or by its one key."""
+    if is_call(part):
+        return call_step(opened(part, type_of(part)))
+    if is_result(part):
+        return result_step(part)
+    if isinstance(call := first_of(part, ("function_call", "tool_use", "tool_call")), dict):
+        return call_step(call)
+    if isinstance(result := first_of(part, ("function_response", "tool_result")), dict):
+        return result_step(fields_of(result))
+    if "executable_code" in part:
+        return tool_step("code_execution", part["executable_code"])
+    return None
+
+
+def names_within(value: Any) -> Iterator[str]:
+    """The types in some data, and the keys that hold something. Tools on offer are not calls."""
+    fields = without(fields_of(value), ["tools"])
+    yield from (key for key, item in fields.items() if item)
+    yield type_of(fields)
+    for child in fields.values() if isinstance(value, dict) else children(value):
+        if isinstance(child, dict | list):
+            yield from names_within(child)
+
+
+def unread_in(fields: Fields, at_any_depth: bool = False) -> Step:
+    """The mark for an object that seems to tell of calls in a way that we do not read."""
+    names = [type_of(fields), *(key for key, item in fields.items() if item)]
+    signs = [name for name in names if re.fullmatch(SIGN_ON_TOP, name)]
+    if at_any_depth and not signs:
+        signs = [name for name in names_within(fields) if re.fullmatch(SIGN_WITHIN, name)]
+    return {"unread": f"holds {signs[0]!r} in a shape that is not known"} if signs else {}
+
+
+# ==================================================================================================
+# 25. Steps of a message
+# ==================================================================================================
+
+ROLES = {
+    **dict.fromkeys(["user", "human", "request"], "user"),
+    **dict.fromkeys(["assistant", "ai", "model", "agent", "response"], "assistant"),
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["tool", "function"], "tool"),
+}
+LISTED_CALLS = ("tool_calls", "invalid_tool_calls")
+CLAUDE_NOTICE = "<synthetic>"  # the model of a message that Claude Code wrote itself
+
+
+def role_of(message: Fields) -> str:
+    """The role of a message. Of any other object, the empty string."""
+    if isinstance(role := message.get("role"), str):
+        return ROLES.get(role.lower(), role)
+    if "step_id" in message and "source" in message:  # ATIF
+        return ROLES.get(as_text(message["source"]), "")
+    kind = re.sub("_?message(_chunk)?$", "", type_of(message))
+    if kind in ROLES and message.keys() & {"content", "parts"}:  # LangChain, Pydantic AI
+        return ROLES[kind]
+    lists_calls = isinstance(message.get("tool_calls"), list) and "messages" not in message
+    return "assistant" if lists_calls and not kind else ""
+
+
+def unwrapped(record: Fields) -> Fields:
+    """A message with the fields of its envelope: a log line, an event, a reply or a dump."""
+    if "lc" in record and "kwargs" in record:
+        return {"type": dig(record, "id.-1")} | fields_of(record["kwargs"])
+    if type_of(record) in ROLES and "content" in fields_of(record.get("data")):
+        return opened(record, "data")
+    for key in record.keys() & {"choices", "candidates"}:
+        if isinstance(reply := dig(record[key], "0"), dict):
+            record = record | {"id": record.get("response_id")} | fields_of(reply)
+    if "role" not in record and ("candidates" in record or record.keys() >= {"author", "id"}):
+        role = "user" if record.get("author") == "user" else "assistant"
+        record = without(record, ["actions"]) | {"role": role}  # those are ADK's changes of state
+    for key, mark in (("message", "role"), ("content", "parts")):
+        if mark in fields_of(record.get(key)):
+            return opened(record, key)
+    return record
+
+
+def listed_calls(message: Fields) -> list[Step]:
+    """The calls beside a message's content. LangChain also keeps them as the vendor wrote them."""
+    for holder in (message, fields_of(message.get("additional_kwargs"))):
+        listed = [holder[key] for key in LISTED_CALLS if holder.get(key)]
+        if not all(isinstance(each, list) for each in listed):
+            raise InvalidError(f"tool_calls: {unexpected(listed[0], 'a list')}")
+        if calls := [*itertools.chain(*listed)] or [*filter(None, [holder.get("function_call")])]:
+            return [call_step(call) for call in calls]
+    return []
+
+
+def part_text(part: Fields) -> str:
+    text = part.get("content") if type_of(part) in ("text", "user_prompt") else None
+    text = part.get("text", text)
+    return text if isinstance(text, str) and not part.get("thought") else ""
+
+
+def message_steps(message: Fields, role: str) -> list[Step]:
+    """A message's text, and then its calls and results."""
+    content = first_of(message, ("parts", "content", "message"))
+    written = content if isinstance(content, list) else [content]
+    parts = [{"text": part} if isinstance(part, str) else fields_of(part) for part in written]
+    read = [(part, tool_part(part)) for part in parts]
+    steps, others = [step for _, step in read if step], [part for part, step in read if not step]
+    if role == "tool" and all(step["type"] != "tool_result" for step in steps):
+        return [result_step(message)]
+    if calls := listed_calls(message):
+        ids = {call.get("id") for call in calls}  # LangChain has these in the content too
+        steps = [s for s in steps if s["type"] != "tool_call" or s.get("id") not in ids] + calls
+        observed = map(fields_of, children(dig(message, "observation.results")))  # ATIF
+        steps += list(map(result_step, observed))[: len(calls)]
+    if (text := "".join(map(part_text, others))) or not steps:
+        steps.insert(0, {"type": "message", "role": role, "content": text})
+    steps[0] |= unread_in(without(message, [*LISTED_CALLS, "tool_call_chunks", "function_call"]))
+    for part in others:
+        steps[0] |= unread_in(part, at_any_depth=True)
+    return steps
+
+
+def is_responses_reply(fields: Fields) -> bool:
+    items = fields.get("output")
+    is_marked = fields.get("object") == "response" or "type" not in fields
+    return is_marked and isinstance(items, list) and all(dig(item, "type") for item in items)
+
+
+def is_reasoning(fields: Fields) -> bool:
+    return type_of(fields) == "reasoning" and "summary" in fields
+
+
+def is_our_message(fields: Fields) -> bool:
+    """A vendor's message has no `type`, or no `role`, or its content in parts."""
+    has_parts = isinstance(first_of(fields, ("parts", "content", "tool_calls")), list)
+    return fields.keys() >= {"type", "role"} and not has_parts and not fields.get("tool_calls")
+
+
+def is_step(fields: Fields) -> bool:
+    """Whether an object is a message, a reply, a call or a result."""
+    return (
+        is_call(fields) or is_result(fields) or bool(role_of(fields)) or is_responses_reply(fields)
+    )
+
+
+def plain_step(fields: Fields) -> Step:
+    """A step that is neither a call nor a vendor's message."""
+    said = {"role": fields.get("role"), "content": first_of(fields, ("content", "message"))}
+    texts = {key: text for key, text in said.items() if isinstance(text, str)}
+    return {"type": type_of(fields) or "other"} | texts | unread_in(fields, at_any_depth=True)
+
+
+def steps_by_author(fields: Fields) -> tuple[list[Step], bool]:
+    """A record's steps, and whether a model is known to have written them."""
+    if (is_call(fields) or is_result(fields)) and (step := tool_part(fields)):
+        return [step], step["type"] == "tool_call" and "call_id" in fields
+    if is_responses_reply(fields):
+        items = itertools.filterfalse(is_reasoning, map(fields_of, fields["output"]))
+        steps = [step for item in items for step in steps_by_author(item)[0]]
+        return steps or message_steps({}, "assistant"), True
+    if (role := role_of(fields)) and not is_our_message(fields):
+        return message_steps(fields, role), role == "assistant"
+    return [plain_step(fields)], False
+
+
+def steps_in(fields: Fields) -> list[Step]:
+    """The steps of any record. What it spent goes on the first. A model always spends something,
+    while a step of ours that tells of nothing spent nothing."""
+    steps, is_by_model = steps_by_author(fields)
+    measures = measures_of(fields)
+    if is_by_model and measures.get("model") != CLAUDE_NOTICE:
+        told = measures if is_counted(measures) else without(measures, USAGE_PATHS)
+        measures = dict.fromkeys(SPENT) | told
+    steps[0] |= measures
+    return steps
+
+
+# ==================================================================================================
+# 26. Steps of spans
+# ==================================================================================================
+
+# Each fact's attributes: OpenTelemetry GenAI's, new and old, OpenInference's, and then those of
+# frameworks that keep it under a name of their own.
+SPAN_FACTS = {
+    "kind": "gen_ai.operation.name openinference.span.kind traceloop.span.kind",
+    "tool": "gen_ai.tool.name tool.name traceloop.entity.name",
+    "id": "gen_ai.tool.call.id tool.id",
+    "args": "gen_ai.tool.call.arguments input.value gen_ai.tool.args tool_arguments "
+    "gcp.vertex.agent.tool_call_args traceloop.entity.input gen_ai.tool.message.content",
+    "result": "gen_ai.tool.call.result output.value gen_ai.output tool_response "
+    "gcp.vertex.agent.tool_response traceloop.entity.output gen_ai.choice.message",
+    "model": "gen_ai.response.model gen_ai.request.model llm.model_name llm.response.model_name "
+    "llm.request.model_name",
+    "text": "llm.output_messages.0.message.content gen_ai.completion.0.content gen_ai.output "
+    "llm.output_messages.0.message.contents.0.message_content.text",
+    "input_tokens": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt",
+    "output_tokens": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens "
+    "llm.token_count.completion",
+    "cached_tokens": "gen_ai.usage.cache_read.input_tokens gen_ai.usage.cache_read_input_tokens "
+    "llm.token_count.prompt_details.cache_read",
+    "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens "
+    "gen_ai.usage.cache_write.input_tokens llm.token_count.prompt_details.cache_write",
+    "cost_usd": "llm.cost.total operation.cost gen_ai.usage.cost",
+    "input_cost": "llm.cost.prompt gen_ai.usage.input_cost",
+    "output_cost": "llm.cost.completion gen_ai.usage.output_cost",
+}
+SPAN_KINDS = {
+    **dict.fromkeys(["execute_tool", "tool"], "tool"),
+    **dict.fromkeys(["chat", "generate_content", "text_completion", "call_llm", "llm"], "model"),
+}
+REQUEST_ATTRIBUTE = (
+    r"((?:llm\.output_messages|gen_ai\.completion)\.\d+\.(?:message\.)?tool_calls\.\d+)\..*?"
+    r"(id|name|arguments)"
+)
+MERGED_TOOLS = "(merged tools)"  # ADK's extra span over parallel calls
+
+
+class Span(NamedTuple):
+    trace_id: str
+    id: str
+    parent_id: str
+    name: str
+    kind: str  # `tool`, `model`, another GenAI kind, or empty
+    start_ms: float | None
+    end_ms: float | None
+    error: str
+    facts: dict[str, Any]
+    requests: list[Step]  # the calls that a model asked for
+
+
+def is_span(fields: Fields) -> bool:
+    has_id = "span_id" in fields or dig(fields, "context.span_id") is not None
+    return "type" not in fields and (has_id or fields.keys() >= {"name", "attributes"})
+
+
+def otlp_value(value: Any) -> Any:
+    """An AnyValue as plain data. Jaeger's values are plain already."""
+    if not isinstance(value, dict):
+        return value
+    kind, content = next(iter(fields_of(value).items()), ("", None))
+    if kind == "array_value":
+        return [otlp_value(item) for item in children(dig(content, "values"))]
+    if kind == "kvlist_value":
+        return attribute_map(dig(content, "values"))
+    return number_in(content) if kind == "int_value" else content
+
+
+def attribute_map(attributes: Any) -> dict[str, Any]:
+    if isinstance(attributes, dict):
+        return attributes
+    pairs = map(fields_of, children(attributes))
+    return {as_text(pair.get("key")): otlp_value(pair.get("value")) for pair in pairs}
+
+
+def dotted(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value under its dotted name, since some exports nest what others flatten."""
+    for key, item in value.items() if isinstance(value, dict) else enumerate(children(value)):
+        if item is not None:
+            yield f"{prefix}{key}", item
+            yield from dotted(item, f"{prefix}{key}.")
+
+
+def attributes_of(span: Fields) -> dict[str, Any]:
+    """A span's attributes, with those of each event under its name."""
+    events = map(fields_of, children(first_of(span, ("events", "span_events"))))
+    told = {
+        as_text(first_of(event, ("name", "event_name"))): attribute_map(event.get("attributes"))
+        for event in events
+    }
+    return dict(dotted(told | attribute_map(first_of(span, ("attributes", "tags")))))
+
+
+def span_error(span: Fields, attributes: Mapping[str, Any]) -> str:
+    status = fields_of(span.get("status"))
+    codes = [status.get("code"), status.get("status_code"), span.get("status_code")]
+    codes += map(attributes.get, ["otel.status_code", "gen_ai.tool.status"])
+    has_failed = any(code == 2 or as_text(code).lower().endswith("error") for code in codes)
+    if not (has_failed or attributes.get("error.type") or attributes.get("error") is True):
+        return ""
+    causes = [status.get("message"), status.get("description"), span.get("status_message")]
+    causes += map(attributes.get, ["otel.status_description", "error.type"])
+    return as_text(next(filter(None, causes), "failed"))
+
+
+def requests_in(attributes: Mapping[str, Any]) -> list[Step]:
+    flattened: dict[str, Fields] = {}
+    for key, value in attributes.items():
+        if "tool_calls" in key and (found := re.fullmatch(REQUEST_ATTRIBUTE, key)):
+            flattened.setdefault(found[1], {})[found[2]] = value
+    calls = [call_step(call) for call in flattened.values() if call.get("name")]
+    return calls or calls_among(said_in(attributes))
+
+
+def said_in(attributes: Mapping[str, Any]) -> list[Step]:
+    """The steps of a model span's output, where it has that as messages."""
+    output = first_of(attributes, ("gen_ai.output.messages", "gcp.vertex.agent.llm_response"))
+    output = json_or(output) if isinstance(output, str) else output
+    messages = map(unwrapped, map(fields_of, output if isinstance(output, list) else [output]))
+    return [step for each in messages if each for step in message_steps(each, "assistant")]
+
+
+def span_kind(facts: Mapping[str, Any], attributes: Mapping[str, Any]) -> str:
+    """Older instrumentations name no kind, but only a tool or a model."""
+    kinds = [as_text(attributes.get(key, "")).lower() for key in SPAN_FACTS["kind"].split()]
+    if known := first_of(SPAN_KINDS, kinds) or next(filter(None, kinds), ""):
+        return "" if facts.get("tool") == MERGED_TOOLS else cast(str, known)
+    return "tool" if "gen_ai.tool.name" in attributes else "model" if "model" in facts else ""
+
+
+def id_text(value: Any) -> str:
+    """Hexadecimal has any letter case, and base64 has its own."""
+    text = f"{value:x}" if type(value) is int else as_text(value or "")
+    return text.lower().removeprefix("0x") if re.fullmatch("(?i)(0x)?[0-9a-f]+", text) else text
+
+
+def span_times(span: Fields) -> tuple[float | None, float | None]:
+    if "operation_name" in span:  # Jaeger counts microseconds
+        start, length = (moment_ms(span.get(key), 1e3) for key in ("start_time", "duration"))
+        return start, start and start + (length or 0)
+    start, end = (
+        moment_ms(first_of(span, (f"{edge}_time_unix_nano", f"{edge}_time")), 1e6)
+        for edge in ("start", "end")
+    )
+    return start, end or start
+
+
+def read_span(span: Fields) -> Span:
+    attributes = attributes_of(span)
+    facts = without_none({k: first_of(attributes, keys.split()) for k, keys in SPAN_FACTS.items()})
+    kind = span_kind(facts, attributes)
+    if kind == "model" and "text" not in facts:
+        facts["text"] = "".join(step.get("content", "") for step in said_in(attributes))
+    parents = ("parent_span_id", "parent_id", "parent.span_id", "references.0.spanID")
+    ids = opened(span, "context")
+    return Span(
+        id_text(ids.get("trace_id")),
+        id_text(ids.get("span_id")),
+        id_text(next(filter(None, (dig(span, path) for path in parents)), "")),
+        as_text(first_of(span, ("name", "operation_name")) or ""),
+        kind,
+        *span_times(span),
+        span_error(span, attributes),
+        facts,
+        requests_in(attributes) if kind == "model" else [],
+    )
+
+
+def span_usage(span: Span) -> Step:
+    amounts = without_none({key: number_in(value) for key, value in span.facts.items()})
+    usage: Step = usage_in({key: amounts.get(key) for key in USAGE_PATHS})
+    costs = [amounts[key] for key in ("input_cost", "output_cost") if key in amounts]
+    cost = amounts.get("cost_usd", sum(costs) if costs else None)
+    return (usage if is_counted(usage) else {}) | without_none({"cost_usd": cost})
+
+
+def span_arguments(span: Span) -> Any:
+    """Wrappers log a call as Python's `args` and `kwargs`, or as the text of a dict."""
+    import ast
+
+    given = span.facts.get("args")
+    arguments = json_or(given, given) if isinstance(given, str) and given else given or None
+    if isinstance(arguments, str) and arguments.startswith("{'"):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            arguments = ast.literal_eval(arguments)
+    if dig(arguments, "input_str") is not None:  # Traceloop's, of LangChain
+        return dig(arguments, "inputs")
+    is_wrapped = dig(arguments, "args") == [] and isinstance(dig(arguments, "kwargs"), dict)
+    return dig(arguments, "kwargs") if is_wrapped else arguments
+
+
+def span_ending(span: Span) -> Step:
+    """LangChain's tools give their result as a whole message."""
+    result = span.facts.get("result")
+    data = json_or(result) if isinstance(result, str) else result
+    message = unwrapped(fields_of(dig(data, "output") or data))
+    is_message = role_of(message) == "tool"
+    ending = ending_of(message, message.get("content")) if is_message else ending_of({}, result)
+    return ending | {"error": span.error or ending.get("error", "")}
+
+
+class SpanTree:
+    """The spans of one trace. A wrapper repeats what is inside it, so each thing is taken once:
+    tokens from the innermost span that has them, and a tool's run from the outermost."""
+
+    def __init__(self, spans: list[Span]) -> None:
+        unique = {span.id or f"#{index}": span for index, span in enumerate(spans)}
+        self.by_id = {key: span._replace(id=key) for key, span in unique.items()}
+        self.spans = sorted(self.by_id.values(), key=lambda span: span.start_ms or 0)
+        self.usage = {span.id: span_usage(span) for span in self.spans}
+        spending = [span for span in self.spans if is_counted(self.usage[span.id])]
+        self.over_usage = self.wrappers_of(spending)
+        self.over_models = self.wrappers_of(s for s in self.spans if s.kind == "model")
+        self.has_tools = any(span.kind == "tool" for span in self.spans)
+        self.unanswered: list[Step] = []
+
+    def ancestors(self, span: Span) -> Iterator[Span]:
+        for _ in range(MAX_DEPTH):  # damaged ids may make a ring
+            if span.parent_id not in self.by_id:
+                return
+            span = self.by_id[span.parent_id]
+            yield span
+
+    def wrappers_of(self, spans: Iterable[Span]) -> set[str]:
+        """A model's span above a tool's is no wrapper of the agent that the tool ran."""
+        wrappers = set()
+        for span in spans:
+            is_past_tool = False
+            for above in self.ancestors(span):
+                if not (is_past_tool and above.kind == "model"):
+                    wrappers.add(above.id)
+                is_past_tool |= above.kind == "tool"
+        return wrappers
+
+    def spends(self, span: Span) -> bool:
+        return is_counted(self.usage[span.id]) and span.id not in self.over_usage
+
+    def is_model_call(self, span: Span) -> bool:
+        if self.spends(span) or span.kind != "model":
+            return self.spends(span)
+        is_wrapper = span.id in self.over_models or span.id in self.over_usage
+        return not is_wrapper and not any(map(self.spends, self.ancestors(span)))
+
+    def repeats_a_call(self, span: Span) -> bool:
+        callers = (each for each in self.ancestors(span) if each.kind in ("tool", "model"))
+        caller = next(callers, None)
+        if not caller or caller.kind != "tool" or tool_of(caller) != tool_of(span):
+            return False
+        return len({each.facts["id"] for each in (caller, span) if each.facts.get("id")}) < 2
+
+    def request_for(self, step: Step) -> Step:
+        """The model's request that a tool's run answers, if it is in the trace."""
+        named = [each for each in self.unanswered if each["tool"] == step["tool"]]
+        for key in ("id", "args"):
+            named = [each for each in named if each.get(key) == step.get(key)] or named
+        if named:
+            self.unanswered.remove(named[0])
+        return named[0] if named else {}
+
+    def tool_run(self, span: Span) -> Step:
+        step = tool_step(tool_of(span), span_arguments(span)) | identity_of(span.facts)
+        # A span's arguments are opt-in, and a lone one may have lost its name.
+        requested = self.request_for(step).get("args")
+        if not isinstance(step["args"], dict) and requested is not None:
+            step["args"] = requested
+        spent = self.usage[span.id] if span.id not in self.over_usage else {}
+        return step | span_ending(span) | spent
+
+    def model_call(self, span: Span) -> Step:
+        text = as_text(span.facts.get("text", ""))
+        untold = {} if span.error else dict.fromkeys(SPENT)  # a refused request is not billed
+        model = {"model": as_text(span.facts["model"])} if "model" in span.facts else {}
+        said = {"type": "message", "role": "assistant", "content": text}
+        return said | model | untold | self.usage[span.id] | self.unrun(span)
+
+    def unrun(self, span: Span) -> Step:
+        """Where only the model's client is instrumented, its requests are all that is known."""
+        requests = next(filter(None, (each.requests for each in [span, *self.ancestors(span)])), [])
+        if self.has_tools or not (names := [call["tool"] for call in requests]):
+            return {}
+        unread = f"asks for {listing(names, 5)}, but the trace has no span of any tool"
+        return {"requested": names, "unread": unread}
+
+    def step_of(self, span: Span) -> Step | None:
+        self.unanswered = list(span.requests) or self.unanswered
+        if span.kind == "tool":
+            return None if self.repeats_a_call(span) else self.tool_run(span)
+        return self.model_call(span) if self.is_model_call(span) else None
+
+    def steps(self) -> list[Step]:
+        steps = [step | timing(span) for span in self.spans if (step := self.step_of(span))]
+        times = [time for span in self.spans for time in (span.start_ms, span.end_ms) if time]
+        if steps and times:
+            steps[-1]["totals"] = {"duration_ms": round(max(times) - min(times), 3)}
+        return steps
+
+
+def tool_of(span: Span) -> str:
+    return as_text(span.facts.get("tool") or span.name.removeprefix("execute_tool ") or "(unnamed)")
+
+
+def timing(span: Span) -> Step:
+    known = {"trace_id": span.trace_id or None, "start_ms": span.start_ms}
+    if span.start_ms is not None and span.end_ms is not None:
+        known["duration_ms"] = round(span.end_ms - span.start_ms, 3)
+    return without_none(known)
+
+
+def span_steps(spans: list[Span]) -> list[Step]:
+    """The steps of all traces, by time. A trace with no model or tool in it, such as a health
+    check, is left out, unless the file has only such traces of an agent."""
+    by_trace: dict[str, list[Span]] = {}
+    for span in spans:
+        by_trace.setdefault(span.trace_id, []).append(span)
+    steps = [step for each in by_trace.values() for step in SpanTree(each).steps()]
+    if not steps:
+        unread = {"unread": "is in a trace with no span of a model or a tool"}
+        steps = [{"type": "span", "content": s.name} | unread | timing(s) for s in spans if s.kind]
+    return sorted(steps, key=lambda step: step.get("start_ms", 0))
+
+
+# ==================================================================================================
+# 27. Transcripts
+# ==================================================================================================
+
+HELD_STEPS = 1000  # how long a call waits for its result before it is handed on
+ENDING_KEYS = ("result", "error")
+KNOWN_STEPS = ("message", "tool_call", "llm_call", "span")
+
+
+def fingerprint(step: Step) -> int | None:
+    """What a step is known by when a later request repeats it. Apps rewrite the system prompt."""
+    if step["type"] == "tool_call":
+        return hash((step["tool"], json.dumps(step["args"], sort_keys=True)))
+    if step["type"] == "message" and step.get("content") and step.get("role") != "system":
+        return hash((step.get("role"), step["content"].strip()))
+    return None
+
+
+def call_for(result: Step, earlier: Iterable[Step]) -> Step | None:
+    """The call that a result answers, from the steps before it, the latest first. Ids are used
+    again, and with none, parallel calls are answered in their order."""
+    waiting = answered = None
+    for step in itertools.islice(earlier, HELD_STEPS):
+        if step["type"] != "tool_call" or step.get("trace_id") != result.get("trace_id"):
+            if waiting or answered:
+                break
+        elif "id" in step and "id" in result and step["id"] != result["id"]:
+            continue
+        elif "id" in step and "id" in result and "error" in step:
+            answered = answered or step
+        elif "id" in step and "id" in result:
+            return step
+        elif "error" not in step and step["tool"] == result.get("tool", step["tool"]):
+            waiting = step
+    return waiting or answered
+
+
+def copy_ending(source: Step, call: Step) -> None:
+    call |= {key: source[key] for key in ENDING_KEYS if key in source}
+
+
+class History(NamedTuple):
+    """What one conversation has said so far."""
+
+    trace_id: str | None
+    marks: list[int]
+    steps: list[Step]
+
+
+class Transcript:
+    """Steps in their order, each of them once. Those of any trace but the first have a `trace_id`.
+
+    A history is a trace of its own, unless it repeats the end of an earlier one, as each request
+    in a log does. Any other step goes on with the latest trace.
+    """
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.traces = 1
+        self.trace_id: str | None = None
+        self.history: History | None = None
+        self.by_ending: dict[tuple[int, ...], History] = {}
+        self.by_message_id: dict[str, list[Step]] = {}
+        self.by_session: dict[str, str | None] = {}
+
+    def start_trace(self) -> None:
+        self.traces += 1
+        self.trace_id = str(self.traces)
+
+    def follow_session(self, session: str, is_resumed: bool) -> None:
+        if self.by_session and session not in self.by_session and not is_resumed:
+            self.start_trace()
+        self.trace_id = self.by_session.setdefault(session, self.trace_id)
+
+    def tagged(self, step: Step) -> Step:
+        if self.trace_id:
+            step.setdefault("trace_id", self.trace_id)
+        return step
+
+    def add(self, step: Step) -> None:
+        self.steps.append(self.tagged(step))
+        if self.history and (mark := fingerprint(step)) is not None:
+            self.history.marks.append(mark)
+            self.history.steps.append(step)
+
+    def add_result(self, result: Step, is_a_step: bool) -> None:
+        """A result goes to its call."""
+        call = call_for(self.tagged(result), reversed(self.steps))
+        if call:
+            copy_ending(result, call)
+        else:
+            result["unread"] = "is the result of a call that the trace does not show"
+        if call and "start_ms" in call and "start_ms" in result:
+            call.setdefault("duration_ms", round(result["start_ms"] - call["start_ms"], 3))
+        if is_a_step or not call:
+            self.add(result)
+
+    def remark(self, remarks: Step) -> None:
+        """Put on the last step what is said of the trace so far."""
+        if self.steps:
+            self.steps[-1] |= remarks
+
+    def news_in(self, message_id: str, steps: list[Step]) -> list[Step]:
+        """Claude Code logs a message block by block, each time with its usage so far."""
+        if known := self.by_message_id.setdefault(message_id, []):
+            amounts = (*USAGE_PATHS, "cost_usd")
+            known[0] |= without_none({key: steps[0].pop(key, None) for key in amounts})
+        seen = {(step["type"], step.get("id"), fingerprint(step)) for step in known}
+        news = [s for s in steps if (s["type"], s.get("id"), fingerprint(s)) not in seen]
+        known += news
+        return news
+
+    def overlap(self, marks: list[int]) -> tuple[History | None, int]:
+        """The history whose end these steps open with, and how many of them it has."""
+        if self.history:
+            self.by_ending[tuple(self.history.marks[-2:])] = self.history
+        for count in range(len(marks), 0, -1):
+            history = self.by_ending.get(tuple(marks[max(0, count - 2) : count]))
+            if history and history.marks[-count:] == marks[:count]:
+                return history, count
+        return None, 0
+
+    def add_history(self, other: "Transcript", may_repeat: bool) -> None:
+        marks = {index: fingerprint(step) for index, step in enumerate(other.steps)}
+        marked = {index: mark for index, mark in marks.items() if mark is not None}
+        history, count = self.overlap(list(marked.values()) if may_repeat else [])
+        repeated = list(marked)[:count]
+        if history:
+            self.trace_id = history.trace_id
+            for step, index in zip(history.steps[-count:], repeated, strict=True):
+                copy_ending(other.steps[index], step)
+        elif self.history or any(step["type"] in KNOWN_STEPS for step in self.steps):
+            self.start_trace()
+        self.history = history or History(self.trace_id, [], [])
+        self.by_message_id = other.by_message_id
+        for step in other.steps[repeated[-1] + 1 if repeated else 0 :]:
+            self.add(step)
+
+    def settled(self) -> list[Step]:
+        """Take out the steps that nothing later will change."""
+        count = 0 if self.history else max(0, len(self.steps) - HELD_STEPS)
+        steps, self.steps = self.steps[:count], self.steps[count:]
+        return steps
+
+
+# ==================================================================================================
+# 28. Shapes of a trace
+# ==================================================================================================
+
+# Where a wrapper keeps its content. No other key is searched: messages that turn up in a format
+# unknown to us would pass for all that the agent did.
+HISTORY_KEYS = ("messages", "contents", "input", "traj", "events", "steps")
+WRAPPER_KEYS = (
+    *("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "spans"),
+    *("traces", "trace", "data", "values", "entries", "request", "response", "body"),
+)
+
+# The lines of Claude Code's log that are no step of the agent, and the keys that show them its own.
+LOG_TYPES = ("summary", "system", "result", "progress", "queue_operation", "file_history_snapshot")
+LOG_KEYS = ("leaf_uuid", "message_id", "session_id")
+
+# Steps with only these keys and types need no translation, which takes ten times their parsing.
+PLAIN_STEP: dict[str, set[type]] = {
+    **{key: {str} for key in ("type", "tool", "role", "content", "model", "id", "trace_id")},
+    **{key: {int, float} for key in ("cost_usd", "start_ms", "duration_ms")},
+    **{key: {int} for key in ("input_tokens", "output_tokens")},
+    "args": {dict},
+    "result": {dict, list, str, int, float, bool},
+    "error": {str},
+    "timestamp": {int, float, str},
+}
+
+
+def are_plain(records: list[Any]) -> bool:
+    """Whether all are calls and messages of ours. Each key is looked at in all of them at once."""
+    if set(map(type, records)) != {dict}:
+        return False
+    for key in set().union(*records):
+        column = [record[key] for record in records if key in record]
+        kinds = PLAIN_STEP.get(key, set())
+        if not kinds.issuperset(map(type, column)):
+            return False
+        if kinds <= {int, float} and not are_measures(column):
+            return False
+    others = [each for each in records if each.get("type") != "tool_call" or not each.get("tool")]
+    return all(each.get("type") == "message" and "tool" not in each for each in others)
+
+
+def are_measures(numbers: list[float]) -> bool:
+    return min(numbers) >= 0 and max(numbers) < LARGEST_MEASURE and not math.isnan(sum(numbers))
+
+
+def completed(steps: list[Step]) -> list[Step]:
+    """Plain steps, with what follows from their keys."""
+    for step in [s for s in steps if "args" not in s or "result" in s or "timestamp" in s]:
+        if "timestamp" in step:
+            step |= without_none({"start_ms": moment_ms(step.pop("timestamp"))})
+        if step["type"] == "tool_call":
+            step.setdefault("args", None)
+            step |= ending_of(step, step.get("result"))
+    return steps
+
+
+def own_fields(record: dict[str, Any]) -> Step:
+    """What only a step of ours has, such as one that `read_trace` gave."""
+    kept: Step = {key: None for key in SPENT if record.get(key, 0) is None}
+    kept |= {key: as_text(record[key]) for key in ("trace_id", "unread") if record.get(key)}
+    if "unread" in kept and "requested" in record:
+        kept["requested"] = list(map(as_text, children(record["requested"])))
+    return kept | (totals_in(fields_of(record["totals"])) if "totals" in record else {})
+
+
+def totals_in(fields: Fields) -> Step:
+    """What ATIF's `final_metrics`, or Claude Code's `result`, says of the whole trace."""
+    told = {key.removeprefix("total_"): value for key, value in fields.items()}
+    measures = measures_of(without(told, ["usage"]))  # that one leaves out subagents
+    totals = {key: measures[key] for key in (*SPENT, "duration_ms") if key in measures}
+    return {"totals": totals} if totals else {}
+
+
+def is_bookkeeping(fields: Fields) -> bool:
+    """Whether a record tells of no step: a log's own entry, hidden reasoning, half an event."""
+    if type_of(fields) in LOG_TYPES and fields.keys() & LOG_KEYS:
+        return "cost_usd" not in fields
+    return is_reasoning(fields) or ("author" in fields and fields.get("partial") is True)
+
+
+def holds_steps(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(holds_steps, value))
+    fields = unwrapped(fields_of(value))
+    is_known = is_step(fields) or is_span(fields) or type_of(fields) in KNOWN_STEPS
+    return is_known or bool(wrapped_keys(fields))
+
+
+def wrapped_keys(fields: Fields) -> list[str]:
+    """The keys under which an object holds steps or spans, unless it is a step itself."""
+    if not fields or "cost_usd" in fields or type_of(fields) in KNOWN_STEPS or is_step(fields):
+        return []
+    lists = (key for key in HISTORY_KEYS if isinstance(fields.get(key), list))
+    keys = [key for key in lists if holds_steps(fields[key])][:1]
+    keys += (key for key in WRAPPER_KEYS if key in fields and holds_steps(fields[key]))
+    # LangGraph's updates stand under the name of the node that made them.
+    is_update = not keys and all(holds_steps(dig(each, "messages")) for each in fields.values())
+    return list(fields) if is_update else keys
+
+
+def opens_conversation(fields: Fields) -> bool:
+    """Whether a record is a user's own words, or a call of ours. A list without one, such as an
+    update of a graph's state, only adds to a conversation."""
+    if role_of(fields) in ("user", "system"):
+        return any(step["type"] == "message" for step in message_steps(fields, "user")[:1])
+    return type_of(fields) == "tool_call"
+
+
+def subagents_called(step: Any) -> Iterator[Any]:
+    for result in children(dig(step, "observation.results")):
+        for reference in children(dig(result, "subagent_trajectory_ref")):
+            yield dig(reference, "trajectory_id")
+
+
+def with_subagents(trajectory: Any) -> Iterator[Any]:
+    """ATIF's steps, with those of each embedded subagent where it was called."""
+    embedded = list(children(dig(trajectory, "subagent_trajectories")))
+    for step in children(dig(trajectory, "steps")):
+        yield step
+        for subagent in [e for e in embedded if dig(e, "trajectory_id") in subagents_called(step)]:
+            embedded.remove(subagent)
+            yield from with_subagents(subagent)
+    for subagent in embedded:
+        yield from with_subagents(subagent)
+
+
+class TraceReader:
+    """Tells each record of a trace by its shape, whichever framework wrote it."""
+
+    def __init__(self) -> None:
+        self.transcript = Transcript()
+        self.spans: list[Span] = []
+        self.has_steps = False
+
+    def read_plain(self, records: list[Any]) -> bool:
+        """Take a batch as it is, if that can be done."""
+        if self.transcript.history or self.transcript.trace_id or not are_plain(records):
+            return False
+        self.transcript.steps += completed(records)
+        self.has_steps = True
+        return True
+
+    def read(self, record: Any) -> None:
+        if isinstance(record, list):
+            return self.read_list(record)
+        if not isinstance(record, dict):
+            raise unexpected(record, "a JSON object")
+        fields = fields_of(record)
+        if is_call(fields):
+            return self.read_step(record, fields)
+        fields = unwrapped(fields)
+        if is_bookkeeping(fields):
+            return self.read_bookkeeping(fields)
+        if is_span(fields) and not is_step(fields):
+            return self.spans.append(read_span(fields))
+        if keys := wrapped_keys(fields):
+            return self.read_wrapper(fields, keys)
+        return self.read_step(record, fields)
+
+    def read_bookkeeping(self, fields: Fields) -> None:
+        """Claude Code tells of a subagent's messages as progress, and not of all of them."""
+        relayed = fields_of(dig(fields, "data.message.message"))
+        self.transcript.remark(unread_in(relayed, at_any_depth=True))
+        if "total_cost_usd" in fields:
+            self.transcript.remark(totals_in(fields))
+
+    def read_wrapper(self, fields: Fields, keys: list[str]) -> None:
+        for key in keys:
+            if key not in HISTORY_KEYS or "previous_response_id" in fields:
+                for record in fields[key] if key in HISTORY_KEYS else [fields[key]]:
+                    self.read(record)
+            elif key == "steps":
+                self.read_list(list(with_subagents(fields)), is_one_run=True)
+            else:
+                self.read_list(fields[key])
+        rest = without(fields, [*TYPE_KEYS, *keys])
+        unknown = {key: rest[key] for key in WRAPPER_KEYS if key in rest}
+        self.transcript.remark(unread_in(rest) | unread_in(unknown, at_any_depth=True))
+        self.transcript.remark(totals_in(fields_of(fields.get("final_metrics"))))
+
+    def read_list(self, records: list[Any], is_one_run: bool = False) -> None:
+        objects = [unwrapped(fields_of(record)) for record in records]
+        is_flat = all(each and not is_span(each) and not wrapped_keys(each) for each in objects)
+        is_history = is_flat and (is_one_run or any(map(opens_conversation, objects)))
+        reader = TraceReader() if is_history else self
+        for record in records:
+            reader.read(record)
+        if is_history:
+            self.has_steps |= reader.has_steps
+            self.transcript.add_history(reader.transcript, may_repeat=not is_one_run)
+
+    def read_step(self, record: dict[str, Any], fields: Fields) -> None:
+        steps = steps_in(opened(fields, type_of(fields)))  # AgentAnvil's payload is under its type
+        steps[0] = own_fields(record) | steps[0]
+        self.has_steps |= "cost_usd" in record or any(s["type"] in KNOWN_STEPS for s in steps)
+        if role_of(fields) and not is_our_message(fields):
+            if fields.keys() >= {"session_id", "uuid"}:
+                session = as_text(fields["session_id"])
+                self.transcript.follow_session(session, is_resumed="parent_uuid" in fields)
+            if fields.get("id"):
+                steps = self.transcript.news_in(as_text(fields["id"]), steps)
+        for step in steps:
+            if step["type"] == "tool_result":  # in our format, every line is a step
+                self.transcript.add_result(step, is_a_step=type_of(fields).startswith("tool_"))
+            else:
+                self.transcript.add(step)
+
+
+# ==================================================================================================
+# 29. Reading traces
+# ==================================================================================================
+
+TRACE_FORMATS = (
+    "JSON Lines of {type: tool_call, tool, args}; OpenAI chat messages and Responses items; "
+    "Anthropic messages and Claude Code logs; Gemini contents and ADK sessions; LangChain and "
+    "LangGraph messages; OpenTelemetry GenAI and OpenInference spans (OTLP/JSON, Tempo, Jaeger, "
+    "SDK dumps); ATIF; AgentAnvil steps"
+)
+CHUNK_BYTES = 2**15
+
+# Some JSON values of a file, and the line of each.
+Records = tuple[list[Any], Iterable[int]]
+
+
+def json_documents(text: str, place: Place) -> Iterator[Records]:
+    """Each JSON value of a text that starts at `place`. Exporters indent one after another."""
+    decoder, something = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
+    start, end, line = 0, 0, place.line
+    while found := something.search(text, end):
+        line += text.count("\n", start, found.start())
+        start = found.start()
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except ValueError as error:
+            fault_at = min(getattr(error, "pos", start), len(text.rstrip()))
+            cause = f"not valid JSON: {getattr(error, 'msg', error)}".removesuffix(" at")
+            is_first = not end and place.line == 1
+            advice = f". A trace is: {TRACE_FORMATS}" if is_first else ""
+            where = place.on_line(line + text.count("\n", start, fault_at))
+            raise where.fatal(cause + advice) from None
+        yield [value], [line]
+
+
+def json_batches(stream: typing.IO[bytes], name: str) -> Iterator[Records]:
+    """The JSON values of a file, some at a time. Lines are parsed together, at twice the speed.
+    From where a line is not one value, the rest is read whole."""
+    line = 1
+    while chunk := stream.read(CHUNK_BYTES) + stream.readline(MAX_FILE_BYTES):
+        lines = decoded(chunk, name, line).split("\n")
+        filled = list(filter(str.strip, lines))
+        values = json_or(f"[{','.join(filled)}]")
+        if values is None or len(values) != len(filled):
+            rest = decoded(chunk + read_past(stream, MAX_FILE_BYTES), name, line)
+            yield from json_documents(rest, Place(Source(name), Notes(), line=line))
+            return
+        yield values, itertools.compress(itertools.count(line), map(str.strip, lines))
+        line += len(lines) - 1
+
+
+def step_batches(batches: Iterable[Records], name: str) -> Iterator[list[Step]]:
+    """The steps of these records, some at a time. Raises SpecError for what is not a trace."""
+    reader, place = TraceReader(), Place(Source(name), Notes())
+    for records, lines in batches:
+        for record, line in () if reader.read_plain(records) else zip(records, lines, strict=False):
+            try:
+                reader.read(record)
+            except (InvalidError, CallError) as error:
+                raise place.on_line(line).fatal(str(error)) from None
+        if reader.has_steps:
+            yield reader.transcript.settled()
+    of_spans = span_steps(reader.spans)
+    if not (reader.has_steps or of_spans):
+        found = "no span of an agent" if reader.spans else "no step in a known format"
+        raise place.fatal(f"holds {found}, so nothing was checked. A trace is: {TRACE_FORMATS}")
+    yield (reader.transcript.steps if reader.has_steps else []) + of_spans
+
+
+def trace_batches(path: str, name: str) -> Iterator[list[Step]]:
+    try:
+        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            yield from step_batches(json_batches(file, name), name)
+    except OSError as error:
+        raise SpecError(f"{name}: cannot be read: {error.strerror}") from error
+    except RecursionError:
+        raise SpecError(f"{name}: {TOO_DEEP}") from None
+
+
+def read_trace(path: str | os.PathLike[str]) -> list[Step]:
+    """The steps of a trace file in any known format. Raises SpecError if there are none.
+
+    In a file of several traces, `trace_id` tells their steps apart.
+    """
+    return [step for batch in trace_batches(str(path), str(path)) for step in batch]
+
+
+# ==================================================================================================
+# 30. App providers
 # ==================================================================================================
 
 Options = dict[str, Any]
@@ -4352,16 +5594,8 @@ REPORT_KEYS = ("tool_calls", "cost_usd", "input_tokens", "output_tokens", "finis
 
 # The parameters that a Python function can take to learn more than the prompt.
 REQUEST_PARAMETERS = ("messages", "system_prompt", "vars", "session_id")
+TRACE_VARIABLE = "CANARY_TRACE"
 HTTP_METHODS = ("get", "post", "put", "patch", "delete")
-
-
-def reported_step(call: Any) -> dict[str, Any]:
-    """A tool call in our shape or a vendor's, or just its name."""
-    if not isinstance(call, dict):
-        return tool_step(call, None)
-    call = call["function"] if isinstance(call.get("function"), dict) else call
-    arguments = next((call[key] for key in ("args", "arguments", "input") if key in call), None)
-    return tool_step(call.get("tool") or call.get("name"), arguments)
 
 
 def reported_sample(report: Mapping[str, Any]) -> Sample:
@@ -4379,7 +5613,10 @@ def reported_sample(report: Mapping[str, Any]) -> Sample:
                 raise CallError(f"{key}: {error}") from error
     is_missing = output is None or (isinstance(output, float) and math.isnan(output))
     steps = [reported_step(call) for call in calls]
-    return new_sample(output=None if is_missing else as_text(output), steps=steps, **known)
+    sample = new_sample(output=None if is_missing else as_text(output), steps=steps, **known)
+    if report.get("tool_calls") in ([], ()):
+        sample["no_tool_calls"] = True
+    return sample
 
 
 def printed_sample(text: str) -> Sample:
@@ -4418,7 +5655,7 @@ def connect_echo(provider: Provider, options: Options, access: Access) -> Connec
         output = request.prompt if text is None else fill(text, request_values(request))
         return free_sample(request, output)
 
-    return Connection(call)
+    return Connection(call, tells_calls=True)
 
 
 FIXTURE_RULE = record({"match": read_pattern, "text": read_text}, "match", "text")
@@ -4439,7 +5676,7 @@ def connect_fixture(provider: Provider, options: Options, access: Access) -> Con
             raise CallError("no fixture rule matches the prompt, and there is no `default`")
         return free_sample(request, options["default"])
 
-    return Connection(call)
+    return Connection(call, tells_calls=True)
 
 
 def read_command(value: Any, place: Place) -> list[str]:
@@ -4456,9 +5693,36 @@ def read_command(value: Any, place: Place) -> list[str]:
     return argv
 
 
+def of_this_turn(steps: list[Step], request: Request) -> list[Step]:
+    """In a conversation, an app may write all of it each time."""
+    asked = (i for i, step in enumerate(steps) if step.get("role") == "user")
+    starts = [i for i in asked if request.prompt.strip() in steps[i].get("content", "")]
+    return steps[starts[-1] :] if starts and request.messages[1:] else steps
+
+
+def with_trace(sample: Sample, path: Path, request: Request) -> Sample:
+    """A sample with the steps of the trace that its command wrote, and with what they spent unless
+    the command printed that. An empty file says nothing, as an exporter may have failed."""
+    size = path.stat().st_size if path.exists() else 0
+    if size > MAX_REPLY_BYTES:
+        raise CallError(f"{TRACE_VARIABLE}: larger than the limit of {MAX_REPLY_BYTES >> 20} MB")
+    if size < 8 and (content := path.read_bytes().strip() if size else b"") in (b"", b"[]"):
+        return sample | {"no_tool_calls": True} if content else sample
+    steps = [step for batch in trace_batches(str(path), TRACE_VARIABLE) for step in batch]
+    sample["steps"] = steps = [jsonable(step) for step in of_this_turn(steps, request)]
+    spent = {key: [step[key] for step in steps if key in step] for key in (*USAGE_PATHS, *SPENT)}
+    told = {key: total(amounts) for key, amounts in spent.items() if amounts}
+    told |= without(steps[-1].get("totals", {}), ["duration_ms"])
+    if len(models := {step["model"] for step in steps if "model" in step}) == 1:
+        told["model"] = models.pop()
+    return cast(Sample, sample | told | without_none(sample))
+
+
 @provider_type("command", {"cmd": read_command, "cwd": read_name, "env": map_of(read_text)}, "cmd")
 def connect_command(provider: Provider, options: Options, access: Access) -> Connection:
     """Runs a program, with no shell. Unless an argument takes the prompt, stdin does."""
+    import tempfile
+
     cwd = access.find(options["cwd"], provider.place).absolute() if "cwd" in options else None
     names = placeholders([options["cmd"], options.get("env")])
     uses_stdin = not names & {"prompt", "messages"}
@@ -4468,7 +5732,11 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
         argv = [fill(argument, values) for argument in options["cmd"]]
         env = map_text(options.get("env", {}), lambda text: fill(text, values))
         stdin = request.prompt if uses_stdin else ""
-        return printed_sample(access.run_command(argv, stdin, cwd, env, options["timeout"]).strip())
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            trace = Path(folder, "trace.jsonl")
+            env = {TRACE_VARIABLE: str(trace)} | env
+            printed = access.run_command(argv, stdin, cwd, env, options["timeout"])
+            return with_trace(printed_sample(printed.strip()), trace, request)
 
     return Connection(call, names | {"prompt"})
 
@@ -4685,7 +5953,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 
 
 # ==================================================================================================
-# 24. Model providers
+# 31. Model providers
 # ==================================================================================================
 
 
@@ -4694,7 +5962,6 @@ class Api(NamedTuple):
 
     name: str
     settings: dict[str, str]  # each option that it takes, and its path in the request
-    usage: dict[str, str]  # each count of a Sample, and the paths in the reply that add up to it
     conversation: Callable[[str, Request], dict[str, Any]]
     declare_tool: Callable[[dict[str, Any]], dict[str, Any]]
     parse: Callable[[Any], Sample]
@@ -4747,7 +6014,7 @@ def parse_chat(body: Any) -> Sample:
     calls = message.get("tool_calls") or filter(None, [message.get("function_call")])
     return new_sample(
         output=None if content is None else as_text(content),
-        steps=[reported_step(call.get("custom", call)) for call in calls],
+        steps=[reported_step(call) for call in calls],
         model=body.get("model"),
         finish_reason=choice.get("finish_reason"),
         error=f"the model refused: {message['refusal']}" if message.get("refusal") else "",
@@ -4761,12 +6028,6 @@ CHAT = Api(
         "presence_penalty logit_bias reasoning_effort verbosity response_format tool_choice "
         "parallel_tool_calls"
     ),
-    usage={
-        "input_tokens": "usage.prompt_tokens",
-        "output_tokens": "usage.completion_tokens",
-        "cached_tokens": "usage.prompt_tokens_details.cached_tokens",
-        "cache_write_tokens": "usage.prompt_tokens_details.cache_write_tokens",
-    },
     conversation=chat_conversation,
     declare_tool=lambda tool: {"type": "function", "function": tool},
     parse=parse_chat,
@@ -4803,12 +6064,6 @@ RESPONSES = Api(
     settings=same_names("temperature top_p reasoning text tool_choice parallel_tool_calls")
     | dict.fromkeys(OUTPUT_CAPS, "max_output_tokens")
     | {"reasoning_effort": "reasoning.effort", "verbosity": "text.verbosity"},
-    usage={
-        "input_tokens": "usage.input_tokens",
-        "output_tokens": "usage.output_tokens",
-        "cached_tokens": "usage.input_tokens_details.cached_tokens",
-        "cache_write_tokens": "usage.input_tokens_details.cache_write_tokens",
-    },
     conversation=responses_conversation,
     declare_tool=lambda tool: {"type": "function", **tool},
     parse=parse_responses,
@@ -4844,13 +6099,6 @@ MESSAGES = Api(
         "temperature top_p top_k max_tokens stop_sequences thinking output_config tool_choice"
     )
     | {"stop": "stop_sequences"},
-    usage={
-        "input_tokens": "usage.input_tokens usage.cache_read_input_tokens "
-        "usage.cache_creation_input_tokens",
-        "output_tokens": "usage.output_tokens",
-        "cached_tokens": "usage.cache_read_input_tokens",
-        "cache_write_tokens": "usage.cache_creation_input_tokens",
-    },
     conversation=messages_conversation,
     declare_tool=declare_messages_tool,
     parse=parse_messages,
@@ -4903,11 +6151,6 @@ GEMINI = Api(
         "thinking_config": "generationConfig.thinkingConfig",
         "tool_config": "toolConfig",
         "safety_settings": "safetySettings",
-    },
-    usage={
-        "input_tokens": "usageMetadata.promptTokenCount usageMetadata.toolUsePromptTokenCount",
-        "output_tokens": "usageMetadata.candidatesTokenCount usageMetadata.thoughtsTokenCount",
-        "cached_tokens": "usageMetadata.cachedContentTokenCount",
     },
     conversation=gemini_conversation,
     declare_tool=declare_gemini_tool,
@@ -4983,14 +6226,8 @@ def parse_model_reply(api: Api, response: HttpResponse) -> Sample:
         sample = api.parse(body)
     except (LookupError, TypeError, AttributeError):
         raise CallError(f"not a {api.name} reply: {to_json(body)}") from None
-    usage = {}
-    for field, paths in api.usage.items():
-        counts = [dig(body, path) for path in paths.split()]
-        if counts := [int(count) for count in counts if is_number(count) and count >= 0]:
-            usage[field] = sum(counts)
-    # Some compatible servers send zeros in place of counts. No prompt has zero tokens.
-    no_counts = not usage.get("input_tokens") and not usage.get("output_tokens")
-    return sample if no_counts else cast(Sample, sample | usage)
+    usage = usage_in(body.get("usage") or body.get("usageMetadata"))
+    return cast(Sample, sample | usage) if is_counted(usage) else sample
 
 
 def base_url(vendor: Vendor, options: Options, access: Access) -> str:
@@ -5059,7 +6296,7 @@ def connect_model(
             sample["finish_reason"] = "max_output_tokens"  # llama.cpp says `completed` even then
         return sample
 
-    return Connection(call, model=model, max_output_tokens=cap)
+    return Connection(call, model=model, max_output_tokens=cap, tells_calls=True)
 
 
 def refuses_max_tokens(response: HttpResponse) -> bool:
@@ -5124,7 +6361,7 @@ def connect_google(provider: Provider, options: Options, access: Access) -> Conn
 
 
 # ==================================================================================================
-# 25. Budget
+# 32. Budget
 # ==================================================================================================
 
 
@@ -5192,7 +6429,7 @@ class Ledger:
 
 
 # ==================================================================================================
-# 26. Calling a provider
+# 33. Calling a provider
 # ==================================================================================================
 
 MAX_RETRY_WAIT_S = 120
@@ -5286,7 +6523,7 @@ def vetted(sample: Sample, options: Options) -> Sample:
         sample["error"] = f"the reply was cut off ({reason}). Raise the cap or set allow_truncated"
     elif not was_cut_off and not re.fullmatch(CLEAN_FINISH, reason.lower()):
         sample["error"] = f"the model did not finish its reply: it stopped with {reason!r}"
-    elif sample["output"] is None and not sample["steps"]:
+    elif sample["output"] is None and not calls_among(sample["steps"]):
         sample["error"] = "the reply is null: it has neither text nor a tool call"
     elif sample["output"] is None:
         sample["output"] = ""
@@ -5429,7 +6666,7 @@ def complete(
 
 
 # ==================================================================================================
-# 27. Embedders
+# 34. Embedders
 # ==================================================================================================
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
@@ -5566,7 +6803,7 @@ class Embeddings:
 
 
 # ==================================================================================================
-# 28. Checks
+# 35. Checks
 # ==================================================================================================
 
 Amount = Annotated[float, read_amount]
@@ -5681,6 +6918,21 @@ def check_json_schema(
     return Outcome(True, "the reply satisfies the schema", place_of(document, reply))
 
 
+def value_fault(
+    actual: Any, wanted: Any, least: float | None = None, most: float | None = None
+) -> str:
+    """The end of a sentence on how a value is wrong, or the empty string."""
+    if isinstance(wanted, Untyped) and not isinstance(actual, str):
+        wanted = resolve(Unquoted(wanted))
+    if wanted is not ABSENT and not same_json(actual, wanted):
+        return f", not {to_json(wanted)}"
+    if (least is not None or most is not None) and not is_number(actual):
+        return ", not a number"
+    if least is not None and actual < least:
+        return f", below {least}"
+    return f", above {most}" if most is not None and actual > most else ""
+
+
 @register_check("json_path")
 def check_json_path(
     reply: Reply,
@@ -5694,17 +6946,7 @@ def check_json_path(
     actual = dig(json.loads(extract_json(reply.text, strict)), path, ABSENT)
     if actual is ABSENT:
         return Outcome(False, f"the reply's JSON has no {path}", {"missing": [path]})
-    fault = ""
-    if isinstance(value, Untyped) and not isinstance(actual, str):
-        value = resolve(Unquoted(value))
-    if value is not ABSENT and not same_json(actual, value):
-        fault = f", not {to_json(value)}"
-    elif (min is not None or max is not None) and not is_number(actual):
-        fault = ", not a number"
-    elif min is not None and actual < min:
-        fault = f", below {min}"
-    elif max is not None and actual > max:
-        fault = f", above {max}"
+    fault = value_fault(actual, value, min, max)
     return Outcome(not fault, f"{path} is {to_json(actual)}{fault}", {"actual": jsonable(actual)})
 
 
@@ -5895,7 +7137,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 
 # ==================================================================================================
-# 29. Contract checks
+# 36. Contract checks
 # ==================================================================================================
 
 MAX_EVIDENCE = 100
@@ -6118,10 +7360,9 @@ def check_language(reply: Reply, value: Annotated[list[str], read_languages]) ->
     return Outcome(False, f"the reply is in {found}, not {wanted}", evidence)
 
 
-def leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
+def rules_of_leak_checks(checks: Iterable[Check]) -> list[dict[str, Any]]:
     leak_checks = (each for each in checks if each.function in (check_no_pii, check_no_secrets))
-    rules = ({"type": each.type, **each.options} for each in leak_checks)
-    return list({to_json(rule): rule for rule in rules}.values())
+    return [{"type": each.type, **each.options} for each in leak_checks]
 
 
 STABLE_ASPECTS = ("length", "format", "numbers")
@@ -6174,7 +7415,7 @@ def check_stable(
 
 
 # ==================================================================================================
-# 30. Reading checks and packs
+# 37. Reading checks and packs
 # ==================================================================================================
 
 
@@ -6318,7 +7559,816 @@ def layered(
 
 
 # ==================================================================================================
-# 31. Suites
+# 38. Trace rules
+# ==================================================================================================
+
+STEPS_AROUND = 2
+MAX_KEPT_STEPS = 2000
+MAX_VIOLATIONS = 100  # of one rule in one trace; the rest are only counted
+LONGEST_CYCLE = 20
+ROUNDING = 1e-9  # the share by which a sum of floats may pass its limit: 0.1 + 0.2 is 0.3
+
+Numbered = tuple[int, Step]
+Names = tuple[str, ...]  # of tools, in which `*` and `?` are wildcards
+
+
+class Violation(TypedDict):
+    """`step` counts from 1. What never happened has the last step, or None if there is none."""
+
+    rule: str
+    message: str
+    step: int | None
+    trace: NotRequired[str]
+
+
+class Batch:
+    """Steps that are going by. Most rules need their numbers only once they find a fault."""
+
+    def __init__(self, first: int, steps: list[Step]) -> None:
+        self.first = first
+        self.steps = steps
+        self.tools = [step["tool"] for step in steps if step["type"] == "tool_call"]
+        self.amounts = {key: [step[key] for step in steps if key in step] for key in SPENT}
+        self.unread = [step for step in steps if "unread" in step]
+
+    def numbered(self) -> Iterator[Numbered]:
+        return enumerate(self.steps, self.first)
+
+    @functools.cached_property
+    def calls(self) -> list[Numbered]:
+        return [(number, step) for number, step in self.numbered() if step["type"] == "tool_call"]
+
+
+class Passage:
+    """What stays of a trace once its steps have gone by: their sums, and those worth showing."""
+
+    def __init__(self, opening: int = 0) -> None:
+        self.length = 0
+        self.calls = 0
+        self.sums: dict[str, float] = {}
+        self.untold: dict[str, int] = {}  # for each amount, the first step that leaves it unknown
+        self.totals: dict[str, float] = {}  # what the trace says of itself as a whole
+        self.unread = ""
+        self.kept: dict[int, Step] = {}
+        self.wanted = set(range(1, opening + 1))
+        self.recent: list[Step] = []
+
+    def add(self, steps: list[Step]) -> Batch:
+        batch = Batch(self.length + 1, steps)
+        self.length += len(steps)
+        self.calls += len(batch.tools)
+        for key, amounts in batch.amounts.items():
+            if None in amounts:
+                untold = (number for number, step in batch.numbered() if step.get(key, 0) is None)
+                self.untold.setdefault(key, next(untold))
+            elif amounts:
+                self.sums[key] = self.sums.get(key, 0) + sum(amounts)
+        if batch.unread and not self.unread:
+            unread = (f"step {n} {s['unread']}" for n, s in batch.numbered() if "unread" in s)
+            self.unread = next(unread)
+        self.totals = steps[-1].get("totals", {})
+        self.recent += steps
+        return batch
+
+    def whole(self, key: str) -> Any:
+        """An amount for the whole trace, or None unless all of it is known."""
+        summed = None if key in self.untold else self.sums.get(key)
+        known = [each for each in (summed, self.totals.get(key)) if each is not None]
+        return round(max(known), 10) if known else None
+
+    def keep(self, number: int) -> int:
+        """Keep a step that is going by, and those around it."""
+        if len(self.kept) < MAX_KEPT_STEPS:
+            self.wanted.update(range(number - STEPS_AROUND, number + STEPS_AROUND + 1))
+        return number
+
+    def let_go(self) -> None:
+        if self.wanted:
+            recent = enumerate(self.recent, self.length - len(self.recent) + 1)
+            self.kept |= {number: step for number, step in recent if number in self.wanted}
+            self.wanted = {number for number in self.wanted if number > self.length}
+        del self.recent[: -STEPS_AROUND - 1]
+
+
+class Tally:
+    """What one rule finds in one trace. `reply` is what checks on arguments start from."""
+
+    def __init__(self, rule: str, trace: Passage, reply: Reply) -> None:
+        self.rule = rule
+        self.trace = trace
+        self.reply = reply
+        self.violations: list[Violation] = []
+        self.count = 0
+        self.doubt = ""
+        self.error = ""
+
+    def violation(self, step: int | None, message: str) -> None:
+        self.count += 1
+        if self.count <= MAX_VIOLATIONS:
+            number = self.trace.keep(step or self.trace.length) or None
+            self.violations.append({"rule": self.rule, "message": message, "step": number})
+
+    def skip(self, reason: str) -> None:
+        self.doubt = self.doubt or reason
+
+    def status(self) -> Status:
+        if self.error or self.violations:
+            return "fail" if self.violations else "error"
+        return "skipped" if self.doubt else "pass"
+
+    def message(self) -> str:
+        if not self.violations:
+            return self.error or self.doubt
+        told = "; ".join(map(violation_text, self.violations[:3]))
+        return told + (f"; and {self.count - 3:,} more" if self.count > 3 else "")
+
+
+def violation_text(violation: Violation) -> str:
+    return (f"step {violation['step']}: " if violation["step"] else "") + violation["message"]
+
+
+# A rule is sent a trace batch by batch, and then None. So it holds no more of it than it needs.
+Watching = Generator[None, Batch | None, None]
+
+
+class TraceRule(NamedTuple):
+    kind: Kind
+    watch: Callable[[Any, Tally], Watching]
+    reads_calls: bool
+
+
+TRACE_RULES: dict[str, TraceRule] = {}
+
+
+def trace_rule(kind: Kind, reads_calls: bool = True) -> Callable[[Function], Function]:
+    """Make `watch_NAME` the policy key NAME. Violations are listed in the order of these."""
+
+    def register(watch: Function) -> Function:
+        TRACE_RULES[watch.__name__.removeprefix("watch_")] = TraceRule(kind, watch, reads_calls)
+        return watch
+
+    return register
+
+
+def read_tool(value: Any, place: Place) -> str:
+    name = read_name(value, place)
+    if "," in name:
+        raise InvalidError(f"{name!r} would be one tool's name. Write a list")
+    return name
+
+
+def read_tools(value: Any, place: Place) -> Names:
+    if isinstance(value, list | tuple):
+        return tuple(list_of(read_tool)(value, place))
+    return (read_tool(value, place),)
+
+
+def read_some_tools(value: Any, place: Place) -> Names:
+    return tuple(one_or_more(read_tool)(value, place))
+
+
+@functools.lru_cache(4096)
+def is_named(tool: str, *names: str) -> bool:
+    import fnmatch
+
+    return any(fnmatch.fnmatchcase(tool, name.replace("[", "[[]")) for name in names)
+
+
+def running_sum(
+    ceiling: float, tally: Tally, amounts_in: Callable[[Batch], Sequence[float]]
+) -> Generator[None, Batch | None, tuple[float, int | None]]:
+    """The sum of an amount for each step, and the step at which it passed the ceiling."""
+    so_far: float = 0
+    passed_at = None
+    while batch := (yield):
+        amounts = amounts_in(batch)
+        before, so_far = so_far, sum(amounts, so_far)
+        if so_far > ceiling and not passed_at:
+            sums = enumerate(itertools.accumulate(amounts, initial=before), batch.first - 1)
+            passed_at = tally.trace.keep(next(number for number, each in sums if each > ceiling))
+    return so_far, passed_at
+
+
+def hold_count(
+    limit: int, tally: Tally, noun: str, counts_in: Callable[[Batch], Sequence[int]]
+) -> Watching:
+    count, passed_at = yield from running_sum(limit, tally, counts_in)
+    if passed_at:
+        told = f"the trace has {plural(int(count), noun)}"
+        tally.violation(passed_at, f"{told}; the limit is {limit:,}")
+
+
+def why_untold(trace: Passage, key: str, noun: str) -> str:
+    if key in trace.untold:
+        return f"step {trace.untold[key]} has {noun} that is unknown"
+    return f"no step carried {noun} (`{key}`)"
+
+
+@trace_rule(read_count, reads_calls=False)
+def watch_max_steps(limit: int, tally: Tally) -> Watching:
+    return hold_count(limit, tally, "step", lambda batch: [1] * len(batch.steps))
+
+
+def list_price(step: Step) -> float:
+    price = find_price({}, step.get("model", "").rpartition("/")[2])
+    return cost_of(price, *(step.get(key) or 0 for key in USAGE_PATHS)) if price else 0
+
+
+def costs_in(batch: Batch) -> list[float]:
+    if None not in batch.amounts["cost_usd"] and len(batch.amounts["cost_usd"]) == len(batch.steps):
+        return batch.amounts["cost_usd"]
+    costs = ((step, step.get("cost_usd", 0)) for step in batch.steps)
+    return [list_price(step) if cost is None else cost for step, cost in costs]
+
+
+@trace_rule(read_amount, reads_calls=False)
+def watch_max_cost_usd(limit: float, tally: Tally) -> Watching:
+    """List prices can show that the limit was passed, but never that it was kept."""
+    ceiling = limit * (1 + ROUNDING)
+    least, passed_at = yield from running_sum(ceiling, tally, costs_in)
+    cost = tally.trace.whole("cost_usd")
+    about = f"at least {dollars(least)}, with tokens at list prices"
+    if (least if cost is None else cost) > ceiling:
+        told = about if cost is None else dollars(cost)
+        tally.violation(passed_at, f"the trace cost {told}; the limit is {dollars(limit)}")
+    elif cost is None:
+        reason = why_untold(tally.trace, "cost_usd", "a cost")
+        tally.skip(reason + (f". The trace cost {about}" if least else ""))
+
+
+def hold_to_names(tally: Tally, is_wrong: Callable[[str], bool], wording: str) -> Watching:
+    """One violation for each tool, at its first call, or at a model's request for it."""
+    seen: set[str] = set()
+    while batch := (yield):
+        if seen.issuperset(batch.tools) and not batch.unread:
+            continue
+        for number, step in batch.numbered():
+            is_call = step["type"] == "tool_call"
+            for tool in [step["tool"]] if is_call else step.get("requested", ()):
+                if tool not in seen and is_wrong(tool):
+                    verb = "called" if is_call else "asked for"
+                    tally.violation(number, wording.format(tool=tool, verb=verb))
+                seen.add(tool)
+
+
+@trace_rule(read_tools)
+def watch_forbidden_tools(names: Names, tally: Tally) -> Watching:
+    return hold_to_names(
+        tally, lambda tool: is_named(tool, *names), "forbidden tool {tool!r} was {verb}"
+    )
+
+
+@trace_rule(read_tools)
+def watch_required_tools(names: Names, tally: Tally) -> Watching:
+    called: set[str] = set()
+    while batch := (yield):
+        called.update(batch.tools)
+    for name in names:
+        if not any(is_named(tool, name) for tool in called):
+            tally.violation(None, f"required tool {name!r} was never called")
+
+
+class Expected(NamedTuple):
+    """A call of a trajectory. It may have other arguments than these."""
+
+    tool: str
+    args: Mapping[str, Any] = {}
+
+    def text(self) -> str:
+        return tool_calls_text([{"tool": self.tool, "args": self.args}]) if self.args else self.tool
+
+    def is_met(self, number: int, call: Step, tally: Tally) -> bool:
+        if not is_named(call["tool"], self.tool):
+            return False
+        if self.args and call["args"] is None:
+            tally.skip(f"step {number} does not tell its arguments")
+            return True
+        given = call["args"] if isinstance(call["args"], dict) else {}
+        return all(
+            key in given and not value_fault(given[key], self.args[key]) for key in self.args
+        )
+
+
+def hold_in_order(expected: list[Expected], tally: Tally) -> Watching:
+    met, last = 0, None
+    while batch := (yield):
+        for number, call in batch.calls if met < len(expected) else ():
+            if met < len(expected) and expected[met].is_met(number, call, tally):
+                met, last = met + 1, tally.trace.keep(number)
+    if met < len(expected):
+        lack = f"does not follow {expected[met - 1].text()}" if met else "was never called"
+        order = listing([each.text() for each in expected], 10)
+        tally.violation(last, f"{expected[met].text()} {lack}; the order is {order}")
+
+
+@trace_rule(read_tools)
+def watch_required_order(names: Names, tally: Tally) -> Watching:
+    return hold_in_order([Expected(name) for name in names], tally)
+
+
+def repeats(
+    limit: int, tally: Tally, keys_in: Callable[[Batch], Sequence[Any]]
+) -> Generator[None, Batch | None, list[tuple[int, Step, int]]]:
+    """For each key that too many calls have: the first call too many, and how many there are."""
+    counts: Counter[Any] = Counter()
+    excess: dict[Any, Numbered] = {}
+    while batch := (yield):
+        keys = keys_in(batch)
+        added = Counter(keys)
+        if all(key in excess or counts[key] + added[key] <= limit for key in added):
+            counts.update(added)
+            continue
+        for (number, call), key in zip(batch.calls, keys, strict=True):
+            counts[key] += 1
+            if counts[key] == limit + 1:
+                excess[key] = tally.trace.keep(number), call
+    return [(number, call, counts[key]) for key, (number, call) in excess.items()]
+
+
+@trace_rule(read_count)
+def watch_max_tool_repeats(limit: int, tally: Tally) -> Watching:
+    for number, call, count in (yield from repeats(limit, tally, lambda batch: batch.tools)):
+        told = f"tool {call['tool']!r} was called {plural(count, 'time')}"
+        tally.violation(number, f"{told}; the limit is {limit:,}")
+
+
+@trace_rule(read_tools)
+def watch_allowed_tools(names: Names, tally: Tally) -> Watching:
+    return hold_to_names(
+        tally,
+        lambda tool: not is_named(tool, *names),
+        "tool {tool!r} was {verb}, and is not allowed",
+    )
+
+
+def rules_for(tool: str, by_name: Mapping[str, Names]) -> Iterator[str]:
+    """The names listed for a tool. `"*": [login]` does not ask a login for itself."""
+    for name, listed in by_name.items():
+        if name == tool or (is_named(tool, name) and not is_named(tool, *listed)):
+            yield from listed
+
+
+@trace_rule(map_of(read_some_tools))
+def watch_requires(needs: Mapping[str, Names], tally: Tally) -> Watching:
+    needed = set(itertools.chain(*needs.values()))
+    met: set[str] = set()
+    failed_at: dict[str, int] = {}
+    while batch := (yield):
+        for number, call in batch.calls:
+            tool = call["tool"]
+            for need in (need for need in rules_for(tool, needs) if need not in met):
+                failure = f" (it failed at step {failed_at[need]})" if need in failed_at else ""
+                message = f"{tool!r} was called with no successful {need!r} before it{failure}"
+                tally.violation(number, message)
+            for need in [need for need in needed - met if is_named(tool, need)]:
+                if call.get("error"):
+                    failed_at[need] = number
+                else:
+                    met.add(need)
+
+
+@trace_rule(map_of(read_some_tools))
+def watch_never_after(bans: Mapping[str, Names], tally: Tally) -> Watching:
+    """A call that failed counts too: it may have had its effect."""
+    triggers = set(itertools.chain(*bans.values()))
+    first_calls: dict[str, str] = {}
+    while batch := (yield):
+        for number, call in batch.calls:
+            tool = call["tool"]
+            if earlier := first_of(first_calls, rules_for(tool, bans)):
+                tally.violation(number, f"{tool!r} was called after {earlier}")
+            for name in [name for name in triggers - first_calls.keys() if is_named(tool, name)]:
+                first_calls[name] = f"{tool!r} at step {tally.trace.keep(number)}"
+
+
+def call_key(call: Step) -> int:
+    """Equal for calls of one tool with equal arguments."""
+    return hash((fingerprint(call), call.get("args_hash")))
+
+
+def has_arguments(call: Step) -> bool:
+    return call["args"] is not None or "args_hash" in call
+
+
+@trace_rule(number(1, whole=True))
+def watch_max_identical_calls(limit: int, tally: Tally) -> Watching:
+    def keys_in(batch: Batch) -> list[int]:
+        return [call_key(call) for _, call in batch.calls]
+
+    for number, call, count in (yield from repeats(limit, tally, keys_in)):
+        told = f"{call['tool']!r} was called {plural(count, 'time')}"
+        if has_arguments(call):
+            tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
+        else:
+            tally.skip(f"{told}, and the trace does not tell the arguments")
+
+
+@trace_rule(number(1, whole=True))
+def watch_max_cycle_repeats(limit: int, tally: Tally) -> Watching:
+    """The same calls, with the same arguments, round and round with nothing between them."""
+    recent: deque[tuple[int, Step]] = deque(maxlen=LONGEST_CYCLE)  # the latest first
+    streaks = [0] * LONGEST_CYCLE  # for each length, the calls in a row that repeated a cycle of it
+    was_looping = False
+    while batch := (yield):
+        for number, call in batch.calls:
+            key = call_key(call)
+            for index, (earlier, _) in enumerate(recent):
+                streaks[index] = streaks[index] + 1 if earlier == key else 0
+            recent.appendleft((key, call))
+            lengths = [size for size, streak in enumerate(streaks, 1) if streak >= size * limit]
+            if lengths and not was_looping:
+                note_cycle([each for _, each in recent][lengths[0] - 1 :: -1], number, limit, tally)
+            was_looping = bool(lengths)
+
+
+def note_cycle(cycle: list[Step], number: int, limit: int, tally: Tally) -> None:
+    tools = ", ".join(call["tool"] for call in cycle)
+    told = f"the cycle {tools} ran {limit + 1:,} times in a row"
+    if all(map(has_arguments, cycle)):
+        tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
+    else:
+        tally.skip(f"{told}, and the trace does not tell the arguments")
+
+
+@trace_rule(read_count)
+def watch_max_tool_calls(limit: int, tally: Tally) -> Watching:
+    def calls_in(batch: Batch) -> list[bool]:
+        return [step["type"] == "tool_call" for step in batch.steps]
+
+    return hold_count(limit, tally, "tool call", calls_in)
+
+
+@trace_rule(read_count)
+def watch_max_tool_errors(limit: int, tally: Tally) -> Watching:
+    is_told = False
+
+    def failed_in(batch: Batch) -> list[bool]:
+        nonlocal is_told
+        is_told = is_told or any("error" in call for _, call in batch.calls)
+        return [step["type"] == "tool_call" and bool(step.get("error")) for step in batch.steps]
+
+    yield from hold_count(limit, tally, "failed tool call", failed_in)
+    if tally.trace.calls and not is_told:
+        tally.skip("no tool call tells how it ended (`result` or `error`)")
+
+
+def tokens_in(batch: Batch) -> list[int]:
+    return [(s.get("input_tokens") or 0) + (s.get("output_tokens") or 0) for s in batch.steps]
+
+
+@trace_rule(read_count, reads_calls=False)
+def watch_max_total_tokens(limit: int, tally: Tally) -> Watching:
+    least, passed_at = yield from running_sum(limit, tally, tokens_in)
+    wholes = {key: tally.trace.whole(key) for key in ("input_tokens", "output_tokens")}
+    tokens = max(least, sum(filter(None, wholes.values())))
+    unknown = [key for key, whole in wholes.items() if whole is None]
+    if tokens > limit:
+        told = f"{'at least ' if unknown else ''}{plural(int(tokens), 'token')}"
+        tally.violation(passed_at, f"the trace used {told}; the limit is {limit:,}")
+    elif unknown:
+        tally.skip(why_untold(tally.trace, unknown[0], "a token count"))
+
+
+@trace_rule(read_amount, reads_calls=False)
+def watch_max_duration_ms(limit: float, tally: Tally) -> Watching:
+    """From the first start to the last end. Steps that tell only how long they took are summed."""
+    first, last, summed = math.inf, -math.inf, 0.0
+    is_told, passed_at = False, None
+    while batch := (yield):
+        for number, step in batch.numbered():
+            length = step.get("duration_ms", 0)
+            if "start_ms" in step:
+                first, last = min(first, step["start_ms"]), max(last, step["start_ms"] + length)
+            else:
+                summed += length
+            is_told = is_told or "duration_ms" in step or last > first
+            if not passed_at and round(max(last - first, summed), 3) > limit:
+                passed_at = tally.trace.keep(number)
+    duration = round(max(last - first, summed, tally.trace.totals.get("duration_ms", 0)), 3)
+    if duration > limit:
+        tally.violation(
+            passed_at, f"the trace took {duration:,.10g} ms; the limit is {limit:,.10g}"
+        )
+    elif not is_told and "duration_ms" not in tally.trace.totals:
+        tally.skip("no step carried a time (`timestamp` or `duration_ms`)")
+
+
+def hold_exactly(expected: list[Expected], tally: Tally) -> Watching:
+    """Only the first departure is told, since all that follows it is out of step."""
+    waiting = deque(expected)
+    while batch := (yield):
+        for number, call in batch.calls:
+            wanted = waiting.popleft() if waiting else None
+            if not wanted or not wanted.is_met(number, call, tally):
+                made = tool_calls_text([call]) if wanted and wanted.args else call["tool"]
+                told = wanted.text() if wanted else "no further call"
+                tally.violation(number, f"expected {told}, got {made}")
+                return
+    if waiting:
+        tally.violation(None, f"expected {waiting[0].text()}, but the trace ends")
+
+
+def hold_in_any_order(expected: list[Expected], tally: Tally) -> Watching:
+    """Each expected call needs one of its own, and a wildcard must not take another's only one."""
+    candidates: list[list[int]] = [[] for _ in expected]
+    while batch := (yield):
+        for (number, call), (wanted, found) in itertools.product(
+            batch.calls, zip(expected, candidates, strict=True)
+        ):
+            if len(found) < len(expected) and wanted.is_met(number, call, tally):
+                found.append(number)
+    taken_by: dict[int, int] = {}
+
+    def take(index: int, tried: set[int]) -> bool:
+        for step in sorted(candidates[index], key=taken_by.__contains__):
+            if step not in tried:
+                tried.add(step)
+                if step not in taken_by or take(taken_by[step], tried):
+                    taken_by[step] = index
+                    return True
+        return False
+
+    for index, wanted in enumerate(expected):
+        if not take(index, set()):
+            lack = "was not called often enough" if candidates[index] else "was never called"
+            tally.violation(None, f"{wanted.text()} {lack}")
+
+
+TRAJECTORY_MODES = {
+    "exact": hold_exactly,
+    "in_order": hold_in_order,
+    "any_order": hold_in_any_order,
+}
+
+
+def read_expected(value: Any, place: Place) -> Expected:
+    if not isinstance(value, dict):
+        return Expected(read_tool(value, place))
+    fields = read_fields(value, place, Shape({"tool": read_tool, "args": read_object}, ("tool",)))
+    return Expected(fields.get("tool", ""), fields.get("args", {}))
+
+
+def read_trajectory(value: Any, place: Place) -> dict[str, Any]:
+    if isinstance(value, list | tuple):
+        return {"mode": "exact", "calls": list_of(read_expected)(value, place)}
+    kinds = {"mode": one_of(*TRAJECTORY_MODES), "calls": list_of(read_expected)}
+    fields = {"mode": "exact"} | read_fields(value, place, Shape(kinds, ("calls",)))
+    if fields["mode"] != "exact" and value.get("calls") == []:
+        raise InvalidError("any trace has these calls. To expect none, use the mode `exact`")
+    return fields
+
+
+@trace_rule(read_trajectory)
+def watch_trajectory(trajectory: Mapping[str, Any], tally: Tally) -> Watching:
+    return TRAJECTORY_MODES[trajectory["mode"]](trajectory["calls"], tally)
+
+
+# ==================================================================================================
+# 39. Rules on arguments
+# ==================================================================================================
+
+# These read no text, or need more than one call's arguments.
+NOT_FOR_ARGUMENTS = (check_judge, check_stable, check_max_latency_ms, check_max_cost_usd)
+
+TARGET_FIELDS: dict[str, Kind] = {
+    "tool": read_some_tools,
+    "path": read_json_path,
+    "optional": read_flag,
+}
+BOUND_FIELDS: dict[str, Kind] = {
+    "equals": read_data,
+    "matches": read_pattern,
+    "min": number(),
+    "max": number(),
+}
+
+
+class ArgumentRule(NamedTuple):
+    """What a call's arguments must be, or those at `path`: within `bounds`, or passing a check."""
+
+    bounds: dict[str, Any]
+    check: Check | None
+    tool: Names = ("*",)
+    path: str = ""
+    optional: bool = False
+
+
+def read_argument_check(written: dict[str, Any], place: Place) -> Check:
+    name = as_text(written["type"])
+    if name not in CHECKS:
+        raise InvalidError(unknown("check", name, CHECKS))
+    if CHECKS[name].function is check_json_path:
+        raise InvalidError("leave out `type`, and write `equals`, `min` or `max` beside `path`")
+    if CHECKS[name].function in NOT_FOR_ARGUMENTS or name in ("trace", "max_output_tokens"):
+        raise InvalidError(f"the check {name!r} does not apply to arguments")
+    for key in written.keys() & {"id", "severity"}:
+        place.at(key).problem("a rule of a policy has none of its own")
+    return build_check(written, place)
+
+
+def read_argument_rule(value: Any, place: Place) -> ArgumentRule:
+    if "type" in expect_map(value):
+        own = {key: item for key, item in value.items() if key in TARGET_FIELDS}
+        check = read_argument_check(without(value, own), place)
+        return ArgumentRule({}, check, **read_fields(own, place, Shape(TARGET_FIELDS)))
+    fields = read_fields(value, place, Shape(TARGET_FIELDS | BOUND_FIELDS | {"type": read_name}))
+    bounds = without(fields, TARGET_FIELDS)
+    if not value.keys() & BOUND_FIELDS and (fields.get("optional") or "path" not in value):
+        raise InvalidError(
+            "checks nothing. Add `equals`, `matches`, `min`, `max` or a check's `type`"
+        )
+    if bounds.get("min", -math.inf) > bounds.get("max", math.inf):
+        raise InvalidError("'min' is above 'max'")
+    return ArgumentRule(bounds, None, **without(fields, BOUND_FIELDS))
+
+
+def bounds_fault(value: Any, bounds: Mapping[str, Any]) -> str:
+    """`matches`, `min` and `max` hold for every item of a list: one good address is not enough."""
+    if fault := value_fault(value, bounds.get("equals", ABSENT)):
+        return f"is {to_json(value)}{fault}"
+    for item in value if isinstance(value, list) else [value]:
+        fault = value_fault(item, ABSENT, bounds.get("min"), bounds.get("max"))
+        if not fault and "matches" in bounds and not search(bounds["matches"], as_text(item)):
+            fault = f", which does not match /{bounds['matches']}/"
+        if fault:
+            return f"{'is' if item is value else 'has'} {to_json(item)}{fault}"
+    return ""
+
+
+def argument_result(check: Check, value: Any, reply: Reply) -> Result:
+    """A check reads a text as it is and anything else as JSON. Where that has escapes, the texts
+    in it go before it, where a check that forbids something looks too."""
+    text = output = as_text(value)
+    if "\\" in text and not isinstance(value, str):
+        texts: list[str] = []
+        map_text(value, texts.append)
+        output = "\n".join([*texts, text])
+    masks = Masks()
+    masks.learn(output, rules_of_leak_checks([check]))
+    sample = new_sample(output=output)
+    return evaluate(check, reply._replace(text=text, sample=sample, mask=masks.hide))
+
+
+def hold_arguments(rule: ArgumentRule, number: int, call: Step, tally: Tally) -> None:
+    """Raises CallError if the rule could not be evaluated."""
+    subject = f"{call['tool']}: {rule.path or 'its input'}"
+    value = dig(call["args"], rule.path, ABSENT)
+    if call["args"] is None:
+        tally.skip(f"step {number} does not tell its arguments")
+    elif value is ABSENT or (value is None and rule.optional):
+        if not isinstance(call["args"], dict | list):
+            tally.violation(number, f"{subject} is missing, as the arguments are not a JSON object")
+        elif not rule.optional:
+            tally.violation(number, f"{subject} is missing")
+    elif rule.check:
+        result = argument_result(rule.check, value, tally.reply)
+        told = result["message"].replace("the reply", rule.path or "its input", 1)
+        message = f"{call['tool']}: {told} ({rule.check.type})"
+        if result["result"] == "error":
+            raise CallError(message)
+        if result["result"] == "skipped":
+            tally.skip(f"step {number}: {message}")
+        elif result["result"] == "fail":
+            tally.violation(number, message)
+    elif fault := bounds_fault(value, rule.bounds):
+        tally.violation(number, f"{subject} {fault}")
+
+
+@trace_rule(list_of(read_argument_rule))
+def watch_arguments(rules: list[ArgumentRule], tally: Tally) -> Watching:
+    """A rule that errs is dropped, or a runaway pattern would take its time at every call."""
+    rules = list(rules)
+    while batch := (yield):
+        for number, step in batch.numbered():
+            if step.get("role") == "system" and not tally.reply.request.system_prompt:
+                request = tally.reply.request._replace(system_prompt=step.get("content"))
+                tally.reply = tally.reply._replace(request=request)
+            if step["type"] != "tool_call":
+                continue
+            for rule in [each for each in rules if is_named(step["tool"], *each.tool)]:
+                try:
+                    hold_arguments(rule, number, step, tally)
+                except CallError as error:
+                    tally.error = tally.error or f"step {number}: {error}"
+                    rules.remove(rule)
+
+
+# ==================================================================================================
+# 40. Trace policies
+# ==================================================================================================
+
+RULES_THAT_READ_EMPTY = ("allowed_tools",)  # to any other, an empty list is no rule
+
+
+class Policy:
+    """Rules that have been read and found sound, in the order of TRACE_RULES."""
+
+    def __init__(self, written: dict[str, Any], place: Place) -> None:
+        kinds = {name: rule.kind for name, rule in TRACE_RULES.items()}
+        fields = read_fields(written, place, Shape(kinds))
+        unset = [name for name in fields if fields[name] in ((), [], {})]
+        unset = [name for name in unset if name not in RULES_THAT_READ_EMPTY]
+        self.rules = {name: fields[name] for name in kinds if name in fields and name not in unset}
+        self.written = written
+        if not self.rules and not place.notes.problems:
+            place.problem("the policy has no rule, so it would check nothing")
+
+    def __str__(self) -> str:
+        """What a check's id is made from."""
+        return to_json(self.written)
+
+    def leak_rules(self) -> list[dict[str, Any]]:
+        checks = (rule.check for rule in self.rules.get("arguments", []) if rule.check)
+        return rules_of_leak_checks(checks)
+
+
+def read_policy(value: Any, place: Place) -> Policy:
+    if not isinstance(value, dict):
+        raise unexpected(value, "a policy: a map of rules such as `forbidden_tools`")
+    return Policy(value, place)
+
+
+class Inspection:
+    """A policy at work on one trace."""
+
+    def __init__(self, policy: Policy, reply: Reply, opening: int = 0) -> None:
+        self.trace = Passage(opening)
+        self.tallies = [Tally(name, self.trace, reply) for name in policy.rules]
+        self.watching = [TRACE_RULES[t.rule].watch(policy.rules[t.rule], t) for t in self.tallies]
+        self.send(None)  # each starts, and waits for steps
+
+    def send(self, batch: Batch | None) -> None:
+        for watching in self.watching:
+            with contextlib.suppress(StopIteration):
+                watching.send(batch)
+        self.trace.let_go()
+
+    def see(self, steps: list[Step]) -> None:
+        if steps:
+            self.send(self.trace.add(steps))
+
+    def finish(self) -> list[Tally]:
+        self.send(None)
+        for tally in self.tallies:
+            if self.trace.unread and TRACE_RULES[tally.rule].reads_calls:
+                tally.skip(self.trace.unread)
+        return self.tallies
+
+
+def read_policy_or_file(value: Any, place: Place) -> Policy | str:
+    """A file is only named here. `read_policy_files` opens it, with the suite's access."""
+    is_file = isinstance(value, str | os.PathLike)
+    return read_name(value, place) if is_file else read_policy(value, place)
+
+
+@register_check("trace")
+def check_tool_calls(reply: Reply, value: Annotated[Policy, read_policy_or_file]) -> Outcome:
+    """What the app did, in this turn and those before it, keeps a policy."""
+    turns = [*reply.earlier, reply.sample]
+    inspection = Inspection(value, reply)
+    inspection.see([step for turn in turns for step in turn["steps"]])
+    totals = {key: total(turn.get(key) for turn in turns) for key in (*SPENT, "latency_ms")}
+    inspection.trace.totals = without_none(totals | {"duration_ms": totals["latency_ms"]})
+    if not reply.tells_calls and not any(t["steps"] or "no_tool_calls" in t for t in turns):
+        inspection.trace.unread = "the app reported no `tool_calls`, not even an empty list"
+    tallies = inspection.finish()
+    evidence = {"violations": [each for tally in tallies for each in tally.violations]}
+    if errors := [f"{tally.rule}: {tally.error}" for tally in tallies if tally.error]:
+        raise CallError("; ".join(errors))
+    for status, holds in (("fail", False), ("skipped", None)):
+        if told := [f"[{t.rule}] {t.message()}" for t in tallies if t.status() == status]:
+            unread = [inspection.trace.unread] if holds is False else []
+            return Outcome(holds, "; ".join(filter(None, told + unread)), evidence)
+    return Outcome(True, "the tool calls keep the policy", evidence)
+
+
+def read_policy_files(checks: Iterable[Check], access: Access) -> None:
+    """Put each policy in the place of its file's name. Many cases may share one."""
+    policies: dict[str, Policy] = {}
+
+    def read(name: str, place: Place) -> Policy:
+        if name not in policies:
+            data, top = read_document(access.find(name, place), place.notes)
+            policies[name] = attempt(read_policy, data, top)
+        return policies[name]
+
+    for check in checks:
+        if check.function is check_tool_calls and isinstance(check.options.get("value"), str):
+            check.options["value"] = attempt(read, check.options["value"], check.place.at("value"))
+
+
+def leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
+    """What masks a case. The leak checks of a policy read its steps too."""
+    checks = list(checks)
+    policies = (each.options["value"] for each in checks if each.function is check_tool_calls)
+    of_steps = (rule | {"in_steps": True} for policy in policies for rule in policy.leak_rules())
+    return list(
+        {to_json(rule): rule for rule in [*rules_of_leak_checks(checks), *of_steps]}.values()
+    )
+
+
+# ==================================================================================================
+# 41. Suites
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
@@ -6580,6 +8630,7 @@ def read_suite(data: Any, place: Place, folder: Path) -> Suite:
     fields["system_prompt"] = system_prompt_of(fields, place, access)
     providers = fields.get("providers") or [read_provider({}, place)]
     cases = read_cases(Draft(fields, tuple(data), place), providers, access)
+    read_policy_files(checks_of(cases), access)
     if not cases and not place.notes.problems:
         place.problem("no case to run: add `cases` or `cases_file`")
     note_duplicates(((p.label, p.place) for p in providers), "provider", "Give each a `label`")
@@ -6622,7 +8673,7 @@ def load(path_or_dict: SuiteLike) -> Suite:
 
 
 # ==================================================================================================
-# 32. What to run
+# 42. What to run
 # ==================================================================================================
 
 
@@ -6704,7 +8755,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 33. Verdicts
+# 43. Verdicts
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -6779,6 +8830,25 @@ def sample_findings(
             yield reconsider(result, unmet) if reconsider else unmet
 
 
+def new_run(
+    suite: str, results: list[CaseResult], strict: bool, spend: Spend, warnings: list[str]
+) -> Run:
+    """A run that blocks, until `concluded` gives it its verdict."""
+    return {
+        "format": RUN_FORMAT,
+        "suite": suite,
+        "verdict": "block",
+        "passed": False,
+        "ok": 0,
+        "failed": len(results),
+        "strict": strict,
+        "spend": spend,
+        "warnings": warnings,
+        "findings": [],
+        "results": results,
+    }
+
+
 def is_run(data: Any) -> bool:
     return as_text(dig(data, "format")).startswith("canary-run/")
 
@@ -6849,7 +8919,7 @@ def concluded(run: Run, found: Iterable[Finding]) -> Run:
 
 
 # ==================================================================================================
-# 34. Facts of an answer
+# 44. Facts of an answer
 # ==================================================================================================
 
 
@@ -7062,16 +9132,16 @@ def statement_facts(texts: list[str]) -> Iterator[Fact]:
     yield from address_facts(texts)
 
 
-def fields_of(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves_of(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each path in JSON data, with its value. The items of a list share one path."""
     if path:
         yield path, value
     if isinstance(value, dict):
         for key, item in value.items():
-            yield from fields_of(item, f"{path}.{key}".removeprefix("."))
+            yield from leaves_of(item, f"{path}.{key}".removeprefix("."))
     elif isinstance(value, list):
         for item in value:
-            yield from fields_of(item, f"{path}[]")
+            yield from leaves_of(item, f"{path}[]")
 
 
 def type_name(value: Any) -> str:
@@ -7116,7 +9186,7 @@ def field_facts(
 
 def json_fields(text: str) -> list[tuple[str, Any]]:
     try:
-        return list(fields_of(jsonable(json.loads(extract_json(text)))))
+        return list(leaves_of(jsonable(json.loads(extract_json(text)))))
     except (NoJsonError, RecursionError):
         return []
 
@@ -7140,7 +9210,7 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
         is_called = yes_or_no(name in each for each in names)
         yield Fact("tools", "now calls {subject}", is_called, name, only_to="yes")
         yield Fact("tools", "no longer calls {subject}", is_called, name, only_to="no")
-    fields = [[f for call in each for f in fields_of(call["args"], call["tool"])] for each in calls]
+    fields = [[f for call in each for f in leaves_of(call["args"], call["tool"])] for each in calls]
     yield from field_facts("argument", fields, "tools", "tools")
     written = [plain("\n".join(v for _, v in each if isinstance(v, str))) for each in fields]
     for fact in statement_facts(written):
@@ -7148,7 +9218,7 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
 
 
 # ==================================================================================================
-# 35. Baselines
+# 45. Baselines
 # ==================================================================================================
 
 BASELINE_FORMAT = "canary-baseline/1"
@@ -7204,7 +9274,7 @@ def answer_of(sample: Sample) -> Answer:
     answer = {
         "earlier": [without_thinking(turn["output"]) for turn in sample.get("turns", [])[:-1]],
         "output": without_thinking(sample["output"] or ""),
-        "tools": [tool_call(step) for step in sample["steps"]],
+        "tools": [tool_call(step) for step in calls_among(sample["steps"])],
         "cut_off": is_cut_off(sample) or None,
         "model": sample["model"],
         **{key: sample.get(key) for key in USAGE_KINDS},
@@ -7269,15 +9339,19 @@ def read_answers(value: Any, place: Place) -> list[Answer]:
     return answers
 
 
+LEAK_RULE_FIELDS: dict[str, Kind] = {
+    "type": one_of(*LEAK_FINDERS),
+    "allow": read_texts,
+    "kinds": read_texts,
+    "in_steps": read_flag,
+}
 RECORDED_FIELDS: dict[str, Kind] = {
     "provider": read_text,
     "case": read_text,
     "imported": read_flag,
     "prompt": read_text,
     "checks": list_of(read_text),
-    "masked_by": list_of(
-        record({"type": one_of(*LEAK_FINDERS), "allow": read_texts, "kinds": read_texts}, "type")
-    ),
+    "masked_by": list_of(record(LEAK_RULE_FIELDS, "type")),
     "samples": read_answers,
 }
 
@@ -7423,7 +9497,7 @@ def with_cases_replaced(
 
 
 # ==================================================================================================
-# 36. Drift in a case
+# 46. Drift in a case
 # ==================================================================================================
 
 MIN_SAMPLES = 3  # on each side, for one case's change to block
@@ -7649,6 +9723,7 @@ def masks_for(answers: list[Answer], rules: Sequence[LeakRule]) -> Masks:
     masks = Masks()
     for text in {text for answer in answers for text in turn_texts(answer)} if rules else ():
         masks.learn(text, rules)
+    masks.learn_steps((call for answer in answers for call in answer.get("tools", [])), rules)
     return masks
 
 
@@ -7767,7 +9842,7 @@ class Pair:
 
 
 # ==================================================================================================
-# 37. Drift across a suite
+# 47. Drift across a suite
 # ==================================================================================================
 
 DEALS = 1000
@@ -8041,7 +10116,7 @@ def suite_shifts(pairs: list[Pair], rules: Rules) -> list[Shift]:
 
 
 # ==================================================================================================
-# 38. Gate
+# 48. Gate
 # ==================================================================================================
 
 LLM_CANARY_THRESHOLD = 0.8
@@ -8318,6 +10393,8 @@ def not_compared(run: Run, cause: str) -> Run:
 
 
 def against_baseline(run: Run, baseline: BaselineLike, rules: Rules) -> Run:
+    if "violations" in run:
+        raise SpecError("a run of `trace` holds no answers to compare with a baseline")
     in_run = [case_id(case) for case in run["results"]]
     comparison = Comparison(load_baseline(baseline, run["suite"]), rules, in_run)
     if run.get("is_selection"):
@@ -8360,7 +10437,7 @@ def gate(
 
 
 # ==================================================================================================
-# 39. Collect and score
+# 49. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
@@ -8398,6 +10475,10 @@ class Target(NamedTuple):
     options: Options
     system_prompt: Template | None
     client: Client | None
+
+    @property
+    def tells_calls(self) -> bool:
+        return bool(self.client and self.client.connection.tells_calls)
 
 
 class Job(NamedTuple):
@@ -8597,7 +10678,7 @@ class Runner:
         if reply.sample["error"]:
             return []
         results = [evaluate(check, reply) for check in checks]
-        is_empty = not reply.text.strip() and not reply.sample["steps"]
+        is_empty = not reply.text.strip() and not calls_among(reply.sample["steps"])
         may_be_empty = job.case.allow_empty or job.target.options.get("allow_empty")
         if is_empty and not may_be_empty and any(checks_of([job.case])):
             advice = "the reply is empty. If that is right, set allow_empty"
@@ -8607,7 +10688,7 @@ class Runner:
     def draw(self, job: Job) -> Sample:
         """Hold the case's conversation, scoring each reply, until it ends or a call fails."""
         messages: list[dict[str, str]] = []
-        replies = []
+        replies: list[Sample] = []
         session_id = os.urandom(16).hex()
         masks, rules = Masks(), leak_rules(checks_of([job.case]))
         for index, turn in enumerate(job.case.turns):
@@ -8617,13 +10698,15 @@ class Runner:
             text = without_thinking(sample["output"] or "")
             for said in filter(None, [sample["output"], sample["error"]]):
                 masks.learn(said, rules)
-            reply = Reply(text, sample, request, self.ask_judge, self.similarity, masks.hide)
+            masks.learn_steps(sample["steps"], rules)
+            helpers = self.ask_judge, self.similarity, masks.hide
+            reply = Reply(text, sample, request, *helpers, tuple(replies), job.target.tells_calls)
             sample["assertions"] = self.score(job, turn.checks, reply)
             replies.append(sample)
             if sample["error"]:
                 break
             # Vendors refuse an empty message, and a tool call that no result follows.
-            said = text or tool_calls_text(sample["steps"])
+            said = text or tool_calls_text(calls_among(sample["steps"]))
             messages.append({"role": "assistant", "content": said})
         sample = whole_conversation(job.case.turns, replies) if job.case.turns[1:] else replies[0]
         if masks:
@@ -8689,19 +10772,8 @@ class Runner:
         return [self.access.secrets.hide_in_error(warning) for warning in warnings]
 
     def unconcluded(self, results: list[CaseResult]) -> Run:
-        run: Run = {
-            "format": RUN_FORMAT,
-            "suite": self.suite.name,
-            "verdict": "block",
-            "passed": False,
-            "ok": 0,
-            "failed": len(results),
-            "strict": self.settings.strict,
-            "spend": self.ledger.spend,
-            "warnings": self.warnings(),
-            "findings": [],
-            "results": results,
-        }
+        name, strict = self.suite.name, self.settings.strict
+        run = new_run(name, results, strict, self.ledger.spend, self.warnings())
         if self.settings.k:
             run["is_selection"] = True
         return run
@@ -8761,7 +10833,7 @@ def run(
 
 
 # ==================================================================================================
-# 40. Scoring against contracts
+# 50. Scoring against contracts
 # ==================================================================================================
 
 APP = {"name": "echo", "label": "app"}  # it stands for the supplied outputs, and is never called
@@ -8863,6 +10935,7 @@ def golden_suite(name: str, drafts: list[Draft], contracts: Contracts, place: Pl
     checks = attempt(read_contracts, *written_contracts(contracts, place.notes), [])
     place.notes.raise_problems()
     cases = [golden_case(draft, checks) for draft in drafts]
+    read_policy_files(checks_of(cases), Access(Path.cwd()))
     place.notes.raise_problems()
     warnings = list(place.notes.warnings.values())
     providers = [read_provider(APP, place)]
@@ -8910,24 +10983,239 @@ def score_case(case: Mapping[str, Any], output: str | None, contracts: Contracts
 
 
 # ==================================================================================================
-# 41. Console report
+# 51. Gating traces
+# ==================================================================================================
+
+OPENING_STEPS, TRACES_WITH_OPENING = 100, 100  # what a report shows, beside what is at fault
+STEP_CHARS = 600
+LINE_SUFFIXES = (".jsonl", ".ndjson")
+TRACE_SUFFIXES = (".json", *LINE_SUFFIXES)
+NO_REPLY = Reply("", new_sample(), Request([]), lambda request: new_sample(), hash_similarity)
+
+
+class TraceRun(Run):
+    """A run with a case for each trace, and an assertion for each rule."""
+
+    steps: int
+    violations: list[Violation]
+
+
+def step_text(step: Step) -> str:
+    if step["type"] not in ("tool_call", "tool_result"):
+        said = step.get("content") or step.get("model") or ""
+        return f"{step.get('role') or step['type']}: {said}".removesuffix(": ")
+    told = tool_calls_text([step]) if "args" in step else f"result of {step.get('tool', 'a call')}"
+    result = as_text(step["result"]) if "result" in step else ""
+    if error := step.get("error"):
+        return f"{told} failed: {result or error}".removesuffix(": failed")
+    return f"{told} -> {result}" if result else told
+
+
+def by_trace_id(steps: list[Step]) -> dict[str | None, list[Step]]:
+    grouped: dict[str | None, list[Step]] = defaultdict(list)
+    for step in steps:
+        grouped[step.get("trace_id")].append(step)
+    return grouped
+
+
+def inspections_of(
+    batches: Iterable[list[Step]], policy: Policy, earlier: int
+) -> dict[str | None, Inspection]:
+    inspections: dict[str | None, Inspection] = {}
+    for batch in batches:
+        for trace_id, steps in by_trace_id(batch).items():
+            if trace_id not in inspections:
+                has_opening = earlier + len(inspections) < TRACES_WITH_OPENING
+                inspections[trace_id] = Inspection(policy, NO_REPLY, OPENING_STEPS * has_opening)
+            inspections[trace_id].see(steps)
+    return inspections
+
+
+def tally_result(tally: Tally) -> Result:
+    check = NOT_EMPTY._replace(type=tally.rule, id=f"{tally.rule}:")
+    evidence = {"violations": tally.violations, "count": tally.count} if tally.count else {}
+    return new_result(check, tally.status(), clip(tally.message(), MAX_MESSAGE_CHARS), evidence)
+
+
+def trace_sample(inspection: Inspection, policy: Policy, secrets: Secrets) -> Sample:
+    """What is stored of a trace. Its texts are masked before they are cut to their last length."""
+    tallies, trace, masks = inspection.finish(), inspection.trace, Masks()
+    texts = {number: well_formed(step_text(trace.kept[number])) for number in sorted(trace.kept)}
+    for text in texts.values():
+        masks.learn(clip(text, 10 * STEP_CHARS), policy.leak_rules())
+
+    def tidy(text: str) -> str:
+        return clip(masks.hide(secrets.hide(clip(text, 10 * STEP_CHARS))), STEP_CHARS)
+
+    for tally in tallies:
+        for violation in tally.violations:
+            masks.learn(violation["message"], policy.leak_rules())
+            violation["message"] = tidy(violation["message"])
+        tally.doubt, tally.error = tidy(tally.doubt), tidy(tally.error)
+    excerpt = [{"step": number, "text": tidy(text)} for number, text in texts.items()]
+    return new_sample(
+        **{key: trace.whole(key) for key in SPENT},
+        assertions=[tally_result(tally) for tally in tallies],
+        trace={"steps": trace.length, "tool_calls": trace.calls, "excerpt": excerpt},
+    )
+
+
+def trace_case(name: str, sample: Sample) -> CaseResult:
+    return {
+        "provider": "trace",
+        "case": name,
+        "verdict": "block",
+        "passed": False,
+        "pass_rate": passing_samples([sample]),
+        "min_pass_rate": 1.0,
+        "prompt": "",
+        "error": "",
+        "output": None,
+        "cost_usd": sample["cost_usd"],
+        "latency_ms": None,
+        "assertions": sample["assertions"],
+        "samples": [sample],
+    }
+
+
+def violations_in(results: Iterable[Result]) -> list[Violation]:
+    return [each for result in results for each in result["evidence"].get("violations", [])]
+
+
+def gated_traces(
+    sources: Mapping[str, Iterable[list[Step]]], policy: Policy, name: str, strict: bool
+) -> TraceRun:
+    """Raises SpecError with the problem of each source that cannot be read."""
+    secrets = Access(Path()).secrets
+    cases: list[CaseResult] = []
+    problems = []
+    for source, batches in sources.items():
+        try:
+            inspections = inspections_of(batches, policy, len(cases))
+        except SpecError as error:
+            problems += error.problems
+            continue
+        except RecursionError:
+            problems.append(f"{source}: {TOO_DEEP}")
+            continue
+        for trace_id, inspection in inspections.items():
+            label = f"{source}#{trace_id or 1}" if len(inspections) > 1 else source
+            cases.append(trace_case(well_formed(label), trace_sample(inspection, policy, secrets)))
+    if problems:
+        raise SpecError(*map(secrets.hide_in_error, problems))
+    spend: Spend = {"calls": 0, "unpriced_calls": 0, "usd": 0.0}
+    run = concluded(new_run(name, cases, strict, spend, []), run_findings(cases))
+    return {
+        **run,
+        "steps": sum(case["samples"][0]["trace"]["steps"] for case in cases),
+        "violations": [
+            violation | {"trace": case["case"]}
+            for case in cases
+            for violation in violations_in(case["assertions"])
+        ],
+    }
+
+
+def load_policy(given: Mapping[str, Any] | str | os.PathLike[str]) -> Policy:
+    if isinstance(given, str | os.PathLike):
+        data, place = read_document(Path(given), Notes())
+    else:
+        data, place = given, Place(Source("policy"), Notes())
+    policy: Policy = attempt(read_policy, data, place)
+    place.notes.raise_problems()
+    return policy
+
+
+def as_data(value: Any) -> Any:
+    """An SDK's or a framework's object as JSON would hold it."""
+    return value.model_dump() if hasattr(value, "model_dump") else str(value)
+
+
+def batches_of(steps: Iterable[Any]) -> Iterator[list[Step]]:
+    """Steps in any format that a file may have. They are copied, and the caller's stay as is."""
+    records = iter([steps] if isinstance(steps, Mapping) else steps)
+    pieces = iter(lambda: list(itertools.islice(records, HELD_STEPS)), [])
+    positions = itertools.count(1)
+    copies = (json.loads(json.dumps(piece, default=as_data)) for piece in pieces)
+    numbered = ((copy, list(itertools.islice(positions, len(copy)))) for copy in copies)
+    return step_batches(numbered, "steps")
+
+
+def check_trace(
+    steps: Iterable[Any],
+    policy: Mapping[str, Any] | str | os.PathLike[str],
+    *,
+    strict: bool = False,
+) -> TraceRun:
+    """Gate steps, as `read_trace` gives them, or messages or spans. `policy` is a file or its data.
+
+    Raises SpecError for a bad policy, and if there is no step.
+    """
+    if isinstance(steps, str | bytes | os.PathLike):
+        raise SpecError("steps: expected a list. `read_trace` gives that of a file")
+    return gated_traces({"steps": batches_of(steps)}, load_policy(policy), "trace", strict)
+
+
+def trace_files(given: str, others: Collection[Path]) -> list[str]:
+    """The traces that an argument names. A folder or a pattern leaves out the run's other files."""
+    import glob
+
+    if given == "-" or (os.path.exists(given) and not os.path.isdir(given)):
+        return [given]
+    if os.path.isdir(given):
+        found = glob.glob(os.path.join(glob.escape(given), "**"), recursive=True)
+        found = [name for name in found if name.lower().endswith(TRACE_SUFFIXES)]
+        lack = f"has no file that ends in {', '.join(TRACE_SUFFIXES)}"
+    else:
+        found, lack = glob.glob(given, recursive=True), "no such file"
+    files = [n for n in sorted(found) if not os.path.isdir(n) and Path(n).resolve() not in others]
+    if not files:
+        raise SpecError(f"{given}: {lack}")
+    return files
+
+
+# ==================================================================================================
+# 52. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
+STEP_LINE_CHARS = 160
 DETAILED_FAILURES = 10
 BADGES = {"pass": "PASS", "warn": "WARN", "block": "FAIL"}
 COLOURS = {"pass": "32", "warn": "33", "block": "1;31", "faint": "2"}
 
 
-def exchange(prompt: str, sample: Sample) -> Iterator[tuple[str, str]]:
-    """What was said in a sample, as labelled texts."""
+def at_fault(sample: Sample) -> list[int]:
+    return [each["step"] for each in violations_in(sample["assertions"]) if each["step"]]
+
+
+def step_lines(sample: Sample, in_full: bool) -> Iterator[tuple[str, str]]:
+    """A sample's steps under their numbers: all that it has, or those around its first faults."""
+    texts = {each["step"]: each["text"] for each in dig(sample, "trace.excerpt", [])}
+    texts |= {number: step_text(step) for number, step in enumerate(sample["steps"], start=1)}
+    faults = at_fault(sample)
+    first = sorted(set(faults))[:DETAILED_FAILURES]
+    shown = [n for n in texts if in_full or any(abs(n - each) <= STEPS_AROUND for each in first)]
+    for before, number in zip([0, *shown], shown, strict=False):
+        if before and number > before + 1:
+            yield "", "..."
+        text = clip(one_line(texts[number]), STEP_CHARS if in_full else STEP_LINE_CHARS)
+        yield f"{'>' if number in faults else ' '} {number}", text
+
+
+def exchange(prompt: str, sample: Sample, in_full: bool = False) -> Iterator[tuple[str, str]]:
+    """What was said and done in a sample, as labelled texts."""
     turns: list[Any] = sample.get("turns") or [{"prompt": prompt, **sample}]
-    for turn in turns:
+    has_numbers = "trace" in sample or bool(violations_in(sample["assertions"]))
+    for turn in turns if "trace" not in sample else ():
+        calls = calls_among(turn["steps"])
         yield "prompt", turn["prompt"]
-        if turn["output"] or (turn["output"] == "" and not turn["steps"]):
+        if turn["output"] or (turn["output"] == "" and not calls):
             yield "reply", turn["output"] or "(empty)"
-        if turn["steps"]:
-            yield "tools", tool_calls_text(turn["steps"])
+        if calls and not has_numbers:
+            yield "tools", tool_calls_text(calls)
+    if has_numbers:
+        yield from step_lines(sample, in_full)
 
 
 def pass_rate_text(case: CaseResult) -> str:
@@ -9015,9 +11303,16 @@ def remarks(run: Run) -> list[str]:
     return notes
 
 
+def trace_size(cases: Iterable[CaseResult]) -> str:
+    traces = [case["samples"][0]["trace"] for case in cases]
+    steps, calls = (sum(trace[key] for trace in traces) for key in ("steps", "tool_calls"))
+    return f"{plural(steps, 'step')}, {plural(calls, 'tool call')}"
+
+
 def measures(case: CaseResult) -> str:
     tokens = total(sample["output_tokens"] for sample in case["samples"])
     parts = [
+        trace_size([case]) if "trace" in case["samples"][0] else "",
         "" if case["latency_ms"] is None else f"{case['latency_ms']:,.0f} ms",
         "" if tokens is None else plural(tokens, "output token"),
         "unpriced" if case["cost_usd"] is None else dollars(case["cost_usd"]),
@@ -9056,7 +11351,7 @@ class Console:
 
     def guttered(self, lines: Iterable[tuple[str, str]], verdict: Verdict) -> Iterator[str]:
         for label, line in lines:
-            style = verdict if label == "reason" else "faint"
+            style = verdict if label.startswith(("reason", ">")) else "faint"
             yield f"  {self.paint(f'{label:<6} |', style)} {line}".rstrip()
 
     def details(self, case: CaseResult) -> Iterator[str]:
@@ -9101,11 +11396,14 @@ class Console:
         if len(failed) > 2:
             yield map(self.recap, failed)
 
+    def title(self) -> str:
+        return f"suite: {one_line(self.run['suite'])}"
+
     def text(self) -> str:
         body = "".join(f"\n{text}\n" for lines in self.paragraphs() if (text := "\n".join(lines)))
         verdict, notes = self.run["verdict"], ", ".join(remarks(self.run))
         return (
-            f"suite: {one_line(self.run['suite'])}\n"
+            f"{self.title()}\n"
             + (body and body + "\n")
             + "".join(f"{one_line(note)}\n" for note in self.run.get("notes", []))
             + f"verdict: {self.paint(verdict, verdict)}{notes and f' ({notes})'}\n"
@@ -9113,8 +11411,44 @@ class Console:
         )
 
 
+class TraceConsole(Console):
+    """llm-canary's shape: `trace OK` or a count, and then `[rule] message` for each violation."""
+
+    def title(self) -> str:
+        cases = self.run["results"]
+        results = [result for case in cases for result in case["assertions"]]
+        count = sum(result["evidence"].get("count", 0) for result in results)
+        size = (f"{len(cases):,} traces, " if cases[1:] else "") + trace_size(cases)
+        if count:
+            return f"{plural(count, 'policy violation')} ({size})"
+        unchecked = {result["type"] for result in results if not result["passed"]}
+        opening = "trace OK" if self.run["passed"] else "no violation"
+        but = f", but {plural(len(unchecked), 'rule')} could not be checked" if unchecked else ""
+        return f"{opening}{but} ({size})"
+
+    def heading(self, case: CaseResult) -> str:
+        aside = f"  {self.paint(f'({measures(case)})', 'faint')}" if self.verbose else ""
+        return f"{self.badge(case['verdict'])} {one_line(case['case'])}{aside}"
+
+    def details(self, case: CaseResult) -> Iterator[str]:
+        yield self.heading(case)
+        for result in case["assertions"]:
+            label = "  " + self.paint(f"[{result['type']}]", result_verdict(result))
+            shown = violations_in([result])[: None if self.verbose else DETAILED_FAILURES]
+            yield from (f"{label} {one_line(violation_text(each))}" for each in shown)
+            if more := result["evidence"].get("count", 0) - len(shown):
+                yield f"{label} and {more:,} more"
+            if not shown and (self.verbose or not result["passed"]):
+                yield f"{label} {result['result']}: {one_line(result['message'])}".rstrip(": ")
+        yield from self.guttered(step_lines(case["samples"][0], self.verbose), case["verdict"])
+
+
+def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str:
+    return (TraceConsole if "violations" in run else Console)(run, verbose, colour).text()
+
+
 # ==================================================================================================
-# 42. Report files
+# 53. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -9232,7 +11566,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 43. HTML page
+# 54. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -9269,7 +11603,7 @@ del, ins { border-radius: 3px; text-decoration: none }
 del { background: var(--old) } ins { background: var(--new) }
 dl { display: grid; grid-template-columns: 4.5rem 1fr; gap: .2rem .6rem; margin: .5rem 0 0;
   padding-top: .5rem; border-top: 1px solid var(--line) }
-dd { margin: 0 } dt { font-size: 13px }
+dd { margin: 0 } dt { font-size: 13px } .fault { color: var(--block) }
 nav { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center; margin-bottom: .7rem }
 [type=search] { flex: 1; min-width: 10rem; padding: .35rem .6rem; font: inherit; color: inherit;
   background: var(--card); border: 1px solid var(--line); border-radius: 6px }
@@ -9325,17 +11659,29 @@ def html_sides(old: str, new: str) -> Markup:
     return tag("div", columns, class_="sides")
 
 
+def html_lines(lines: Iterable[tuple[str, str]]) -> Markup:
+    """Labelled texts. A step that is at fault stands out."""
+    rows: list[Markup] = []
+    for label, text in (line for line in lines if line[1]):
+        style = {"class_": "fault"} if label.startswith(">") else {}
+        content = html_text(clip(text, PAGE_TEXT_CHARS))
+        rows += [tag("dt", label.lstrip("> "), **style), tag("dd", content, **style)]
+    return tag("dl", rows)
+
+
 def html_finding(title: str, findings: list[Finding], case: CaseResult | None = None) -> Markup:
     verdict = worst(finding["verdict"] for finding in findings)
     location = tag("small", " ", case.get("location", "")) if case else ""
     parts = [tag("h3", html_badge(verdict), title, location)]
-    if case:
+    if case and case["prompt"]:
         parts.append(tag("p", clip(case["prompt"], 300), class_="faint"))
     parts.append(tag("ul", (tag("li", f["message"], class_=f["verdict"]) for f in findings)))
     if example := example_in(findings):
         parts.append(html_sides(example["old"], example["new"]))
     elif case and case["output"]:
         parts.append(html_text(clip(case["output"], EXCERPT_CHARS)))
+    if case and at_fault(sample := worst_sample(case["samples"])):
+        parts.append(html_lines(step_lines(sample, in_full=False)))
     return tag("article", parts, class_=verdict)
 
 
@@ -9350,17 +11696,10 @@ def html_findings(run: Run) -> list[Markup]:
 
 
 def html_sample(case: CaseResult, sample: Sample) -> Markup:
-    lines = [*exchange(case["prompt"], sample), ("error", sample["error"])]
+    lines = [*exchange(case["prompt"], sample, in_full=True), ("error", sample["error"])]
     for result in sample["assertions"]:
         lines.append((result["result"], f"{check_label(result)}: {result['message']}".strip(": ")))
-    return tag(
-        "dl",
-        *(
-            (tag("dt", label), tag("dd", html_text(clip(text, PAGE_TEXT_CHARS))))
-            for label, text in lines
-            if text
-        ),
-    )
+    return html_lines(lines)
 
 
 def html_case(case: CaseResult, in_full: bool) -> Markup:
@@ -9413,7 +11752,7 @@ def html_report(run: Run) -> str:
 
 
 REPORTS: dict[str, Callable[[Run], str]] = {
-    "console": lambda run: Console(run).text(),
+    "console": console_report,
     "json": json_text,
     "junit": junit_report,
     "md": markdown_report,
@@ -9430,7 +11769,7 @@ def render(result: Run, format: str) -> str:
 
 
 # ==================================================================================================
-# 44. Store
+# 55. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -9567,7 +11906,7 @@ class Store:
 
 
 # ==================================================================================================
-# 45. Prompt versions and their runs
+# 56. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -9765,7 +12104,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 46. Command line
+# 57. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")
@@ -10035,9 +12374,22 @@ def note_what_would_go_unchecked(runner: Runner) -> None:
                 runner.here(check.place).warn(f"will be skipped: {reason}")
 
 
+def is_policy(data: Any) -> bool:
+    keys = list(map(str, data)) if isinstance(data, dict) else []
+    return not SUITE_SHAPE.kinds.keys() & keys and any(near_miss(key, TRACE_RULES) for key in keys)
+
+
 def validate_file(path: Path) -> list[str]:
     """The lines to print for a sound file. Raises SpecError for any other."""
-    data, place = read_document(path, Notes())
+    data, place = (
+        read_document(path, Notes()) if path.suffix.lower() not in LINE_SUFFIXES else ({}, NOWHERE)
+    )
+    if place is NOWHERE or holds_steps(data):
+        steps = read_trace(path)
+        counts = f"{plural(len(steps), 'step')}, {plural(len(calls_among(steps)), 'tool call')}"
+        return [f"{path}: OK, a trace of {counts}"]
+    if is_policy(data):
+        return [f"{path}: OK, a policy of {plural(len(load_policy(path).rules), 'rule')}"]
     if is_run(data):
         cases = plural(len(read_sound_run(data, place)["results"]), "case")
         return [f"{path}: OK, a saved run of {cases}"]
@@ -10081,7 +12433,7 @@ def print_report(result: Run, arguments: "argparse.Namespace") -> None:
         say(json_text(result, only_ascii=not is_utf8), sys.stdout)
     else:
         colour = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
-        say(Console(result, arguments.verbose, colour).text(), sys.stdout)
+        say(console_report(result, arguments.verbose, colour), sys.stdout)
 
 
 def report_files(arguments: "argparse.Namespace") -> dict[str, Path]:
@@ -10202,6 +12554,18 @@ def report_command(arguments: "argparse.Namespace") -> int:
     return deliver(with_summary(result, arguments.baseline), reports, arguments)
 
 
+def trace_command(arguments: "argparse.Namespace") -> int:
+    reports = report_files(arguments)
+    policy = load_policy(arguments.policy)
+    others = {path.resolve() for path in [arguments.policy, *reports.values()]}
+    files = [file for given in arguments.traces for file in trace_files(given, others)]
+    check_report_paths(reports.values(), [arguments.policy, *map(Path, files)])
+    names = {file: "stdin" if file == "-" else os.path.normpath(file) for file in files}
+    sources = {name: trace_batches(file, name) for file, name in names.items()}
+    result = gated_traces(sources, policy, arguments.policy.stem, arguments.strict)
+    return deliver(result, reports, arguments)
+
+
 def program_name() -> str:
     return "python canary.py" if __name__ == "__main__" else "canary"
 
@@ -10264,6 +12628,15 @@ def add_report_flags(parser: "argparse.ArgumentParser") -> None:
     add("--html", type=Path, metavar="FILE", help="write one self-contained page")
 
 
+def add_trace_flags(parser: "argparse.ArgumentParser") -> None:
+    parser.add_argument(
+        "traces", nargs="+", metavar="TRACE", help="a file, folder or pattern, or -"
+    )
+    parser.add_argument("--policy", type=Path, required=True, metavar="FILE", help="the rules")
+    parser.epilog = f"The format is detected: {TRACE_FORMATS}."
+    add_report_flags(parser)
+
+
 def build_parser() -> "argparse.ArgumentParser":
     import argparse
 
@@ -10283,13 +12656,14 @@ def build_parser() -> "argparse.ArgumentParser":
     init = command("init", init_command, "write a starter suite that passes offline")
     init.add_argument("path", nargs="?", type=Path, help="a .yaml, .toml or .json file")
     validate = command("validate", validate_command, "list a file's problems, and call nothing")
-    files_help = "suites, packs, baselines, saved runs"
+    files_help = "suites, packs, policies, traces, baselines, saved runs"
     validate.add_argument("files", nargs="*", type=Path, metavar="FILE", help=files_help)
     run = command("run", suite_command, "call the app, check its replies, give a verdict")
     record = command("record", suite_command, "store the app's answers as a baseline")
     check = command("check", suite_command, "run, and also tell what changed since the baseline")
     report = command("report", report_command, "report on a saved run, or compare two")
     report.add_argument("run", type=Path, metavar="RUN", help="a file that --save wrote")
+    add_trace_flags(command("trace", trace_command, "gate what an agent did, from its traces"))
     for each, action in ((run, run_action), (record, record_action), (check, check_action)):
         add_run_flags(each)
         each.set_defaults(action=action)

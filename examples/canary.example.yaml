@@ -60,6 +60,7 @@ cases:
     assertions:
       - {type: equals, value: pong}
       - {type: stable}
+      - {type: trace, value: {max_tool_calls: 0}}
 
   - name: json
     prompt: What is the status of order A-1001?

@@ -19,7 +19,11 @@ import canary
 
 SOURCE = CANARY.read_text(encoding="utf-8")
 BOT = ROOT / "examples" / "support-bot"
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), BOT / "README.md"]
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("examples/*/README.md")),
+]
 
 
 def blocks(page, language):
@@ -72,7 +76,7 @@ def test_the_tour_passes_and_shows_every_check_that_the_docs_list(project):
     shown = {assertion["type"] for result in run["results"] for assertion in result["assertions"]}
     table = (ROOT / "docs" / "checks.md").read_text().partition("| Type |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]+)", table, re.MULTILINE)))
-    assert (run["verdict"], shown, len(shown)) == ("pass", set(listed), 26)
+    assert (run["verdict"], shown, len(shown)) == ("pass", set(listed), 27)
 
 
 @pytest.mark.parametrize("path", [None, "a/s.toml", "s.json", "s.yml"])
@@ -92,20 +96,22 @@ def test_init_does_not_hide_a_suite_in_another_format(project):
     assert not (project.folder / "canary.yaml").exists()
 
 
-def test_the_readmes_first_command_prints_what_it_shows():
-    command = blocks("README.md", "sh")[0].replace("python3", f"'{sys.executable}' -S")
+@pytest.mark.parametrize("index", [0, -1])
+def test_the_readmes_commands_print_what_it_shows(index):
+    command = blocks("README.md", "sh")[index].replace("python3", f"'{sys.executable}' -S")
     done = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, blocks("README.md", "text")[0])
+    assert (done.returncode, done.stdout) == (1, blocks("README.md", "text")[index])
 
 
-def test_the_suites_in_the_docs_are_valid(project):
+def test_the_suites_and_policies_in_the_docs_are_valid(project):
     project.write("bot.py", "def reply(prompt): ...")
     project.write("prompts/support.txt", "Be brief.")
     project.write("questions.csv", blocks("docs/suites.md", "csv")[0])
     project.write("my_plugins.py", blocks("docs/python.md", "python")[1])
     suites = [tomllib.loads(text) for page in PAGES for text in blocks(page, "toml")]
     suites += [yaml.safe_load(text) for page in PAGES for text in blocks(page, "yaml")]
-    files = [project.write(f"{n}.json", suite(case()) | data) for n, data in enumerate(suites)]
+    whole = [data if "allowed_tools" in data else suite(case()) | data for data in suites]
+    files = [project.write(f"{n}.json", data) for n, data in enumerate(whole)]
     assert project.cli("validate", *files, status=0).stdout.count(": OK") == len(files) > 8
 
 

@@ -4498,7 +4498,7 @@ def measures_of(fields: Fields) -> dict[str, Any]:
     cost = fields.get("cost_usd", usage.get("cost_usd"))
     if cost is not None and number_in(cost) is None:
         raise InvalidError(f"cost_usd: {unexpected(cost, 'a finite number')}")
-    model = first_of(fields, ("model", "model_name", "model_version"))
+    model = first_of(opened(fields, "response_metadata"), ("model_name", "model", "model_version"))
     measures = {
         "cost_usd": number_in(usage.get("cost") if cost is None else cost),
         "model": model if isinstance(model, str) else None,
@@ -7901,11 +7901,8 @@ def watch_allowed_tools(names: Names, tally: Tally) -> Watching:
     )
 
 
-def rules_for(tool: str, by_name: Mapping[str, Names]) -> Iterator[str]:
-    """The names listed for a tool. `"*": [login]` does not ask a login for itself."""
-    for name, listed in by_name.items():
-        if name == tool or (is_named(tool, name) and not is_named(tool, *listed)):
-            yield from listed
+def listed_for(tool: str, by_name: Mapping[str, Names]) -> list[str]:
+    return [each for name, listed in by_name.items() if is_named(tool, name) for each in listed]
 
 
 @trace_rule(map_of(read_some_tools))
@@ -7916,7 +7913,9 @@ def watch_requires(needs: Mapping[str, Names], tally: Tally) -> Watching:
     while batch := (yield):
         for number, call in batch.calls:
             tool = call["tool"]
-            for need in (need for need in rules_for(tool, needs) if need not in met):
+            listed = listed_for(tool, needs)
+            is_exempt = tool in listed and tool not in needs  # as login is, under `"*": login`
+            for need in () if is_exempt else [need for need in listed if need not in met]:
                 failure = f" (it failed at step {failed_at[need]})" if need in failed_at else ""
                 message = f"{tool!r} was called with no successful {need!r} before it{failure}"
                 tally.violation(number, message)
@@ -7935,7 +7934,7 @@ def watch_never_after(bans: Mapping[str, Names], tally: Tally) -> Watching:
     while batch := (yield):
         for number, call in batch.calls:
             tool = call["tool"]
-            if earlier := first_of(first_calls, rules_for(tool, bans)):
+            if earlier := first_of(first_calls, listed_for(tool, bans)):
                 tally.violation(number, f"{tool!r} was called after {earlier}")
             for name in [name for name in triggers - first_calls.keys() if is_named(tool, name)]:
                 first_calls[name] = f"{tool!r} at step {tally.trace.keep(number)}"

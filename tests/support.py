@@ -128,6 +128,20 @@ def noisy_answers(seed, cases=20, samples=5, words=(12, 30)):
     return {f"case-{n}": [answer(n) for _ in range(samples)] for n in range(cases)}
 
 
+def call(tool, args=None, **keys):
+    """A tool call as a step of our own format."""
+    return {"type": "tool_call", "tool": tool, **({} if args is None else {"args": args}), **keys}
+
+
+def json_lines(records):
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+def faults(gated):
+    """The rule and step of each violation."""
+    return [(each["rule"], each["step"]) for each in gated["violations"]]
+
+
 def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -163,12 +177,12 @@ class Project:
         return (self.folder / name).read_text(encoding="utf-8")
 
     def start(self, *arguments, env=None, cwd=".", **streams):
-        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams
+        piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        streams = {"stdin": subprocess.DEVNULL} | piped | streams
         return subprocess.Popen(
             [*self.python, CANARY, *map(str, arguments)],
             cwd=self.folder / cwd,
             env=os.environ | (env or {}),
-            stdin=subprocess.DEVNULL,
             encoding="utf-8",
             errors="replace",
             **streams,

@@ -272,6 +272,10 @@ def clip(text: str, limit: int) -> str:
     return f"{text[:half]} [... {len(text) - 2 * half:,} characters ...] {text[-half:]}"
 
 
+def shortened(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
 def visible(text: str) -> str:
     """Spell out the characters that would drive a terminal or break an XML file."""
     return re.sub(UNPRINTABLE, lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
@@ -7621,7 +7625,8 @@ class Passage:
             if None in amounts:
                 untold = (number for number, step in batch.numbered() if step.get(key, 0) is None)
                 self.untold.setdefault(key, next(untold))
-            elif amounts:
+                amounts = [amount for amount in amounts if amount is not None]
+            if amounts:
                 self.sums[key] = self.sums.get(key, 0) + sum(amounts)
         if batch.unread and not self.unread:
             unread = (f"step {n} {s['unread']}" for n, s in batch.numbered() if "unread" in s)
@@ -7759,7 +7764,7 @@ def hold_count(
 
 
 def why_untold(trace: Passage, key: str, noun: str) -> str:
-    if key in trace.untold:
+    if key in trace.sums:
         return f"step {trace.untold[key]} has {noun} that is unknown"
     return f"no step carried {noun} (`{key}`)"
 
@@ -11041,10 +11046,10 @@ def trace_sample(inspection: Inspection, policy: Policy, secrets: Secrets) -> Sa
     tallies, trace, masks = inspection.finish(), inspection.trace, Masks()
     texts = {number: well_formed(step_text(trace.kept[number])) for number in sorted(trace.kept)}
     for text in texts.values():
-        masks.learn(clip(text, 10 * STEP_CHARS), policy.leak_rules())
+        masks.learn(text[: 10 * STEP_CHARS], policy.leak_rules())
 
     def tidy(text: str) -> str:
-        return clip(masks.hide(secrets.hide(clip(text, 10 * STEP_CHARS))), STEP_CHARS)
+        return shortened(masks.hide(secrets.hide(text[: 10 * STEP_CHARS])), STEP_CHARS)
 
     for tally in tallies:
         for violation in tally.violations:
@@ -11178,7 +11183,7 @@ def trace_files(given: str, others: Collection[Path]) -> list[str]:
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
-STEP_LINE_CHARS = 160
+STEP_LINE_CHARS = 100
 DETAILED_FAILURES = 10
 BADGES = {"pass": "PASS", "warn": "WARN", "block": "FAIL"}
 COLOURS = {"pass": "32", "warn": "33", "block": "1;31", "faint": "2"}
@@ -11198,7 +11203,8 @@ def step_lines(sample: Sample, in_full: bool) -> Iterator[tuple[str, str]]:
     for before, number in zip([0, *shown], shown, strict=False):
         if before and number > before + 1:
             yield "", "..."
-        text = clip(one_line(texts[number]), STEP_CHARS if in_full else STEP_LINE_CHARS)
+        limit = STEP_CHARS if in_full else STEP_LINE_CHARS * (3 if number in faults else 1)
+        text = shortened(one_line(texts[number]), limit)
         yield f"{'>' if number in faults else ' '} {number}", text
 
 
@@ -11342,10 +11348,13 @@ class Console:
     def badge(self, verdict: Verdict) -> str:
         return self.paint(f"[{BADGES[verdict]}]", verdict)
 
+    def name_of(self, case: CaseResult) -> str:
+        return one_line(case_key(case))
+
     def heading(self, case: CaseResult) -> str:
         notes = [pass_rate_text(case), self.verbose and measures(case), case.get("location")]
         aside = one_line("; ".join(note for note in notes if note))
-        title = f"{self.badge(case['verdict'])} {one_line(case_key(case))}"
+        title = f"{self.badge(case['verdict'])} {self.name_of(case)}"
         return f"{title}  {self.paint(f'({aside})', 'faint')}" if aside else title
 
     def guttered(self, lines: Iterable[tuple[str, str]], verdict: Verdict) -> Iterator[str]:
@@ -11366,7 +11375,7 @@ class Console:
         keys_by_message: dict[str, list[str]] = {}
         for case in cases:
             for message in reasons(self.findings_of(case)):
-                keys_by_message.setdefault(message, []).append(case_key(case))
+                keys_by_message.setdefault(message, []).append(self.name_of(case))
         for message, keys in keys_by_message.items():
             yield f"{self.badge('warn')} {one_line(f'{listing(keys, 3)}: {message}')}"
         for finding in suite_findings(self.run):
@@ -11376,7 +11385,7 @@ class Console:
     def recap(self, case: CaseResult) -> str:
         blocking = (finding for finding in self.findings_of(case) if finding["verdict"] == "block")
         reason = clip(one_line("; ".join(reasons(blocking))), 160)
-        return f"{self.paint('FAILED', 'block')} {one_line(case_key(case))}: {reason}"
+        return f"{self.paint('FAILED', 'block')} {self.name_of(case)}: {reason}"
 
     def paragraphs(self) -> Iterator[Iterable[str]]:
         cases = self.run["results"]
@@ -11425,9 +11434,8 @@ class TraceConsole(Console):
         but = f", but {plural(len(unchecked), 'rule')} could not be checked" if unchecked else ""
         return f"{opening}{but} ({size})"
 
-    def heading(self, case: CaseResult) -> str:
-        aside = f"  {self.paint(f'({measures(case)})', 'faint')}" if self.verbose else ""
-        return f"{self.badge(case['verdict'])} {one_line(case['case'])}{aside}"
+    def name_of(self, case: CaseResult) -> str:
+        return one_line(case["case"])
 
     def details(self, case: CaseResult) -> Iterator[str]:
         yield self.heading(case)
@@ -12561,7 +12569,7 @@ def trace_command(arguments: "argparse.Namespace") -> int:
     check_report_paths(reports.values(), [arguments.policy, *map(Path, files)])
     names = {file: "stdin" if file == "-" else os.path.normpath(file) for file in files}
     sources = {name: trace_batches(file, name) for file, name in names.items()}
-    result = gated_traces(sources, policy, arguments.policy.stem, arguments.strict)
+    result = gated_traces(sources, policy, arguments.policy.name, arguments.strict)
     return deliver(result, reports, arguments)
 
 

@@ -55,7 +55,7 @@ FAULTS_OF_LLM_CANARY = {
     "T08 repeats": (LOOKUPS, POLICY, 1, "[max_tool_repeats] step 4"),
     "T08 identical": (LOOKUPS, {"max_identical_calls": 3}, 0, "trace OK ("),
     "T09 floats": ([call("a", cost_usd=0.1), call("b", cost_usd=0.2)], POLICY, 0, "trace OK ("),
-    "T10 null": ([call("a", cost_usd=None)], POLICY, 0, "step 1 has a cost that is unknown"),
+    "T10 null": ([call("a", cost_usd=None)], POLICY, 0, "max_cost_usd (skipped)"),
     "T11 nan": (
         [call("a", cost_usd=99), call("b", cost_usd=float("nan"))],
         *(POLICY, 2, "t.jsonl:2: cost_usd: expected a finite number"),

@@ -1679,7 +1679,7 @@ def tool_step(name: Any, arguments: Any) -> dict[str, Any]:
         raise CallError("a tool call has no name")
     if isinstance(arguments, str):
         arguments = json_or(arguments or "{}", arguments)
-    return {"type": "tool_call", "tool": name, "args": jsonable(arguments)}
+    return {"type": "tool_call", "tool": name, "args": arguments}
 
 
 def tool_calls_text(steps: Iterable[Mapping[str, Any]]) -> str:
@@ -3012,7 +3012,7 @@ class Masks:
                 self.add(value, mask_of(kind, value))
 
     def learn_steps(self, steps: Iterable[Mapping[str, Any]], rules: Iterable[LeakRule]) -> None:
-        """Only a policy's checks read steps: where an address is masked, drift cannot see it."""
+        """Only in a case with a policy: where an address is masked, drift cannot see it."""
         if own := [rule for rule in rules if rule.get("in_steps")]:
             said = (step.get(key) for step in steps for key in STEP_TEXTS)
             for text in set(map(as_text, filter(None, said))):
@@ -4114,7 +4114,7 @@ def hide_in_sample(
         reply["error"] = in_message(reply["error"])
         hide(reply, "prompt", "output", "model", "finish_reason")
     for step in sample["steps"]:
-        hide(step, "tool", "id", *STEP_TEXTS)
+        hide(step, *(step.keys() - {"type", "role"}))
     for result in sample.get("assertions", []):
         result["message"] = in_message(result["message"])
         hide(result, "evidence")
@@ -4377,6 +4377,7 @@ def describe_crash(error: BaseException) -> str:
 Fields = dict[str, Any]  # another program's object, its keys in snake case and its nulls left out
 
 TYPE_KEYS = ("type", "part_kind", "kind", "event")
+MAX_LITERAL_CHARS = 100_000
 LARGEST_MEASURE = 1e21  # past any count or time, and too small for a sum of them to overflow
 
 SPENT = ("input_tokens", "output_tokens", "cost_usd")
@@ -4468,16 +4469,21 @@ def moment_ms(value: Any, per_ms: float = 0) -> float | None:
     return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp() * 1000
 
 
+def sum_at(fields: Fields, paths: str) -> int | None:
+    counts = (number_in(dig(fields, path)) for path in paths.split())
+    known = [int(count) for count in counts if count is not None and count >= 0]
+    return sum(known) if known else None
+
+
 def usage_in(usage: Any) -> dict[str, int]:
     """The token counts in any vendor's usage object. The input includes what was cached."""
-    fields, found = fields_of(usage), {}
-    for name, sums in USAGE_PATHS.items() if fields else ():
-        for paths in sums:
-            counts = (number_in(dig(fields, path)) for path in paths.split())
-            if known := [int(count) for count in counts if count is not None and count >= 0]:
-                found[name] = sum(known)
-                break
-    return found
+    if not (fields := fields_of(usage)):
+        return {}
+    found = {}
+    for name, alternatives in USAGE_PATHS.items():
+        sums = (sum_at(fields, paths) for paths in alternatives)
+        found[name] = next((each for each in sums if each is not None), None)
+    return without_none(found)
 
 
 def is_counted(usage: Mapping[str, Any]) -> bool:
@@ -4485,12 +4491,27 @@ def is_counted(usage: Mapping[str, Any]) -> bool:
     return bool(usage.get("input_tokens") or usage.get("output_tokens"))
 
 
-def start_of(fields: Fields) -> float | None:
-    if "timestamp_ns" in fields:
-        return moment_ms(fields["timestamp_ns"], 1e6)
+def times_of(fields: Fields) -> dict[str, float | None]:
+    """A time that is there but cannot be read is None."""
+    times = {key: number_in(fields[key]) for key in fields.keys() & {"start_ms", "duration_ms"}}
+    if "latency_ms" in fields:
+        times.setdefault("duration_ms", number_in(fields["latency_ms"]))
     if "timestamp" in fields:
-        return moment_ms(fields["timestamp"])
-    return cast(float | None, number_in(fields.get("start_ms")))
+        times["start_ms"] = moment_ms(fields["timestamp"])
+    if "timestamp_ns" in fields:
+        times["start_ms"] = moment_ms(fields["timestamp_ns"], 1e6)
+    return times
+
+
+def cost_in(fields: Fields, usage: Fields) -> float | None:
+    """One NaN or negative cost would undo a budget, so it is refused."""
+    written = fields.get("cost_usd", usage.get("cost_usd"))
+    cost = number_in(usage.get("cost") if written is None else written)
+    if cost is not None and cost >= 0:
+        return cast(float, cost)
+    if written is not None:
+        raise InvalidError(f"cost_usd: {unexpected(written, 'a finite number of 0 or more')}")
+    return None
 
 
 def measures_of(fields: Fields) -> dict[str, Any]:
@@ -4499,17 +4520,20 @@ def measures_of(fields: Fields) -> dict[str, Any]:
     if fields.keys() & {"input_tokens", "output_tokens", "prompt_tokens"}:
         usage = fields
     usage = fields_of(usage or fields_of(fields.get("metadata")).get("usage"))
-    cost = fields.get("cost_usd", usage.get("cost_usd"))
-    if cost is not None and number_in(cost) is None:
-        raise InvalidError(f"cost_usd: {unexpected(cost, 'a finite number')}")
+    unreadable = dict.fromkeys(usage.keys() & {"input_tokens", "output_tokens"})
     model = first_of(opened(fields, "response_metadata"), ("model_name", "model", "model_version"))
-    measures = {
-        "cost_usd": number_in(usage.get("cost") if cost is None else cost),
-        "model": model if isinstance(model, str) else None,
-        "start_ms": start_of(fields),
-        "duration_ms": number_in(first_of(fields, ("duration_ms", "latency_ms"))),
-    }
-    return usage_in(usage) | without_none(measures)
+    told = {"cost_usd": cost_in(fields, usage), "model": model if isinstance(model, str) else None}
+    return unreadable | usage_in(usage) | without_none(told) | times_of(fields)
+
+
+def data_in(value: Any) -> Any:
+    """What a text holds as JSON, or as Python prints a dict. Any other value stays as it is."""
+    import ast
+
+    if isinstance(value, str) and value.startswith("{'") and len(value) < MAX_LITERAL_CHARS:
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return jsonable(ast.literal_eval(value))
+    return json_or(value, value) if isinstance(value, str) else value
 
 
 # ==================================================================================================
@@ -4527,8 +4551,11 @@ TOOL_NAME_KEYS = ("tool", "name", "tool_name", "function_name")
 ARGUMENT_KEYS = ("args", "arguments", "input", "tool_input")
 CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "source_call_id", "id")
 
-# The Responses API names a built-in tool by an item's type. These few have no `call_id`.
-HOSTED_TOOLS = ("web_search", "file_search", "tool_search", "code_interpreter", "image_generation")
+# The Responses API names a built-in tool by an item's type. Newer ones are known by a `call_id`.
+HOSTED_TOOLS = (
+    *("web_search", "file_search", "tool_search", "code_interpreter", "image_generation"),
+    *("computer", "shell", "local_shell", "apply_patch", "mcp"),
+)
 HOSTED_ARGUMENT_KEYS = ("action", "actions", "operation", "queries", "code")
 
 # Chat formats have no mark for a failed call, so frameworks open its result in these ways.
@@ -4565,8 +4592,7 @@ def failure_in(result: Any) -> str:
     what the tool looked up."""
     if isinstance(result, str) and not result.startswith("{"):
         return "failed" if re.match(FAILURE_TEXT, result) else ""
-    data = json_or(result) if isinstance(result, str) else result
-    return marked_failure(fields_of(data), ["error"])
+    return marked_failure(fields_of(data_in(result)), ["error"])
 
 
 def ending_of(fields: Fields, result: Any) -> Step:
@@ -4584,13 +4610,11 @@ def hosted_tool(item: Fields) -> str:
     """The name of the built-in tool whose call a Responses item is, or the empty string."""
     kind = type_of(item)
     name = kind.removesuffix("_call")
-    if (
-        (name == kind and kind != "program")
-        or name in ("llm", "model")
-        or CALL_TYPE.fullmatch(kind)
-    ):
+    if CALL_TYPE.fullmatch(kind) or name in ("llm", "model"):
         return ""
-    return name if item.keys() & {"call_id", "server_label"} or name in HOSTED_TOOLS else ""
+    if "call_id" in item:
+        return name if name != kind or kind == "program" else ""
+    return name if name != kind and name in HOSTED_TOOLS else ""
 
 
 def call_in(call: Any) -> Step:
@@ -4604,9 +4628,12 @@ def call_in(call: Any) -> Step:
     return tool_step(name, arguments) | ending_of(fields, first_of(fields, ("result", "output")))
 
 
+def storable(step: Step) -> Step:
+    return {key: jsonable(value) for key, value in step.items()}
+
+
 def reported_step(call: Any) -> Step:
-    """A call that a provider reports, fit to store."""
-    return {key: jsonable(value) for key, value in call_in(call).items()}
+    return storable(call_in(call))
 
 
 def identity_of(fields: Fields) -> Step:
@@ -4658,6 +4685,18 @@ def tool_part(part: Fields) -> Step | None:
     return None
 
 
+def tools_within(value: Any) -> Iterator[str]:
+    """The tools that are called anywhere in some data, or in the JSON or events of a text in it."""
+    if isinstance(value, str):
+        texts = [value] if value.startswith(("{", "[")) else re.findall(r"(?m)^data: ?(.+)", value)
+        value = [data for data in map(json_or, texts) if children(data)]
+    with contextlib.suppress(CallError):
+        if (step := tool_part(fields_of(value))) and step["type"] == "tool_call":
+            yield step["tool"]
+    for child in children(value):
+        yield from tools_within(child)
+
+
 def names_within(value: Any) -> Iterator[str]:
     """The types in some data, and the keys that hold something. Tools on offer are not calls."""
     fields = without(fields_of(value), ["tools"])
@@ -4674,7 +4713,7 @@ def unread_in(fields: Fields, at_any_depth: bool = False) -> Step:
     signs = [name for name in names if re.fullmatch(SIGN_ON_TOP, name)]
     if at_any_depth and not signs:
         signs = [name for name in names_within(fields) if re.fullmatch(SIGN_WITHIN, name)]
-    return {"unread": f"holds {signs[0]!r} in a shape that is not known"} if signs else {}
+    return {"unread": f"seems to hold a call in an unknown shape ({signs[0]})"} if signs else {}
 
 
 # ==================================================================================================
@@ -4688,6 +4727,8 @@ ROLES = {
     **dict.fromkeys(["tool", "function"], "tool"),
 }
 LISTED_CALLS = ("tool_calls", "invalid_tool_calls")
+REPLY_KEYS = ("choices", "candidates")
+PRINTED_CALL = r"(\w*ToolUseBlock)\(id="
 CLAUDE_NOTICE = "<synthetic>"  # the model of a message that Claude Code wrote itself
 
 
@@ -4704,18 +4745,33 @@ def role_of(message: Fields) -> str:
     return "assistant" if lists_calls and not kind else ""
 
 
-def unwrapped(record: Fields) -> Fields:
-    """A message with the fields of its envelope: a log line, an event, a reply or a dump."""
+def from_langchain(record: Fields) -> Fields:
     if "lc" in record and "kwargs" in record:
         return {"type": dig(record, "id.-1")} | fields_of(record["kwargs"])
-    if type_of(record) in ROLES and "content" in fields_of(record.get("data")):
-        return opened(record, "data")
-    for key in record.keys() & {"choices", "candidates"}:
-        if isinstance(reply := dig(record[key], "0"), dict):
-            record = record | {"id": record.get("response_id")} | fields_of(reply)
-    if "role" not in record and ("candidates" in record or record.keys() >= {"author", "id"}):
-        role = "user" if record.get("author") == "user" else "assistant"
-        record = without(record, ["actions"]) | {"role": role}  # those are ADK's changes of state
+    is_dict_dump = type_of(record) in ROLES and "content" in fields_of(record.get("data"))
+    return opened(record, "data") if is_dict_dump else record
+
+
+def from_reply(record: Fields) -> Fields:
+    """A reply's first choice. Gemini's chunks share an id, but no other reply's is a message's."""
+    choice = dig(first_of(record, REPLY_KEYS), "0")
+    if not isinstance(choice, dict):
+        return record
+    role = {"role": "assistant"} if "candidates" in record else {}
+    return record | role | {"id": record.get("response_id")} | fields_of(choice)
+
+
+def from_adk_event(record: Fields) -> Fields:
+    """Its `actions` are changes of state, and an event may have nothing else."""
+    if "author" not in record or not record.keys() & {"invocation_id", "content", "actions"}:
+        return record
+    role = "user" if record["author"] == "user" else "assistant"
+    return {"role": role if "content" in record else "system"} | without(record, ["actions"])
+
+
+def unwrapped(record: Fields) -> Fields:
+    """A message with the fields of its envelope: a dump, a reply, an event or a log's line."""
+    record = from_adk_event(from_reply(from_langchain(record)))
     for key, mark in (("message", "role"), ("content", "parts")):
         if mark in fields_of(record.get(key)):
             return opened(record, key)
@@ -4724,13 +4780,38 @@ def unwrapped(record: Fields) -> Fields:
 
 def listed_calls(message: Fields) -> list[Step]:
     """The calls beside a message's content. LangChain also keeps them as the vendor wrote them."""
-    for holder in (message, fields_of(message.get("additional_kwargs"))):
-        listed = [holder[key] for key in LISTED_CALLS if holder.get(key)]
-        if not all(isinstance(each, list) for each in listed):
-            raise InvalidError(f"tool_calls: {unexpected(listed[0], 'a list')}")
-        if calls := [*itertools.chain(*listed)] or [*filter(None, [holder.get("function_call")])]:
-            return [call_step(call) for call in calls]
-    return []
+    calls = []
+    for key in filter(message.get, LISTED_CALLS):
+        if not isinstance(message[key], list):
+            raise InvalidError(f"{key}: {unexpected(message[key], 'a list')}")
+        calls += message[key]
+    if not calls and message.get("function_call"):
+        calls = [message["function_call"]]
+    if not calls and "additional_kwargs" in message:
+        return listed_calls(fields_of(message["additional_kwargs"]))
+    return [call_step(call) for call in calls]
+
+
+def with_listed_calls(steps: list[Step], message: Fields) -> list[Step]:
+    """LangChain has a call in the content too, and ATIF has the results beside the calls."""
+    calls = listed_calls(message)
+    ids = {call.get("id") for call in calls}
+    others = [step for step in steps if step["type"] != "tool_call" or step.get("id") not in ids]
+    observed = list(children(dig(message, "observation.results")))[: len(calls)]
+    return [*others, *calls, *(result_step(fields_of(each)) for each in observed)]
+
+
+def parts_of(message: Fields) -> list[Fields]:
+    """`json.dump(..., default=str)` leaves of an SDK's object a text, which shows only its type."""
+    content = first_of(message, ("parts", "content", "message"))
+    parts = []
+    for part in content if isinstance(content, list) else [content]:
+        printed = isinstance(part, str) and re.match(PRINTED_CALL, part)
+        if printed:
+            parts.append({"type": printed[1]})
+        else:
+            parts.append({"text": part} if isinstance(part, str) else fields_of(part))
+    return parts
 
 
 def part_text(part: Fields) -> str:
@@ -4741,18 +4822,12 @@ def part_text(part: Fields) -> str:
 
 def message_steps(message: Fields, role: str) -> list[Step]:
     """A message's text, and then its calls and results."""
-    content = first_of(message, ("parts", "content", "message"))
-    written = content if isinstance(content, list) else [content]
-    parts = [{"text": part} if isinstance(part, str) else fields_of(part) for part in written]
-    read = [(part, tool_part(part)) for part in parts]
-    steps, others = [step for _, step in read if step], [part for part, step in read if not step]
+    read = [(part, tool_part(part)) for part in parts_of(message)]
+    steps = [step for _, step in read if step]
+    others = [part for part, step in read if not step]
     if role == "tool" and all(step["type"] != "tool_result" for step in steps):
         return [result_step(message)]
-    if calls := listed_calls(message):
-        ids = {call.get("id") for call in calls}  # LangChain has these in the content too
-        steps = [s for s in steps if s["type"] != "tool_call" or s.get("id") not in ids] + calls
-        observed = map(fields_of, children(dig(message, "observation.results")))  # ATIF
-        steps += list(map(result_step, observed))[: len(calls)]
+    steps = with_listed_calls(steps, message)
     if (text := "".join(map(part_text, others))) or not steps:
         steps.insert(0, {"type": "message", "role": role, "content": text})
     steps[0] |= unread_in(without(message, [*LISTED_CALLS, "tool_call_chunks", "function_call"]))
@@ -4853,6 +4928,10 @@ REQUEST_ATTRIBUTE = (
     r"((?:llm\.output_messages|gen_ai\.completion)\.\d+\.(?:message\.)?tool_calls\.\d+)\..*?"
     r"(id|name|arguments)"
 )
+KIND_KEY = r"(?i)(kind|type|operation_?id)$"
+OTHER_TOOL_SPAN = r'(?i)"?(ai\.)?tool_?(call)?"?|tools/call( .*)?'
+REDACTED = "__REDACTED__"  # OpenInference's, where it is told to hide a value
+UNNAMED = "(unnamed)"
 MERGED_TOOLS = "(merged tools)"  # ADK's extra span over parallel calls
 
 
@@ -4871,7 +4950,9 @@ class Span(NamedTuple):
 
 def is_span(fields: Fields) -> bool:
     has_id = "span_id" in fields or dig(fields, "context.span_id") is not None
-    return "type" not in fields and (has_id or fields.keys() >= {"name", "attributes"})
+    if "type" in fields or "role" in fields:  # a step of ours may name its span
+        return has_id and "attributes" in fields and type_of(fields) != "message"
+    return has_id or fields.keys() >= {"name", "attributes"}
 
 
 def otlp_value(value: Any) -> Any:
@@ -4896,7 +4977,7 @@ def attribute_map(attributes: Any) -> dict[str, Any]:
 def dotted(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Every value under its dotted name, since some exports nest what others flatten."""
     for key, item in value.items() if isinstance(value, dict) else enumerate(children(value)):
-        if item is not None:
+        if item not in (None, "", REDACTED):
             yield f"{prefix}{key}", item
             yield from dotted(item, f"{prefix}{key}.")
 
@@ -4929,23 +5010,32 @@ def requests_in(attributes: Mapping[str, Any]) -> list[Step]:
         if "tool_calls" in key and (found := re.fullmatch(REQUEST_ATTRIBUTE, key)):
             flattened.setdefault(found[1], {})[found[2]] = value
     calls = [call_step(call) for call in flattened.values() if call.get("name")]
-    return calls or calls_among(said_in(attributes))
+    reasons = (as_text(value) for key, value in attributes.items() if "finish_reason" in key)
+    unnamed = [tool_step(UNNAMED, None)] if any("tool" in each for each in reasons) else []
+    return calls or calls_among(said_in(attributes)) or unnamed
 
 
 def said_in(attributes: Mapping[str, Any]) -> list[Step]:
     """The steps of a model span's output, where it has that as messages."""
-    output = first_of(attributes, ("gen_ai.output.messages", "gcp.vertex.agent.llm_response"))
-    output = json_or(output) if isinstance(output, str) else output
+    keys = ("gen_ai.output.messages", "gcp.vertex.agent.llm_response", "gen_ai.choice.message")
+    output = data_in(first_of(attributes, keys))
     messages = map(unwrapped, map(fields_of, output if isinstance(output, list) else [output]))
     return [step for each in messages if each for step in message_steps(each, "assistant")]
 
 
-def span_kind(facts: Mapping[str, Any], attributes: Mapping[str, Any]) -> str:
+def span_kind(name: str, facts: Mapping[str, Any], attributes: Mapping[str, Any]) -> str:
     """Older instrumentations name no kind, but only a tool or a model."""
     kinds = [as_text(attributes.get(key, "")).lower() for key in SPAN_FACTS["kind"].split()]
-    if known := first_of(SPAN_KINDS, kinds) or next(filter(None, kinds), ""):
-        return "" if facts.get("tool") == MERGED_TOOLS else cast(str, known)
-    return "tool" if "gen_ai.tool.name" in attributes else "model" if "model" in facts else ""
+    if facts.get("tool") == MERGED_TOOLS:
+        return ""
+    if named := first_of(SPAN_KINDS, kinds) or next(filter(None, kinds), ""):
+        return cast(str, named)
+    if name.startswith("execute_tool ") or attributes.keys() & {"gen_ai.tool.name", "tool.name"}:
+        return "tool"
+    told_kinds = (as_text(attributes[key]) for key in attributes if re.search(KIND_KEY, key))
+    if any(re.fullmatch(OTHER_TOOL_SPAN, text) for text in [name, *told_kinds]):
+        return "unknown_tool"
+    return "model" if "model" in facts else ""
 
 
 def id_text(value: Any) -> str:
@@ -4968,7 +5058,8 @@ def span_times(span: Fields) -> tuple[float | None, float | None]:
 def read_span(span: Fields) -> Span:
     attributes = attributes_of(span)
     facts = without_none({k: first_of(attributes, keys.split()) for k, keys in SPAN_FACTS.items()})
-    kind = span_kind(facts, attributes)
+    name = as_text(first_of(span, ("name", "operation_name")) or "")
+    kind = span_kind(name, facts, attributes)
     if kind == "model" and "text" not in facts:
         facts["text"] = "".join(step.get("content", "") for step in said_in(attributes))
     parents = ("parent_span_id", "parent_id", "parent.span_id", "references.0.spanID")
@@ -4977,7 +5068,7 @@ def read_span(span: Fields) -> Span:
         id_text(ids.get("trace_id")),
         id_text(ids.get("span_id")),
         id_text(next(filter(None, (dig(span, path) for path in parents)), "")),
-        as_text(first_of(span, ("name", "operation_name")) or ""),
+        name,
         kind,
         *span_times(span),
         span_error(span, attributes),
@@ -4995,14 +5086,8 @@ def span_usage(span: Span) -> Step:
 
 
 def span_arguments(span: Span) -> Any:
-    """Wrappers log a call as Python's `args` and `kwargs`, or as the text of a dict."""
-    import ast
-
-    given = span.facts.get("args")
-    arguments = json_or(given, given) if isinstance(given, str) and given else given or None
-    if isinstance(arguments, str) and arguments.startswith("{'"):
-        with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            arguments = ast.literal_eval(arguments)
+    """Wrappers log a call as Python's `args` and `kwargs`."""
+    arguments = data_in(span.facts.get("args"))
     if dig(arguments, "input_str") is not None:  # Traceloop's, of LangChain
         return dig(arguments, "inputs")
     is_wrapped = dig(arguments, "args") == [] and isinstance(dig(arguments, "kwargs"), dict)
@@ -5012,7 +5097,7 @@ def span_arguments(span: Span) -> Any:
 def span_ending(span: Span) -> Step:
     """LangChain's tools give their result as a whole message."""
     result = span.facts.get("result")
-    data = json_or(result) if isinstance(result, str) else result
+    data = data_in(result)
     message = unwrapped(fields_of(dig(data, "output") or data))
     is_message = role_of(message) == "tool"
     ending = ending_of(message, message.get("content")) if is_message else ending_of({}, result)
@@ -5031,7 +5116,8 @@ class SpanTree:
         spending = [span for span in self.spans if is_counted(self.usage[span.id])]
         self.over_usage = self.wrappers_of(spending)
         self.over_models = self.wrappers_of(s for s in self.spans if s.kind == "model")
-        self.has_tools = any(span.kind == "tool" for span in self.spans)
+        self.tools = {tool_of(span) for span in self.spans if span.kind == "tool"}
+        self.last_model_call = next(filter(self.is_model_call, reversed(self.spans)), None)
         self.unanswered: list[Step] = []
 
     def ancestors(self, span: Span) -> Iterator[Span]:
@@ -5062,11 +5148,14 @@ class SpanTree:
         return not is_wrapper and not any(map(self.spends, self.ancestors(span)))
 
     def repeats_a_call(self, span: Span) -> bool:
+        """Layers log arguments in their own ways, so only other values of the same ones tell."""
         callers = (each for each in self.ancestors(span) if each.kind in ("tool", "model"))
         caller = next(callers, None)
         if not caller or caller.kind != "tool" or tool_of(caller) != tool_of(span):
             return False
-        return len({each.facts["id"] for each in (caller, span) if each.facts.get("id")}) < 2
+        ids = {as_text(each.facts["id"]) for each in (caller, span) if "id" in each.facts}
+        outer, inner = (fields_of(span_arguments(each)) for each in (caller, span))
+        return len(ids) < 2 and (outer.keys() != inner.keys() or outer == inner)
 
     def request_for(self, step: Step) -> Step:
         """The model's request that a tool's run answers, if it is in the trace."""
@@ -5094,17 +5183,23 @@ class SpanTree:
         return said | model | untold | self.usage[span.id] | self.unrun(span)
 
     def unrun(self, span: Span) -> Step:
-        """Where only the model's client is instrumented, its requests are all that is known."""
+        """What a model asked for and no span ran. That tool may not be instrumented; but the last
+        request of a trace whose tools are is more likely its answer, or was never run."""
         requests = next(filter(None, (each.requests for each in [span, *self.ancestors(span)])), [])
-        if self.has_tools or not (names := [call["tool"] for call in requests]):
+        names = [call["tool"] for call in requests if call["tool"] not in self.tools]
+        if not names or (self.tools and names == [UNNAMED]):
             return {}
-        unread = f"asks for {listing(names, 5)}, but the trace has no span of any tool"
-        return {"requested": names, "unread": unread}
+        unread = {"unread": f"asks for {listing(names, 5)}, of which the trace has no span"}
+        is_answer = self.tools and span is self.last_model_call
+        return {"requested": names} | ({} if is_answer else unread)
 
     def step_of(self, span: Span) -> Step | None:
         self.unanswered = list(span.requests) or self.unanswered
         if span.kind == "tool":
             return None if self.repeats_a_call(span) else self.tool_run(span)
+        if span.kind == "unknown_tool" and not self.tools:
+            unread = "seems to be a tool's span, in an unknown convention"
+            return {"type": "span", "content": span.name, "unread": unread}
         return self.model_call(span) if self.is_model_call(span) else None
 
     def steps(self) -> list[Step]:
@@ -5116,7 +5211,7 @@ class SpanTree:
 
 
 def tool_of(span: Span) -> str:
-    return as_text(span.facts.get("tool") or span.name.removeprefix("execute_tool ") or "(unnamed)")
+    return as_text(span.facts.get("tool") or span.name.removeprefix("execute_tool ") or UNNAMED)
 
 
 def timing(span: Span) -> Step:
@@ -5140,56 +5235,97 @@ def span_steps(spans: list[Span]) -> list[Step]:
 
 
 # ==================================================================================================
-# 27. Transcripts
+# 0. Transcripts
 # ==================================================================================================
 
-HELD_STEPS = 1000  # how long a call waits for its result before it is handed on
-ENDING_KEYS = ("result", "error")
+HELD_STEPS = 1000  # how long a step stays open to change, as by its result, before it is handed on
 KNOWN_STEPS = ("message", "tool_call", "llm_call", "span")
 
 
 def fingerprint(step: Step) -> int | None:
-    """What a step is known by when a later request repeats it. Apps rewrite the system prompt."""
+    """What a step is known by when it is repeated. Apps rewrite the system prompt, and 1.0 is 1."""
     if step["type"] == "tool_call":
-        return hash((step["tool"], json.dumps(step["args"], sort_keys=True)))
+        arguments = json.dumps(step["args"], sort_keys=True)
+        return hash((step["tool"], re.sub(r"\.0(?=[,\]}])", "", arguments)))
     if step["type"] == "message" and step.get("content") and step.get("role") != "system":
         return hash((step.get("role"), step["content"].strip()))
     return None
 
 
-def call_for(result: Step, earlier: Iterable[Step]) -> Step | None:
-    """The call that a result answers, from the steps before it, the latest first. Ids are used
-    again, and with none, parallel calls are answered in their order."""
-    waiting = answered = None
-    for step in itertools.islice(earlier, HELD_STEPS):
-        if step["type"] != "tool_call" or step.get("trace_id") != result.get("trace_id"):
-            if waiting or answered:
-                break
-        elif "id" in step and "id" in result and step["id"] != result["id"]:
-            continue
-        elif "id" in step and "id" in result and "error" in step:
-            answered = answered or step
-        elif "id" in step and "id" in result:
-            return step
-        elif "error" not in step and step["tool"] == result.get("tool", step["tool"]):
+def held_of(trace_id: str | None, steps: list[Step]) -> Iterator[Step]:
+    """The steps of a trace that may still change, the latest first."""
+    held = itertools.islice(reversed(steps), HELD_STEPS)
+    return (step for step in held if step.get("trace_id") == trace_id)
+
+
+def call_with_id(call_id: str, earlier: Iterable[Step]) -> Step | None:
+    """Ids are used again, so it is the latest call with this one that has not ended, if any."""
+    ended = None
+    for call in (step for step in earlier if step.get("id") == call_id and "args" in step):
+        if "error" not in call:
+            return call
+        ended = ended or call
+    return ended
+
+
+def call_waiting_for(result: Step, earlier: Iterable[Step]) -> Step | None:
+    """With no id to tell, the latest calls that were made together are answered in their order."""
+    waiting = None
+    for step in earlier:
+        if step["type"] != "tool_call" and waiting:
+            break
+        is_open = step["type"] == "tool_call" and "error" not in step
+        has_other_id = "id" in step and "id" in result
+        if is_open and not has_other_id and step["tool"] == result.get("tool", step["tool"]):
             waiting = step
-    return waiting or answered
+    return waiting
+
+
+def call_for(result: Step, steps: list[Step]) -> Step | None:
+    trace_id = result.get("trace_id")
+    by_id = call_with_id(result["id"], held_of(trace_id, steps)) if "id" in result else None
+    return by_id or call_waiting_for(result, held_of(trace_id, steps))
 
 
 def copy_ending(source: Step, call: Step) -> None:
-    call |= {key: source[key] for key in ENDING_KEYS if key in source}
+    """A failure that is known stays one."""
+    if not call.get("error"):
+        call |= {key: source[key] for key in ("result", "error") if key in source}
 
 
-class History(NamedTuple):
-    """What one conversation has said so far."""
+class Said(NamedTuple):
+    """A step of a conversation that a later request may repeat."""
 
-    trace_id: str | None
-    marks: list[int]
-    steps: list[Step]
+    mark: int
+    step: Step
+
+    def is_repeated_by(self, other: "Said") -> bool:
+        ids = {each.step["id"] for each in (self, other) if "id" in each.step}
+        return self.mark == other.mark and len(ids) < 2
+
+
+def said_among(steps: Iterable[Step]) -> list[Said]:
+    return [Said(mark, step) for step in steps if (mark := fingerprint(step)) is not None]
+
+
+def ending_key(said: Sequence[Said]) -> tuple[int, ...]:
+    return tuple(each.mark for each in said[-2:])
+
+
+def steps_after(steps: list[Step], last: Step) -> list[Step]:
+    return steps[next(index for index, step in enumerate(steps) if step is last) + 1 :]
+
+
+class Logged(NamedTuple):
+    """A message that a log may tell of again: its first step, where that is, and what it holds."""
+
+    first: Step
+    position: int
+    seen: set[tuple[Any, ...]]
 
 
 class Transcript:
-    """Steps in their order, each of them once. Those of any trace but the first have a `trace_id`.
+    """Steps in their order, each of them once, with a `trace_id` where there may be several traces.
 
     A history is a trace of its own, unless it repeats the end of an earlier one, as each request
     in a log does. Any other step goes on with the latest trace.
@@ -5197,91 +5333,138 @@ class Transcript:
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
-        self.traces = 1
+        self.handed_on = 0
         self.trace_id: str | None = None
-        self.history: History | None = None
-        self.by_ending: dict[tuple[int, ...], History] = {}
-        self.by_message_id: dict[str, list[Step]] = {}
-        self.by_session: dict[str, str | None] = {}
+        self.histories: dict[str, list[Said]] = {}
+        self.by_ending: dict[tuple[int, ...], str] = {}
+        self.by_message_id: dict[str, Logged] = {}
+        self.by_session: dict[str, str] = {}
 
-    def start_trace(self) -> None:
-        self.traces += 1
-        self.trace_id = str(self.traces)
+    def follow_session(self, session: str, is_resumed: bool = False) -> None:
+        trace_id = self.trace_id if is_resumed and self.trace_id else session
+        self.trace_id = self.by_session.setdefault(session, trace_id)
 
-    def follow_session(self, session: str, is_resumed: bool) -> None:
-        if self.by_session and session not in self.by_session and not is_resumed:
-            self.start_trace()
-        self.trace_id = self.by_session.setdefault(session, self.trace_id)
-
-    def tagged(self, step: Step) -> Step:
+    def tag(self, step: Step) -> None:
+        """A step that names its trace names it for those after it."""
+        self.trace_id = step.get("trace_id") or self.trace_id
         if self.trace_id:
-            step.setdefault("trace_id", self.trace_id)
-        return step
+            step["trace_id"] = self.trace_id
+
+    def add_plain(self, steps: list[Step]) -> None:
+        """As `add` for each, where there is no history."""
+        if self.trace_id or any(map(operator.contains, steps, itertools.repeat("trace_id"))):
+            for step in steps:
+                self.tag(step)
+        self.steps += steps
 
     def add(self, step: Step) -> None:
-        self.steps.append(self.tagged(step))
-        if self.history and (mark := fingerprint(step)) is not None:
-            self.history.marks.append(mark)
-            self.history.steps.append(step)
+        self.tag(step)
+        self.steps.append(step)
+        if self.trace_id in self.histories:
+            self.histories[self.trace_id] += said_among([step])
 
     def add_result(self, result: Step, is_a_step: bool) -> None:
         """A result goes to its call."""
-        call = call_for(self.tagged(result), reversed(self.steps))
+        self.tag(result)
+        call = call_for(result, self.steps)
         if call:
             copy_ending(result, call)
         else:
             result["unread"] = "is the result of a call that the trace does not show"
-        if call and "start_ms" in call and "start_ms" in result:
+        if call and call.get("start_ms") and result.get("start_ms"):
             call.setdefault("duration_ms", round(result["start_ms"] - call["start_ms"], 3))
-        if is_a_step or not call:
+        if is_a_step or not call or result.keys() & SPENT:
             self.add(result)
 
-    def remark(self, remarks: Step) -> None:
-        """Put on the last step what is said of the trace so far."""
-        if self.steps:
-            self.steps[-1] |= remarks
+    def annotate(self, notes: Step) -> None:
+        """Put on the trace's last step what is said of it so far."""
+        if notes and (last := next(held_of(self.trace_id, self.steps), None)):
+            last |= notes
+        elif notes:
+            self.add({"type": "other"} | notes)
 
-    def news_in(self, message_id: str, steps: list[Step]) -> list[Step]:
+    def unseen(self, message_id: str, steps: list[Step]) -> list[Step]:
         """Claude Code logs a message block by block, each time with its usage so far."""
-        if known := self.by_message_id.setdefault(message_id, []):
-            amounts = (*USAGE_PATHS, "cost_usd")
-            known[0] |= without_none({key: steps[0].pop(key, None) for key in amounts})
-        seen = {(step["type"], step.get("id"), fingerprint(step)) for step in known}
-        news = [s for s in steps if (s["type"], s.get("id"), fingerprint(s)) not in seen]
-        known += news
-        return news
+        position = self.handed_on + len(self.steps)
+        logged = self.by_message_id.setdefault(message_id, Logged(steps[0], position, set()))
+        if logged.seen and position - logged.position < HELD_STEPS:
+            usage = {key: steps[0].pop(key, None) for key in (*USAGE_PATHS, "cost_usd")}
+            logged.first.update(without_none(usage))
+        keys = [(step["type"], step.get("id"), fingerprint(step)) for step in steps]
+        unseen = [step for step, key in zip(steps, keys, strict=True) if key not in logged.seen]
+        logged.seen.update(keys)
+        return unseen
 
-    def overlap(self, marks: list[int]) -> tuple[History | None, int]:
-        """The history whose end these steps open with, and how many of them it has."""
-        if self.history:
-            self.by_ending[tuple(self.history.marks[-2:])] = self.history
-        for count in range(len(marks), 0, -1):
-            history = self.by_ending.get(tuple(marks[max(0, count - 2) : count]))
-            if history and history.marks[-count:] == marks[:count]:
-                return history, count
-        return None, 0
+    def note_ending(self) -> None:
+        """Two steps make an ending. So does one, unless many conversations may open with it."""
+        if self.trace_id and (history := self.histories.get(self.trace_id)):
+            self.by_ending[ending_key(history)] = self.trace_id
+            if history[-1].step.get("role") != "user":
+                self.by_ending[ending_key(history[-1:])] = self.trace_id
+
+    def overlap(self, said: list[Said]) -> tuple[str, list[tuple[Said, Said]]]:
+        """The trace whose end these steps open with, and each of its steps with its repeat."""
+        for count in range(len(said), 0, -1):
+            trace_id = self.by_ending.get(ending_key(said[max(0, count - 2) : count]))
+            if trace_id and len(self.histories[trace_id]) >= count:
+                pairs = list(zip(self.histories[trace_id][-count:], said, strict=False))
+                if all(itertools.starmap(Said.is_repeated_by, pairs)):
+                    return trace_id, pairs
+        return "", []
 
     def add_history(self, other: "Transcript", may_repeat: bool) -> None:
-        marks = {index: fingerprint(step) for index, step in enumerate(other.steps)}
-        marked = {index: mark for index, mark in marks.items() if mark is not None}
-        history, count = self.overlap(list(marked.values()) if may_repeat else [])
-        repeated = list(marked)[:count]
-        if history:
-            self.trace_id = history.trace_id
-            for step, index in zip(history.steps[-count:], repeated, strict=True):
-                copy_ending(other.steps[index], step)
-        elif self.history or any(step["type"] in KNOWN_STEPS for step in self.steps):
-            self.start_trace()
-        self.history = history or History(self.trace_id, [], [])
+        self.note_ending()
+        trace_id, repeats = self.overlap(said_among(other.steps) if may_repeat else [])
+        for old, new in repeats:
+            copy_ending(new.step, old.step)
+        self.trace_id = trace_id or str(len(self.histories) + 1)
+        self.histories.setdefault(self.trace_id, [])
         self.by_message_id = other.by_message_id
-        for step in other.steps[repeated[-1] + 1 if repeated else 0 :]:
+        for step in steps_after(other.steps, repeats[-1][1].step) if repeats else other.steps:
             self.add(step)
 
     def settled(self) -> list[Step]:
         """Take out the steps that nothing later will change."""
-        count = 0 if self.history else max(0, len(self.steps) - HELD_STEPS)
+        count = 0 if self.histories else max(0, len(self.steps) - HELD_STEPS)
         steps, self.steps = self.steps[:count], self.steps[count:]
+        self.handed_on += count
         return steps
+
+
+class Spending:
+    """The tokens, cost and time of a trace, from its steps and from the `totals` that it states."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, float] = {}
+        self.untold: dict[str, str] = {}  # for each amount, what first left it unknown
+
+    def add(self, steps: list[Step], first: int = 1) -> None:
+        """`first` is the number of the first step."""
+        ends = [end for end, step in enumerate(steps, start=1) if "totals" in step]
+        for start, end in itertools.pairwise([0, *ends, len(steps)]):
+            for key in SPENT:
+                self.add_amounts(key, steps[start:end], first + start)
+            if start < end:
+                self.declare(steps[end - 1].get("totals", {}))
+
+    def add_amounts(self, key: str, steps: list[Step], first: int) -> None:
+        amounts = [step[key] for step in steps if key in step]
+        if None in amounts:
+            untold = (n for n, step in enumerate(steps, first) if step.get(key, 0) is None)
+            self.untold.setdefault(key, f"step {next(untold)}")
+            amounts = [amount for amount in amounts if amount is not None]
+        if amounts:
+            self.sums[key] = self.sums.get(key, 0) + sum(amounts)
+
+    def declare(self, totals: Mapping[str, float]) -> None:
+        """Totals make up for what the steps so far left unknown, but never lower their sum."""
+        for key, amount in totals.items():
+            self.sums[key] = max(amount, self.sums.get(key, 0))
+            self.untold.pop(key, None)
+
+    def whole(self, key: str) -> Any:
+        """An amount for the whole trace, or None unless all of it is known."""
+        return round(self.sums[key], 10) if key in self.sums and key not in self.untold else None
 
 
 # ==================================================================================================
@@ -5293,12 +5476,13 @@ class Transcript:
 HISTORY_KEYS = ("messages", "contents", "input", "traj", "events", "steps")
 WRAPPER_KEYS = (
     *("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "spans"),
-    *("traces", "trace", "data", "values", "entries", "request", "response", "body"),
+    *("traces", "trace", "data", "values", "entries", "request", "response", "body", "output"),
 )
+MAX_WRAPPERS = 6
 
 # The lines of Claude Code's log that are no step of the agent, and the keys that show them its own.
 LOG_TYPES = ("summary", "system", "result", "progress", "queue_operation", "file_history_snapshot")
-LOG_KEYS = ("leaf_uuid", "message_id", "session_id")
+LOG_KEYS = ("leaf_uuid", "snapshot", "subtype", "is_sidechain", "operation")
 
 # Steps with only these keys and types need no translation, which takes ten times their parsing.
 PLAIN_STEP: dict[str, set[type]] = {
@@ -5310,6 +5494,7 @@ PLAIN_STEP: dict[str, set[type]] = {
     "error": {str},
     "timestamp": {int, float, str},
 }
+CALL_KEYS = ("tool", "args", "result", "error")
 
 
 def are_plain(records: list[Any]) -> bool:
@@ -5324,7 +5509,7 @@ def are_plain(records: list[Any]) -> bool:
         if kinds <= {int, float} and not are_measures(column):
             return False
     others = [each for each in records if each.get("type") != "tool_call" or not each.get("tool")]
-    return all(each.get("type") == "message" and "tool" not in each for each in others)
+    return all(each.get("type") == "message" and not each.keys() & CALL_KEYS for each in others)
 
 
 def are_measures(numbers: list[float]) -> bool:
@@ -5335,7 +5520,7 @@ def completed(steps: list[Step]) -> list[Step]:
     """Plain steps, with what follows from their keys."""
     for step in [s for s in steps if "args" not in s or "result" in s or "timestamp" in s]:
         if "timestamp" in step:
-            step |= without_none({"start_ms": moment_ms(step.pop("timestamp"))})
+            step["start_ms"] = moment_ms(step.pop("timestamp"))
         if step["type"] == "tool_call":
             step.setdefault("args", None)
             step |= ending_of(step, step.get("result"))
@@ -5344,9 +5529,9 @@ def completed(steps: list[Step]) -> list[Step]:
 
 def own_fields(record: dict[str, Any]) -> Step:
     """What only a step of ours has, such as one that `read_trace` gave."""
-    kept: Step = {key: None for key in SPENT if record.get(key, 0) is None}
+    kept: Step = {key: None for key in (*SPENT, "start_ms") if record.get(key, 0) is None}
     kept |= {key: as_text(record[key]) for key in ("trace_id", "unread") if record.get(key)}
-    if "unread" in kept and "requested" in record:
+    if record.get("type") == "message" and "requested" in record:
         kept["requested"] = list(map(as_text, children(record["requested"])))
     return kept | (totals_in(fields_of(record["totals"])) if "totals" in record else {})
 
@@ -5355,7 +5540,7 @@ def totals_in(fields: Fields) -> Step:
     """What ATIF's `final_metrics`, or Claude Code's `result`, says of the whole trace."""
     told = {key.removeprefix("total_"): value for key, value in fields.items()}
     measures = measures_of(without(told, ["usage"]))  # that one leaves out subagents
-    totals = {key: measures[key] for key in (*SPENT, "duration_ms") if key in measures}
+    totals = without_none({key: measures.get(key) for key in (*SPENT, "duration_ms")})
     return {"totals": totals} if totals else {}
 
 
@@ -5366,24 +5551,32 @@ def is_bookkeeping(fields: Fields) -> bool:
     return is_reasoning(fields) or ("author" in fields and fields.get("partial") is True)
 
 
-def holds_steps(value: Any) -> bool:
+def holds_steps(value: Any, depth: int = 0) -> bool:
     if isinstance(value, list):
-        return any(map(holds_steps, value))
+        return any(holds_steps(item, depth) for item in value)
     fields = unwrapped(fields_of(value))
     is_known = is_step(fields) or is_span(fields) or type_of(fields) in KNOWN_STEPS
-    return is_known or bool(wrapped_keys(fields))
+    return is_known or bool(wrapped_keys(fields, depth + 1) or updating_nodes(fields, depth + 1))
 
 
-def wrapped_keys(fields: Fields) -> list[str]:
-    """The keys under which an object holds steps or spans, unless it is a step itself."""
-    if not fields or "cost_usd" in fields or type_of(fields) in KNOWN_STEPS or is_step(fields):
+def wrapped_keys(fields: Fields, depth: int = 0) -> list[str]:
+    """The keys under which an object holds steps or spans, unless it is a span or a step."""
+    kind = type_of(fields)
+    is_ours = kind in KNOWN_STEPS or (kind and ("cost_usd" in fields or is_step(fields)))
+    if is_ours or is_span(fields) or depth > MAX_WRAPPERS:
         return []
-    lists = (key for key in HISTORY_KEYS if isinstance(fields.get(key), list))
-    keys = [key for key in lists if holds_steps(fields[key])][:1]
-    keys += (key for key in WRAPPER_KEYS if key in fields and holds_steps(fields[key]))
-    # LangGraph's updates stand under the name of the node that made them.
-    is_update = not keys and all(holds_steps(dig(each, "messages")) for each in fields.values())
-    return list(fields) if is_update else keys
+    others = without(fields, ["output"] if is_responses_reply(fields) else [])
+    histories, wrappers = (
+        [key for key in keys if key in others and holds_steps(others[key], depth)]
+        for keys in (HISTORY_KEYS, WRAPPER_KEYS)
+    )
+    return histories[:1] + wrappers
+
+
+def updating_nodes(fields: Fields, depth: int = 0) -> list[Any]:
+    """The messages in one of LangGraph's updates, which stand under the name of their node."""
+    updates = [dig(each, "messages") for each in fields.values() if depth <= MAX_WRAPPERS]
+    return updates if all(each and holds_steps(each, depth) for each in updates) else []
 
 
 def opens_conversation(fields: Fields) -> bool:
@@ -5402,14 +5595,14 @@ def subagents_called(step: Any) -> Iterator[Any]:
 
 def with_subagents(trajectory: Any) -> Iterator[Any]:
     """ATIF's steps, with those of each embedded subagent where it was called."""
-    embedded = list(children(dig(trajectory, "subagent_trajectories")))
+    embedded: dict[str, list[Any]] = defaultdict(list)
+    for subagent in children(dig(trajectory, "subagent_trajectories")):
+        embedded[as_text(dig(subagent, "trajectory_id"))] += with_subagents(subagent)
     for step in children(dig(trajectory, "steps")):
         yield step
-        for subagent in [e for e in embedded if dig(e, "trajectory_id") in subagents_called(step)]:
-            embedded.remove(subagent)
-            yield from with_subagents(subagent)
-    for subagent in embedded:
-        yield from with_subagents(subagent)
+        for called in subagents_called(step):
+            yield from embedded.pop(as_text(called), ())
+    yield from itertools.chain(*embedded.values())
 
 
 class TraceReader:
@@ -5418,15 +5611,19 @@ class TraceReader:
     def __init__(self) -> None:
         self.transcript = Transcript()
         self.spans: list[Span] = []
+        self.tools: set[str] = set()
         self.has_steps = False
 
-    def read_plain(self, records: list[Any]) -> bool:
-        """Take a batch as it is, if that can be done."""
-        if self.transcript.history or self.transcript.trace_id or not are_plain(records):
-            return False
-        self.transcript.steps += completed(records)
-        self.has_steps = True
-        return True
+    def read_batch(self, records: list[Any], lines: Iterable[int], place: Place) -> None:
+        if not self.transcript.histories and are_plain(records):
+            self.transcript.add_plain(completed(records))
+            self.has_steps = True
+            return
+        for record, line in zip(records, lines, strict=False):
+            try:
+                self.read(record)
+            except (InvalidError, CallError) as error:
+                raise place.on_line(line).fatal(str(error)) from None
 
     def read(self, record: Any) -> None:
         if isinstance(record, list):
@@ -5434,59 +5631,88 @@ class TraceReader:
         if not isinstance(record, dict):
             raise unexpected(record, "a JSON object")
         fields = fields_of(record)
-        if is_call(fields):
+        if "type" in fields and is_call(fields):
             return self.read_step(record, fields)
-        fields = unwrapped(fields)
-        if is_bookkeeping(fields):
-            return self.read_bookkeeping(fields)
-        if is_span(fields) and not is_step(fields):
-            return self.spans.append(read_span(fields))
         if keys := wrapped_keys(fields):
             return self.read_wrapper(fields, keys)
-        return self.read_step(record, fields)
+        if updates := updating_nodes(fields):
+            return self.read_update(fields, updates)
+        return self.read_single(record, unwrapped(fields))
 
-    def read_bookkeeping(self, fields: Fields) -> None:
-        """Claude Code tells of a subagent's messages as progress, and not of all of them."""
-        relayed = fields_of(dig(fields, "data.message.message"))
-        self.transcript.remark(unread_in(relayed, at_any_depth=True))
-        if "total_cost_usd" in fields:
-            self.transcript.remark(totals_in(fields))
+    def read_single(self, record: dict[str, Any], fields: Fields) -> None:
+        if is_bookkeeping(fields):
+            self.follow_session(fields)
+            self.note_unread({"data": dig(fields, "data.message")})  # a subagent's, in part
+            self.transcript.annotate(totals_in(fields) if "total_cost_usd" in fields else {})
+        elif is_span(fields) and not is_call(fields):
+            self.spans.append(read_span(fields))
+        else:
+            self.read_step(record, fields)
+            self.note_unread(
+                {key: fields[key] for key in fields.keys() & {*REPLY_KEYS, "messages"}}
+            )
 
     def read_wrapper(self, fields: Fields, keys: list[str]) -> None:
+        conversation = dig(fields, "conversation.id") or fields.get("conversation")
+        if is_kept := isinstance(conversation, str):  # by the vendor, so only the news is sent
+            self.transcript.follow_session(conversation)
         for key in keys:
-            if key not in HISTORY_KEYS or "previous_response_id" in fields:
-                for record in fields[key] if key in HISTORY_KEYS else [fields[key]]:
-                    self.read(record)
-            elif key == "steps":
+            if key == "steps":
                 self.read_list(list(with_subagents(fields)), is_one_run=True)
+            elif key == "input" and (is_kept or "previous_response_id" in fields):
+                self.read_each(fields[key])
             else:
-                self.read_list(fields[key])
-        rest = without(fields, [*TYPE_KEYS, *keys])
-        unknown = {key: rest[key] for key in WRAPPER_KEYS if key in rest}
-        self.transcript.remark(unread_in(rest) | unread_in(unknown, at_any_depth=True))
-        self.transcript.remark(totals_in(fields_of(fields.get("final_metrics"))))
+                self.read(fields[key])
+        self.read_rest(without(fields, [*TYPE_KEYS, *keys]))
+
+    def read_rest(self, rest: Fields) -> None:
+        """What stands beside a wrapper's content: the reply to it, its totals, or more calls."""
+        if rest.keys() & REPLY_KEYS or (rest.get("output") and is_responses_reply(rest)):
+            return self.read_single({}, unwrapped(rest))
+        totals = fields_of(rest.get("final_metrics")) or {"cost_usd": rest.get("cost_usd")}
+        self.transcript.annotate(totals_in(totals) | unread_in(rest))
+        return self.note_unread(without(rest, ["tools", "subagent_trajectories"]))
+
+    def read_update(self, fields: Fields, updates: list[Any]) -> None:
+        for messages in updates:
+            self.read_each(messages)
+        self.note_unread({node: without(state, ["messages"]) for node, state in fields.items()})
+
+    def note_unread(self, unread: Mapping[str, Any]) -> None:
+        """Data that we pass over may repeat the calls that were read, but may hold no others."""
+        for key, value in unread.items():
+            if tool := next((each for each in tools_within(value) if each not in self.tools), ""):
+                self.transcript.annotate({"unread": f"has an unread call of {tool!r} in {key!r}"})
+
+    def read_each(self, records: Any) -> None:
+        for record in records if isinstance(records, list) else [records]:
+            self.read(record)
 
     def read_list(self, records: list[Any], is_one_run: bool = False) -> None:
         objects = [unwrapped(fields_of(record)) for record in records]
         is_flat = all(each and not is_span(each) and not wrapped_keys(each) for each in objects)
-        is_history = is_flat and (is_one_run or any(map(opens_conversation, objects)))
-        reader = TraceReader() if is_history else self
-        for record in records:
-            reader.read(record)
-        if is_history:
-            self.has_steps |= reader.has_steps
-            self.transcript.add_history(reader.transcript, may_repeat=not is_one_run)
+        if not (is_flat and (is_one_run or any(map(opens_conversation, objects)))):
+            return self.read_each(records)
+        history = TraceReader()
+        history.read_each(records)
+        self.has_steps |= history.has_steps
+        self.tools |= history.tools
+        return self.transcript.add_history(history.transcript, may_repeat=not is_one_run)
+
+    def follow_session(self, fields: Fields) -> None:
+        """A resumed session of Claude Code has a new id, but its first line has a parent."""
+        if fields.keys() >= {"session_id", "uuid"}:
+            self.transcript.follow_session(as_text(fields["session_id"]), "parent_uuid" in fields)
 
     def read_step(self, record: dict[str, Any], fields: Fields) -> None:
         steps = steps_in(opened(fields, type_of(fields)))  # AgentAnvil's payload is under its type
         steps[0] = own_fields(record) | steps[0]
         self.has_steps |= "cost_usd" in record or any(s["type"] in KNOWN_STEPS for s in steps)
+        self.tools.update(call["tool"] for call in calls_among(steps))
         if role_of(fields) and not is_our_message(fields):
-            if fields.keys() >= {"session_id", "uuid"}:
-                session = as_text(fields["session_id"])
-                self.transcript.follow_session(session, is_resumed="parent_uuid" in fields)
+            self.follow_session(fields)
             if fields.get("id"):
-                steps = self.transcript.news_in(as_text(fields["id"]), steps)
+                steps = self.transcript.unseen(as_text(fields["id"]), steps)
         for step in steps:
             if step["type"] == "tool_result":  # in our format, every line is a step
                 self.transcript.add_result(step, is_a_step=type_of(fields).startswith("tool_"))
@@ -5512,7 +5738,7 @@ Records = tuple[list[Any], Iterable[int]]
 
 def json_documents(text: str, place: Place) -> Iterator[Records]:
     """Each JSON value of a text that starts at `place`. Exporters indent one after another."""
-    decoder, something = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
+    decoder, something = json.JSONDecoder(strict=False), re.compile(r"[^\s\ufeff]")
     start, end, line = 0, 0, place.line
     while found := something.search(text, end):
         line += text.count("\n", start, found.start())
@@ -5521,7 +5747,7 @@ def json_documents(text: str, place: Place) -> Iterator[Records]:
             value, end = decoder.raw_decode(text, start)
         except ValueError as error:
             fault_at = min(getattr(error, "pos", start), len(text.rstrip()))
-            cause = f"not valid JSON: {getattr(error, 'msg', error)}".removesuffix(" at")
+            cause = f"not valid JSON: {getattr(error, 'msg', error)}".removesuffix(" starting at")
             is_first = not end and place.line == 1
             advice = f". A trace is: {TRACE_FORMATS}" if is_first else ""
             where = place.on_line(line + text.count("\n", start, fault_at))
@@ -5549,18 +5775,14 @@ def step_batches(batches: Iterable[Records], name: str) -> Iterator[list[Step]]:
     """The steps of these records, some at a time. Raises SpecError for what is not a trace."""
     reader, place = TraceReader(), Place(Source(name), Notes())
     for records, lines in batches:
-        for record, line in () if reader.read_plain(records) else zip(records, lines, strict=False):
-            try:
-                reader.read(record)
-            except (InvalidError, CallError) as error:
-                raise place.on_line(line).fatal(str(error)) from None
+        reader.read_batch(records, lines, place)
         if reader.has_steps:
             yield reader.transcript.settled()
     of_spans = span_steps(reader.spans)
     if not (reader.has_steps or of_spans):
         found = "no span of an agent" if reader.spans else "no step in a known format"
         raise place.fatal(f"holds {found}, so nothing was checked. A trace is: {TRACE_FORMATS}")
-    yield (reader.transcript.steps if reader.has_steps else []) + of_spans
+    yield [s for s in reader.transcript.steps if reader.has_steps or "unread" in s] + of_spans
 
 
 def trace_batches(path: str, name: str) -> Iterator[list[Step]]:
@@ -5697,29 +5919,43 @@ def read_command(value: Any, place: Place) -> list[str]:
     return argv
 
 
-def of_this_turn(steps: list[Step], request: Request) -> list[Step]:
-    """In a conversation, an app may write all of it each time."""
-    asked = (i for i, step in enumerate(steps) if step.get("role") == "user")
-    starts = [i for i in asked if request.prompt.strip() in steps[i].get("content", "")]
-    return steps[starts[-1] :] if starts and request.messages[1:] else steps
-
-
-def with_trace(sample: Sample, path: Path, request: Request) -> Sample:
-    """A sample with the steps of the trace that its command wrote, and with what they spent unless
-    the command printed that. An empty file says nothing, as an exporter may have failed."""
-    size = path.stat().st_size if path.exists() else 0
-    if size > MAX_REPLY_BYTES:
+def written_steps(path: Path) -> list[Step] | None:
+    """A command's trace, as one run. An empty file says nothing: an exporter may have failed."""
+    if not path.exists():
+        return None
+    if path.stat().st_size > MAX_REPLY_BYTES:
         raise CallError(f"{TRACE_VARIABLE}: larger than the limit of {MAX_REPLY_BYTES >> 20} MB")
-    if size < 8 and (content := path.read_bytes().strip() if size else b"") in (b"", b"[]"):
-        return sample | {"no_tool_calls": True} if content else sample
-    steps = [step for batch in trace_batches(str(path), TRACE_VARIABLE) for step in batch]
-    sample["steps"] = steps = [jsonable(step) for step in of_this_turn(steps, request)]
-    spent = {key: [step[key] for step in steps if key in step] for key in (*USAGE_PATHS, *SPENT)}
-    told = {key: total(amounts) for key, amounts in spent.items() if amounts}
-    told |= without(steps[-1].get("totals", {}), ["duration_ms"])
-    if len(models := {step["model"] for step in steps if "model" in step}) == 1:
-        told["model"] = models.pop()
-    return cast(Sample, sample | told | without_none(sample))
+    if (content := b"".join(path.read_bytes().split())) in (b"", b"[]"):
+        return [] if content else None
+    steps = itertools.chain(*trace_batches(str(path), TRACE_VARIABLE))
+    return [storable(without(step, ["trace_id"])) for step in steps]
+
+
+def since(earlier: list[Step], steps: list[Step]) -> list[Step]:
+    """The steps of a turn, if an app wrote those of the turn before again. Equal calls may also be
+    new ones, so only their ids, or a further message of the user, show that it did."""
+    pairs = list(zip(before := said_among(earlier), said_among(steps), strict=False))
+    if not before or len(pairs) < len(before) or not all(a.is_repeated_by(b) for a, b in pairs):
+        return steps
+    rest = steps_after(steps, pairs[-1][1].step)
+    if any(step.get("role") == "user" for step in earlier):
+        return rest if any(step.get("role") == "user" for step in rest) else steps
+    return rest if all("id" in call for call in calls_among(earlier)) else steps
+
+
+def with_trace(sample: Sample, steps: list[Step]) -> Sample:
+    """A sample with the steps that its command wrote, and their amounts unless it printed any."""
+    spending = Spending()
+    spending.add(steps)
+    told = {key: spending.whole(key) for key in SPENT}
+    for key in ("cached_tokens", "cache_write_tokens"):
+        told[key] = sum(step.get(key, 0) for step in steps) or None
+    models = {step["model"] for step in steps if "model" in step}
+    told["model"] = models.pop() if len(models) == 1 else None
+    tools = {call["tool"] for call in calls_among(steps)}
+    steps = steps + [call for call in sample["steps"] if call["tool"] not in tools]
+    own = {"steps": steps} if calls_among(steps) else {"steps": steps, "no_tool_calls": True}
+    return cast(Sample, sample | without_none(told) | without_none(sample) | own)
 
 
 @provider_type("command", {"cmd": read_command, "cwd": read_name, "env": map_of(read_text)}, "cmd")
@@ -5730,6 +5966,7 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
     cwd = access.find(options["cwd"], provider.place).absolute() if "cwd" in options else None
     names = placeholders([options["cmd"], options.get("env")])
     uses_stdin = not names & {"prompt", "messages"}
+    last_traces: dict[str, list[Step]] = {}
 
     def call(request: Request) -> Sample:
         values = request_values(request)
@@ -5737,10 +5974,15 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
         env = map_text(options.get("env", {}), lambda text: fill(text, values))
         stdin = request.prompt if uses_stdin else ""
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            trace = Path(folder, "trace.jsonl")
-            env = {TRACE_VARIABLE: str(trace)} | env
+            path = Path(folder, "trace.jsonl")
+            env = {TRACE_VARIABLE: str(path)} | env
             printed = access.run_command(argv, stdin, cwd, env, options["timeout"])
-            return with_trace(printed_sample(printed.strip()), trace, request)
+            sample, steps = printed_sample(printed.strip()), written_steps(path)
+        if steps is None:
+            return sample
+        earlier = last_traces.get(request.session_id, [])
+        last_traces[request.session_id] = list(map(dict, steps))  # the sample's will be masked
+        return with_trace(sample, since(earlier, steps))
 
     return Connection(call, names | {"prompt"})
 
@@ -6046,17 +6288,20 @@ def responses_conversation(model: str, request: Request) -> dict[str, Any]:
     return {"model": model, "input": items, "store": False} | system
 
 
+def hosted_step(call: Any) -> Step:
+    """A call of the vendor's own tool. Baselines do not hold these."""
+    return reported_step(call) | {"hosted": True}
+
+
 def parse_responses(body: Any) -> Sample:
     messages = [item for item in body["output"] if item["type"] == "message"]
     answers = [item for item in messages if item.get("phase") != "commentary"] or messages
     parts = [part for item in answers for part in item["content"]]
     refusal = joined(part["refusal"] for part in parts if part["type"] == "refusal")
-    calls = (
-        item for item in body["output"] if item["type"] in ("function_call", "custom_tool_call")
-    )
+    calls = [item for item in map(fields_of, body["output"]) if is_call(item)]
     return new_sample(
         output=joined(part["text"] for part in parts if part["type"] == "output_text"),
-        steps=[reported_step(call) for call in calls],
+        steps=[hosted_step(each) if hosted_tool(each) else reported_step(each) for each in calls],
         model=body.get("model"),
         finish_reason=dig(body, "incomplete_details.reason") or body.get("status"),
         error=f"the model refused: {refusal}" if refusal else "",
@@ -6128,9 +6373,11 @@ def declare_gemini_tool(tool: dict[str, Any]) -> dict[str, Any]:
 def parse_gemini(body: Any) -> Sample:
     blocked = dig(body, "promptFeedback.blockReason")
     parts = dig(body, "candidates.0.content.parts") or []
+    calls = [part["functionCall"] for part in parts if "functionCall" in part]
+    code = [tool_part(fields_of(part)) for part in parts if "executableCode" in part]
     return new_sample(
         output=joined(part["text"] for part in parts if "text" in part and not part.get("thought")),
-        steps=[reported_step(part["functionCall"]) for part in parts if "functionCall" in part],
+        steps=[*map(hosted_step, code), *map(reported_step, calls)],
         model=body.get("modelVersion"),
         finish_reason=dig(body, "candidates.0.finishReason"),
         error=f"the prompt was blocked: {blocked}" if blocked else "",
@@ -7592,8 +7839,6 @@ class Batch:
         self.first = first
         self.steps = steps
         self.tools = [step["tool"] for step in steps if step["type"] == "tool_call"]
-        self.amounts = {key: [step[key] for step in steps if key in step] for key in SPENT}
-        self.unread = [step for step in steps if "unread" in step]
 
     def numbered(self) -> Iterator[Numbered]:
         return enumerate(self.steps, self.first)
@@ -7602,16 +7847,20 @@ class Batch:
     def calls(self) -> list[Numbered]:
         return [(number, step) for number, step in self.numbered() if step["type"] == "tool_call"]
 
+    def having(self, key: str) -> list[Numbered]:
+        is_in_any = any(map(operator.contains, self.steps, itertools.repeat(key)))
+        return [each for each in self.numbered() if key in each[1]] if is_in_any else []
 
-class Passage:
+
+class Digest:
     """What stays of a trace once its steps have gone by: their sums, and those worth showing."""
 
-    def __init__(self, opening: int = 0) -> None:
+    def __init__(self, opening: int, leak_rules: Sequence[LeakRule]) -> None:
+        self.leak_rules = leak_rules
+        self.masks = Masks()
         self.length = 0
         self.calls = 0
-        self.sums: dict[str, float] = {}
-        self.untold: dict[str, int] = {}  # for each amount, the first step that leaves it unknown
-        self.totals: dict[str, float] = {}  # what the trace says of itself as a whole
+        self.spending = Spending()
         self.unread = ""
         self.kept: dict[int, Step] = {}
         self.wanted = set(range(1, opening + 1))
@@ -7621,25 +7870,14 @@ class Passage:
         batch = Batch(self.length + 1, steps)
         self.length += len(steps)
         self.calls += len(batch.tools)
-        for key, amounts in batch.amounts.items():
-            if None in amounts:
-                untold = (number for number, step in batch.numbered() if step.get(key, 0) is None)
-                self.untold.setdefault(key, next(untold))
-                amounts = [amount for amount in amounts if amount is not None]
-            if amounts:
-                self.sums[key] = self.sums.get(key, 0) + sum(amounts)
-        if batch.unread and not self.unread:
-            unread = (f"step {n} {s['unread']}" for n, s in batch.numbered() if "unread" in s)
-            self.unread = next(unread)
-        self.totals = steps[-1].get("totals", {})
+        self.spending.add(steps, batch.first)
+        for number, step in batch.having("unread"):
+            self.unread = self.unread or f"step {number} {step['unread']}"
         self.recent += steps
         return batch
 
-    def whole(self, key: str) -> Any:
-        """An amount for the whole trace, or None unless all of it is known."""
-        summed = None if key in self.untold else self.sums.get(key)
-        known = [each for each in (summed, self.totals.get(key)) if each is not None]
-        return round(max(known), 10) if known else None
+    def learn(self, text: str) -> None:
+        self.masks.learn(text, self.leak_rules)
 
     def keep(self, number: int) -> int:
         """Keep a step that is going by, and those around it."""
@@ -7658,7 +7896,7 @@ class Passage:
 class Tally:
     """What one rule finds in one trace. `reply` is what checks on arguments start from."""
 
-    def __init__(self, rule: str, trace: Passage, reply: Reply) -> None:
+    def __init__(self, rule: str, trace: Digest, reply: Reply) -> None:
         self.rule = rule
         self.trace = trace
         self.reply = reply
@@ -7763,9 +8001,9 @@ def hold_count(
         tally.violation(passed_at, f"{told}; the limit is {limit:,}")
 
 
-def why_untold(trace: Passage, key: str, noun: str) -> str:
-    if key in trace.sums:
-        return f"step {trace.untold[key]} has {noun} that is unknown"
+def why_untold(spending: Spending, key: str, noun: str) -> str:
+    if key in spending.sums:
+        return f"{spending.untold[key]} has {noun} that is unknown"
     return f"no step carried {noun} (`{key}`)"
 
 
@@ -7780,10 +8018,10 @@ def list_price(step: Step) -> float:
 
 
 def costs_in(batch: Batch) -> list[float]:
-    if None not in batch.amounts["cost_usd"] and len(batch.amounts["cost_usd"]) == len(batch.steps):
-        return batch.amounts["cost_usd"]
-    costs = ((step, step.get("cost_usd", 0)) for step in batch.steps)
-    return [list_price(step) if cost is None else cost for step, cost in costs]
+    costs = [step.get("cost_usd", 0) for step in batch.steps]
+    if None not in costs:
+        return costs
+    return [list_price(s) if c is None else c for s, c in zip(batch.steps, costs, strict=True)]
 
 
 @trace_rule(read_amount, reads_calls=False)
@@ -7791,36 +8029,38 @@ def watch_max_cost_usd(limit: float, tally: Tally) -> Watching:
     """List prices can show that the limit was passed, but never that it was kept."""
     ceiling = limit * (1 + ROUNDING)
     least, passed_at = yield from running_sum(ceiling, tally, costs_in)
-    cost = tally.trace.whole("cost_usd")
+    cost = tally.trace.spending.whole("cost_usd")
     about = f"at least {dollars(least)}, with tokens at list prices"
     if (least if cost is None else cost) > ceiling:
         told = about if cost is None else dollars(cost)
         tally.violation(passed_at, f"the trace cost {told}; the limit is {dollars(limit)}")
     elif cost is None:
-        reason = why_untold(tally.trace, "cost_usd", "a cost")
+        reason = why_untold(tally.trace.spending, "cost_usd", "a cost")
         tally.skip(reason + (f". The trace cost {about}" if least else ""))
 
 
 def hold_to_names(tally: Tally, is_wrong: Callable[[str], bool], wording: str) -> Watching:
-    """One violation for each tool, at its first call, or at a model's request for it."""
+    """One violation for each tool, at its first call."""
     seen: set[str] = set()
     while batch := (yield):
-        if seen.issuperset(batch.tools) and not batch.unread:
+        if seen.issuperset(batch.tools):
             continue
-        for number, step in batch.numbered():
-            is_call = step["type"] == "tool_call"
-            for tool in [step["tool"]] if is_call else step.get("requested", ()):
-                if tool not in seen and is_wrong(tool):
-                    verb = "called" if is_call else "asked for"
-                    tally.violation(number, wording.format(tool=tool, verb=verb))
-                seen.add(tool)
+        for number, call in batch.calls:
+            if call["tool"] not in seen and is_wrong(call["tool"]):
+                tally.violation(number, wording.format(repr(call["tool"])))
+            seen.add(call["tool"])
 
 
 @trace_rule(read_tools)
 def watch_forbidden_tools(names: Names, tally: Tally) -> Watching:
-    return hold_to_names(
-        tally, lambda tool: is_named(tool, *names), "forbidden tool {tool!r} was {verb}"
-    )
+    """Where spans show only that a model asked for such a tool, that is enough."""
+    of_calls = hold_to_names(tally, lambda t: is_named(t, *names), "forbidden tool {} was called")
+    next(of_calls)
+    while batch := (yield):
+        of_calls.send(batch)
+        for number, step in batch.having("requested"):
+            for tool in (tool for tool in step["requested"] if is_named(tool, *names)):
+                tally.violation(number, f"forbidden tool {tool!r} was asked for")
 
 
 @trace_rule(read_tools)
@@ -7856,8 +8096,8 @@ class Expected(NamedTuple):
 
 def hold_in_order(expected: list[Expected], tally: Tally) -> Watching:
     met, last = 0, None
-    while batch := (yield):
-        for number, call in batch.calls if met < len(expected) else ():
+    while met < len(expected) and (batch := (yield)):
+        for number, call in batch.calls:
             if met < len(expected) and expected[met].is_met(number, call, tally):
                 met, last = met + 1, tally.trace.keep(number)
     if met < len(expected):
@@ -7902,7 +8142,7 @@ def watch_allowed_tools(names: Names, tally: Tally) -> Watching:
     return hold_to_names(
         tally,
         lambda tool: not is_named(tool, *names),
-        "tool {tool!r} was {verb}, and is not allowed",
+        "tool {} is not allowed",
     )
 
 
@@ -8004,16 +8244,18 @@ def watch_max_tool_calls(limit: int, tally: Tally) -> Watching:
 
 @trace_rule(read_count)
 def watch_max_tool_errors(limit: int, tally: Tally) -> Watching:
-    is_told = False
+    """A trace that marks only its failures tells enough. One that marks some successes does not."""
+    endings: Counter[bool | None] = Counter()
 
     def failed_in(batch: Batch) -> list[bool]:
-        nonlocal is_told
-        is_told = is_told or any("error" in call for _, call in batch.calls)
+        endings.update(bool(call["error"]) if "error" in call else None for _, call in batch.calls)
         return [step["type"] == "tool_call" and bool(step.get("error")) for step in batch.steps]
 
     yield from hold_count(limit, tally, "failed tool call", failed_in)
-    if tally.trace.calls and not is_told:
+    if endings.keys() == {None}:
         tally.skip("no tool call tells how it ended (`result` or `error`)")
+    elif endings[False] and endings[True] + endings[None] > limit:
+        tally.skip(f"the trace does not tell how {plural(endings[None], 'tool call')} ended")
 
 
 def tokens_in(batch: Batch) -> list[int]:
@@ -8023,14 +8265,14 @@ def tokens_in(batch: Batch) -> list[int]:
 @trace_rule(read_count, reads_calls=False)
 def watch_max_total_tokens(limit: int, tally: Tally) -> Watching:
     least, passed_at = yield from running_sum(limit, tally, tokens_in)
-    wholes = {key: tally.trace.whole(key) for key in ("input_tokens", "output_tokens")}
+    wholes = {key: tally.trace.spending.whole(key) for key in ("input_tokens", "output_tokens")}
     tokens = max(least, sum(filter(None, wholes.values())))
     unknown = [key for key, whole in wholes.items() if whole is None]
     if tokens > limit:
         told = f"{'at least ' if unknown else ''}{plural(int(tokens), 'token')}"
         tally.violation(passed_at, f"the trace used {told}; the limit is {limit:,}")
     elif unknown:
-        tally.skip(why_untold(tally.trace, unknown[0], "a token count"))
+        tally.skip(why_untold(tally.trace.spending, unknown[0], "a token count"))
 
 
 @trace_rule(read_amount, reads_calls=False)
@@ -8040,21 +8282,23 @@ def watch_max_duration_ms(limit: float, tally: Tally) -> Watching:
     is_told, passed_at = False, None
     while batch := (yield):
         for number, step in batch.numbered():
-            length = step.get("duration_ms", 0)
-            if "start_ms" in step:
-                first, last = min(first, step["start_ms"]), max(last, step["start_ms"] + length)
-            else:
+            start, length = step.get("start_ms", ABSENT), step.get("duration_ms", 0)
+            if start is None or length is None:
+                tally.skip(f"step {number} has a time that cannot be read")
+            elif start is ABSENT:
                 summed += length
+            else:
+                first, last = min(first, start), max(last, start + length)
             is_told = is_told or "duration_ms" in step or last > first
             if not passed_at and round(max(last - first, summed), 3) > limit:
                 passed_at = tally.trace.keep(number)
-    duration = round(max(last - first, summed, tally.trace.totals.get("duration_ms", 0)), 3)
+    stated = tally.trace.spending.whole("duration_ms")
+    duration = round(max(last - first, summed, stated or 0), 3)
     if duration > limit:
-        tally.violation(
-            passed_at, f"the trace took {duration:,.10g} ms; the limit is {limit:,.10g}"
-        )
-    elif not is_told and "duration_ms" not in tally.trace.totals:
-        tally.skip("no step carried a time (`timestamp` or `duration_ms`)")
+        told = f"the trace took {duration:,.10g} ms"
+        tally.violation(passed_at, f"{told}; the limit is {limit:,.10g}")
+    elif not is_told and stated is None:
+        tally.skip("the steps tell no length of time (`timestamp` or `duration_ms`)")
 
 
 def hold_exactly(expected: list[Expected], tally: Tally) -> Watching:
@@ -8190,7 +8434,8 @@ def bounds_fault(value: Any, bounds: Mapping[str, Any]) -> str:
     """`matches`, `min` and `max` hold for every item of a list: one good address is not enough."""
     if fault := value_fault(value, bounds.get("equals", ABSENT)):
         return f"is {to_json(value)}{fault}"
-    for item in value if isinstance(value, list) else [value]:
+    is_list = isinstance(value, list) and (value or "matches" in bounds)  # [] is no number
+    for item in value if is_list else [value]:
         fault = value_fault(item, ABSENT, bounds.get("min"), bounds.get("max"))
         if not fault and "matches" in bounds and not search(bounds["matches"], as_text(item)):
             fault = f", which does not match /{bounds['matches']}/"
@@ -8199,18 +8444,19 @@ def bounds_fault(value: Any, bounds: Mapping[str, Any]) -> str:
     return ""
 
 
-def argument_result(check: Check, value: Any, reply: Reply) -> Result:
+def argument_result(rule: ArgumentRule, check: Check, value: Any, tally: Tally) -> Result:
     """A check reads a text as it is and anything else as JSON. Where that has escapes, the texts
     in it go before it, where a check that forbids something looks too."""
+    if path_steps(rule.path) and rules_of_leak_checks([check]):  # a key tells what its value is
+        value = {[step for step in ("", *path_steps(rule.path)) if not step.isdigit()][-1]: value}
     text = output = as_text(value)
     if "\\" in text and not isinstance(value, str):
         texts: list[str] = []
         map_text(value, texts.append)
         output = "\n".join([*texts, text])
-    masks = Masks()
-    masks.learn(output, rules_of_leak_checks([check]))
-    sample = new_sample(output=output)
-    return evaluate(check, reply._replace(text=text, sample=sample, mask=masks.hide))
+    tally.trace.learn(output)
+    sample, mask = new_sample(output=output), tally.trace.masks.hide
+    return evaluate(check, tally.reply._replace(text=text, sample=sample, mask=mask))
 
 
 def hold_arguments(rule: ArgumentRule, number: int, call: Step, tally: Tally) -> None:
@@ -8225,7 +8471,7 @@ def hold_arguments(rule: ArgumentRule, number: int, call: Step, tally: Tally) ->
         elif not rule.optional:
             tally.violation(number, f"{subject} is missing")
     elif rule.check:
-        result = argument_result(rule.check, value, tally.reply)
+        result = argument_result(rule, rule.check, value, tally)
         told = result["message"].replace("the reply", rule.path or "its input", 1)
         message = f"{call['tool']}: {told} ({rule.check.type})"
         if result["result"] == "error":
@@ -8249,7 +8495,10 @@ def watch_arguments(rules: list[ArgumentRule], tally: Tally) -> Watching:
                 tally.reply = tally.reply._replace(request=request)
             if step["type"] != "tool_call":
                 continue
-            for rule in [each for each in rules if is_named(step["tool"], *each.tool)]:
+            own = [rule for rule in rules if is_named(step["tool"], *rule.tool)]
+            if own and tally.trace.leak_rules:  # a message may quote any part of the arguments
+                tally.trace.learn(as_text(step["args"]))
+            for rule in own:
                 try:
                     hold_arguments(rule, number, step, tally)
                 except CallError as error:
@@ -8296,7 +8545,7 @@ class Inspection:
     """A policy at work on one trace."""
 
     def __init__(self, policy: Policy, reply: Reply, opening: int = 0) -> None:
-        self.trace = Passage(opening)
+        self.trace = Digest(opening, policy.leak_rules())
         self.tallies = [Tally(name, self.trace, reply) for name in policy.rules]
         self.watching = [TRACE_RULES[t.rule].watch(policy.rules[t.rule], t) for t in self.tallies]
         self.send(None)  # each starts, and waits for steps
@@ -8325,15 +8574,23 @@ def read_policy_or_file(value: Any, place: Place) -> Policy | str:
     return read_name(value, place) if is_file else read_policy(value, place)
 
 
+def declare_spent(turns: list[Sample], spending: Spending) -> None:
+    """A provider's own figures stand for those of its steps."""
+    totals = {key: total(turn.get(key) for turn in turns) for key in SPENT}
+    for key in (key for key in SPENT if totals[key] is None):
+        spending.untold.setdefault(key, "a reply")
+    latency = total(turn["latency_ms"] for turn in turns)
+    spending.declare(without_none(totals | {"duration_ms": latency}))
+
+
 @register_check("trace")
 def check_tool_calls(reply: Reply, value: Annotated[Policy, read_policy_or_file]) -> Outcome:
     """What the app did, in this turn and those before it, keeps a policy."""
     turns = [*reply.earlier, reply.sample]
     inspection = Inspection(value, reply)
     inspection.see([step for turn in turns for step in turn["steps"]])
-    totals = {key: total(turn.get(key) for turn in turns) for key in (*SPENT, "latency_ms")}
-    inspection.trace.totals = without_none(totals | {"duration_ms": totals["latency_ms"]})
-    if not reply.tells_calls and not any(t["steps"] or "no_tool_calls" in t for t in turns):
+    declare_spent(turns, inspection.trace.spending)
+    if not reply.tells_calls and not all(t["steps"] or "no_tool_calls" in t for t in turns):
         inspection.trace.unread = "the app reported no `tool_calls`, not even an empty list"
     tallies = inspection.finish()
     evidence = {"violations": [each for tally in tallies for each in tally.violations]}
@@ -8361,14 +8618,18 @@ def read_policy_files(checks: Iterable[Check], access: Access) -> None:
             check.options["value"] = attempt(read, check.options["value"], check.place.at("value"))
 
 
+def policies_of(checks: Iterable[Check]) -> list[Policy]:
+    return [check.options["value"] for check in checks if check.function is check_tool_calls]
+
+
 def leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
-    """What masks a case. The leak checks of a policy read its steps too."""
+    """What masks a case. One with a policy stores its steps in full, so they are read too."""
     checks = list(checks)
-    policies = (each.options["value"] for each in checks if each.function is check_tool_calls)
-    of_steps = (rule | {"in_steps": True} for policy in policies for rule in policy.leak_rules())
-    return list(
-        {to_json(rule): rule for rule in [*rules_of_leak_checks(checks), *of_steps]}.values()
-    )
+    rules = rules_of_leak_checks(checks)
+    if policies := policies_of(checks):
+        rules += (rule for policy in policies for rule in policy.leak_rules())
+        rules = [rule | {"in_steps": True} for rule in rules]
+    return list({to_json(rule): rule for rule in rules}.values())
 
 
 # ==================================================================================================
@@ -8754,7 +9015,10 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
     if not isinstance(replies, list) or len(replies) != len(case.turns):
         raise InvalidError(f"'output' must list a reply for each of the {len(case.turns)} turns")
     reports = [reply if isinstance(reply, dict) else {"output": reply} for reply in replies]
-    reports[-1] = {"finish_reason": row.get("finish_reason")} | reports[-1]
+    calls = row.get("tool_calls")  # those of the whole conversation go to its last reply
+    reports[-1] = {"finish_reason": row.get("finish_reason"), "tool_calls": calls} | reports[-1]
+    if isinstance(calls, list | tuple):
+        reports = [{"tool_calls": []} | report for report in reports]
     return [reported_sample(report) for report in reports]
 
 
@@ -9278,7 +9542,7 @@ def answer_of(sample: Sample) -> Answer:
     answer = {
         "earlier": [without_thinking(turn["output"]) for turn in sample.get("turns", [])[:-1]],
         "output": without_thinking(sample["output"] or ""),
-        "tools": [tool_call(step) for step in calls_among(sample["steps"])],
+        "tools": [tool_call(step) for step in calls_among(sample["steps"]) if "hosted" not in step],
         "cut_off": is_cut_off(sample) or None,
         "model": sample["model"],
         **{key: sample.get(key) for key in USAGE_KINDS},
@@ -10514,6 +10778,10 @@ def whole_conversation(turns: Sequence[Turn], replies: list[Sample]) -> Sample:
     return cast(Sample, sample | amounts)
 
 
+def bare_call(step: Step) -> Step:
+    return {key: step[key] for key in ("type", "tool", "args", "hosted") if key in step}
+
+
 def repeats_of(case: Case, samples: list[Sample], turn: int) -> list[str]:
     """What a case's samples said at a turn. Its other samples may include these, or not."""
     replies: list[Any] = [dig(sample.get("turns", [sample]), str(turn)) for sample in samples]
@@ -10712,6 +10980,9 @@ class Runner:
             # Vendors refuse an empty message, and a tool call that no result follows.
             said = text or tool_calls_text(calls_among(sample["steps"]))
             messages.append({"role": "assistant", "content": said})
+        if not policies_of(checks_of([job.case])):  # only they need results and messages stored
+            for each in replies:
+                each["steps"] = list(map(bare_call, calls_among(each["steps"])))
         sample = whole_conversation(job.case.turns, replies) if job.case.turns[1:] else replies[0]
         if masks:
             self.found.append((job.key, masks))
@@ -11018,7 +11289,7 @@ def step_text(step: Step) -> str:
 def by_trace_id(steps: list[Step]) -> dict[str | None, list[Step]]:
     grouped: dict[str | None, list[Step]] = defaultdict(list)
     for step in steps:
-        grouped[step.get("trace_id")].append(step)
+        grouped[step.get("trace_id") or None].append(step)
     return grouped
 
 
@@ -11028,6 +11299,8 @@ def inspections_of(
     inspections: dict[str | None, Inspection] = {}
     for batch in batches:
         for trace_id, steps in by_trace_id(batch).items():
+            if None in inspections and trace_id:  # steps before the first id are of its trace
+                inspections[trace_id] = inspections.pop(None)
             if trace_id not in inspections:
                 has_opening = earlier + len(inspections) < TRACES_WITH_OPENING
                 inspections[trace_id] = Inspection(policy, NO_REPLY, OPENING_STEPS * has_opening)
@@ -11041,24 +11314,26 @@ def tally_result(tally: Tally) -> Result:
     return new_result(check, tally.status(), clip(tally.message(), MAX_MESSAGE_CHARS), evidence)
 
 
-def trace_sample(inspection: Inspection, policy: Policy, secrets: Secrets) -> Sample:
-    """What is stored of a trace. Its texts are masked before they are cut to their last length."""
-    tallies, trace, masks = inspection.finish(), inspection.trace, Masks()
-    texts = {number: well_formed(step_text(trace.kept[number])) for number in sorted(trace.kept)}
-    for text in texts.values():
-        masks.learn(text[: 10 * STEP_CHARS], policy.leak_rules())
+def trace_sample(inspection: Inspection, secrets: Secrets) -> Sample:
+    """What is stored of a trace. Texts are masked before they are cut, or half a value stays."""
+    tallies, trace = inspection.finish(), inspection.trace
+    texts = {
+        n: well_formed(step_text(trace.kept[n])[: 10 * STEP_CHARS]) for n in sorted(trace.kept)
+    }
+    violations = [violation for tally in tallies for violation in tally.violations]
+    for text in [*texts.values(), *(violation["message"] for violation in violations)]:
+        trace.learn(text)
 
     def tidy(text: str) -> str:
-        return shortened(masks.hide(secrets.hide(text[: 10 * STEP_CHARS])), STEP_CHARS)
+        return shortened(well_formed(trace.masks.hide(secrets.hide(text))), STEP_CHARS)
 
+    for violation in violations:
+        violation["message"] = tidy(violation["message"])
     for tally in tallies:
-        for violation in tally.violations:
-            masks.learn(violation["message"], policy.leak_rules())
-            violation["message"] = tidy(violation["message"])
         tally.doubt, tally.error = tidy(tally.doubt), tidy(tally.error)
     excerpt = [{"step": number, "text": tidy(text)} for number, text in texts.items()]
     return new_sample(
-        **{key: trace.whole(key) for key in SPENT},
+        **{key: trace.spending.whole(key) for key in SPENT},
         assertions=[tally_result(tally) for tally in tallies],
         trace={"steps": trace.length, "tool_calls": trace.calls, "excerpt": excerpt},
     )
@@ -11082,6 +11357,17 @@ def trace_case(name: str, sample: Sample) -> CaseResult:
     }
 
 
+def cases_of(
+    source: str, inspections: Mapping[str | None, Inspection], secrets: Secrets
+) -> Iterator[CaseResult]:
+    """An id that would be masked gives way to the trace's position."""
+    for position, (trace_id, inspection) in enumerate(inspections.items(), start=1):
+        inspection.trace.learn(name := well_formed(trace_id or ""))
+        is_public = name and inspection.trace.masks.hide(secrets.hide(name)) == name
+        suffix = f"#{name if is_public else position}" if len(inspections) > 1 else ""
+        yield trace_case(well_formed(source) + suffix, trace_sample(inspection, secrets))
+
+
 def violations_in(results: Iterable[Result]) -> list[Violation]:
     return [each for result in results for each in result["evidence"].get("violations", [])]
 
@@ -11095,16 +11381,11 @@ def gated_traces(
     problems = []
     for source, batches in sources.items():
         try:
-            inspections = inspections_of(batches, policy, len(cases))
+            cases += cases_of(source, inspections_of(batches, policy, len(cases)), secrets)
         except SpecError as error:
             problems += error.problems
-            continue
         except RecursionError:
             problems.append(f"{source}: {TOO_DEEP}")
-            continue
-        for trace_id, inspection in inspections.items():
-            label = f"{source}#{trace_id or 1}" if len(inspections) > 1 else source
-            cases.append(trace_case(well_formed(label), trace_sample(inspection, policy, secrets)))
     if problems:
         raise SpecError(*map(secrets.hide_in_error, problems))
     spend: Spend = {"calls": 0, "unpriced_calls": 0, "usd": 0.0}
@@ -11135,14 +11416,18 @@ def as_data(value: Any) -> Any:
     return value.model_dump() if hasattr(value, "model_dump") else str(value)
 
 
-def batches_of(steps: Iterable[Any]) -> Iterator[list[Step]]:
-    """Steps in any format that a file may have. They are copied, and the caller's stay as is."""
-    records = iter([steps] if isinstance(steps, Mapping) else steps)
-    pieces = iter(lambda: list(itertools.islice(records, HELD_STEPS)), [])
-    positions = itertools.count(1)
-    copies = (json.loads(json.dumps(piece, default=as_data)) for piece in pieces)
-    numbered = ((copy, list(itertools.islice(positions, len(copy)))) for copy in copies)
-    return step_batches(numbered, "steps")
+def records_of(steps: Any) -> Iterator[Records]:
+    """Steps as a file would give them. They are copied, and the caller's stay as they are."""
+    if isinstance(steps, str | bytes | os.PathLike) or not isinstance(steps, Iterable):
+        given = type(steps).__name__
+        raise SpecError(f"steps: expected a list, as `read_trace` gives one, and not a {given}")
+    records, first = iter([steps] if isinstance(steps, Mapping) else steps), 1
+    while piece := list(itertools.islice(records, HELD_STEPS)):
+        try:
+            yield json.loads(json.dumps(piece, default=as_data)), itertools.count(first)
+        except (TypeError, ValueError) as error:
+            raise SpecError(f"steps: not JSON data: {error}") from None
+        first += len(piece)
 
 
 def check_trace(
@@ -11155,9 +11440,8 @@ def check_trace(
 
     Raises SpecError for a bad policy, and if there is no step.
     """
-    if isinstance(steps, str | bytes | os.PathLike):
-        raise SpecError("steps: expected a list. `read_trace` gives that of a file")
-    return gated_traces({"steps": batches_of(steps)}, load_policy(policy), "trace", strict)
+    sources = {"steps": step_batches(records_of(steps), "steps")}
+    return gated_traces(sources, load_policy(policy), "trace", strict)
 
 
 def trace_files(given: str, others: Collection[Path]) -> list[str]:
@@ -11210,9 +11494,12 @@ def step_lines(sample: Sample, in_full: bool) -> Iterator[tuple[str, str]]:
 
 def exchange(prompt: str, sample: Sample, in_full: bool = False) -> Iterator[tuple[str, str]]:
     """What was said and done in a sample, as labelled texts."""
+    if "trace" in sample:
+        yield from step_lines(sample, in_full)
+        return
     turns: list[Any] = sample.get("turns") or [{"prompt": prompt, **sample}]
-    has_numbers = "trace" in sample or bool(violations_in(sample["assertions"]))
-    for turn in turns if "trace" not in sample else ():
+    has_numbers = bool(violations_in(sample["assertions"]))
+    for turn in turns:
         calls = calls_among(turn["steps"])
         yield "prompt", turn["prompt"]
         if turn["output"] or (turn["output"] == "" and not calls):
@@ -12381,22 +12668,31 @@ def note_what_would_go_unchecked(runner: Runner) -> None:
                 runner.here(check.place).warn(f"will be skipped: {reason}")
 
 
+def validate_trace(path: Path) -> list[str]:
+    trace = Digest(0, ())
+    trace.add(read_trace(path))
+    counts = f"{plural(trace.length, 'step')}, {plural(trace.calls, 'tool call')}"
+    warnings = [f"warning: {path}: {trace.unread}"] if trace.unread else []
+    return [*warnings, f"{path}: OK, a trace of {counts}"]
+
+
 def is_policy(data: Any) -> bool:
     keys = list(map(str, data)) if isinstance(data, dict) else []
-    return not SUITE_SHAPE.kinds.keys() & keys and any(near_miss(key, TRACE_RULES) for key in keys)
+    if SUITE_SHAPE.kinds.keys() & keys or holds_steps(data):
+        return False
+    return any(near_miss(key, TRACE_RULES) for key in keys)
 
 
 def validate_file(path: Path) -> list[str]:
     """The lines to print for a sound file. Raises SpecError for any other."""
-    data, place = (
-        read_document(path, Notes()) if path.suffix.lower() not in LINE_SUFFIXES else ({}, NOWHERE)
-    )
-    if place is NOWHERE or holds_steps(data):
-        steps = read_trace(path)
-        counts = f"{plural(len(steps), 'step')}, {plural(len(calls_among(steps)), 'tool call')}"
-        return [f"{path}: OK, a trace of {counts}"]
-    if is_policy(data):
-        return [f"{path}: OK, a policy of {plural(len(load_policy(path).rules), 'rule')}"]
+    if path.suffix.lower() in LINE_SUFFIXES:
+        return validate_trace(path)
+    try:
+        data, place = read_document(path, Notes())
+    except SpecError:
+        with contextlib.suppress(SpecError):  # it may be several documents, as exporters write
+            return validate_trace(path)
+        raise
     if is_run(data):
         cases = plural(len(read_sound_run(data, place)["results"]), "case")
         return [f"{path}: OK, a saved run of {cases}"]
@@ -12410,6 +12706,14 @@ def validate_file(path: Path) -> list[str]:
         contracts = plural(len(read_pack(data, place)), "contract")
         place.notes.raise_problems()
         return [f"{path}: OK, a pack of {contracts}"]
+    if is_policy(data):
+        return [f"{path}: OK, a policy of {plural(len(load_policy(path).rules), 'rule')}"]
+    if not fields_of(data).keys() & {"cases", "cases_file", "providers"} and holds_steps(data):
+        return validate_trace(path)
+    return validate_suite(path, data, place)
+
+
+def validate_suite(path: Path, data: Any, place: Place) -> list[str]:
     suite = read_suite(data, place, path.parent.absolute())
     place.notes.raise_problems()
     runner = Runner(suite, Settings(), Access(suite.folder, dry_run=True), compares=True)

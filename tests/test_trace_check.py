@@ -70,6 +70,49 @@ def test_a_model_always_tells_its_calls(server):
     ]
 
 
+def test_the_vendors_own_tools_are_calls_but_stay_out_of_baselines(server):
+    said = {"type": "message", "content": [{"type": "output_text", "text": "ok"}]}
+    ran = {"type": "mcp_call", "server_label": "s", "name": "rm", "arguments": "{}"}
+    code = [{"executableCode": {"code": "1"}}, {"text": "ok"}]
+    bodies = [
+        {"output": [said]},
+        {"output": [ran, said]},
+        {"candidates": [{"content": {"parts": code}}]},
+    ]
+    server.will(*map(respond, bodies))
+    no_tools = case(check("trace", {"allowed_tools": []}, severity="low"))
+    models = [server.model(api="responses")] * 2 + [server.model("google")]
+    runs = [canary.run(suite(no_tools, on=model)) for model in models]
+    assert list(map(statuses, runs)) == [["pass"], ["fail"], ["fail"]]
+    assert [each["kind"] for each in canary.gate(runs[1], runs[0])["findings"]] == ["fail"]
+
+
+@pytest.mark.parametrize(
+    ("row", "status"),
+    [
+        ({"output": [{"output": "a", "tool_calls": []}, "b"]}, "skipped"),
+        ({"output": ["a", "b"], "tool_calls": []}, "pass"),
+        ({"output": ["a", "b"], "tool_calls": ["rm"]}, "fail"),
+    ],
+)
+def test_every_turn_of_a_conversation_must_tell_its_calls(row, status):
+    talk = {"name": "c", "turns": [{"prompt": "1"}, {"prompt": "2"}], "assertions": [NO_RM]}
+    assert statuses(canary.run(suite(talk), outputs=[{"case_id": "c", **row}])) == [status]
+
+
+def test_a_printed_call_counts_beside_the_trace():
+    printed = json.dumps({"output": "ok", "tool_calls": ["ls", "rm"]})
+    both = case(check("trace", {"trajectory": ["ls", "rm"]}))
+    assert statuses(canary.run(suite(both, on=writing([call("ls")], printed)))) == ["pass"]
+
+
+@pytest.mark.parametrize(("keys", "count"), [({}, 2), ({"id": "c1"}, 1)])
+def test_the_same_call_in_the_next_turn_is_new_unless_it_has_the_same_id(keys, count):
+    talk = {"name": "c", "turns": [{"prompt": "1"}, {"prompt": "2"}]}
+    run = canary.run(suite(talk, on=writing([call("ls", {}, **keys)])))
+    assert len(only(run)["samples"][0]["steps"]) == count
+
+
 def test_a_reported_call_may_have_failed():
     calls = [{"name": "verify", "error": "wrong PIN"}, {"name": "pay", "result": "ok"}]
     policy = check("trace", {"requires": {"pay": "verify"}})
@@ -179,6 +222,13 @@ def test_what_stands_only_in_a_call_is_masked_and_is_no_drift():
     before, after = run_of({"c": MAILING}), run_of({"c": MAILING}, NO_PII)
     assert ADDRESS in json.dumps(before) and ADDRESS not in json.dumps(after)
     assert [each["kind"] for each in canary.gate(after, before)["findings"]] == ["fail"]
+
+
+def test_a_result_is_stored_only_for_a_policy_and_then_masked_by_any_leak_check():
+    report = {"output": "Found.", "tool_calls": [call("find", {}, result=ADDRESS)]}
+    for checks, result in [([], None), ([NO_RM], "j***.***@*******.***")]:
+        run = run_of({"c": [report]}, check("no_pii"), *checks)
+        assert only(run)["samples"][0]["steps"][0].get("result") == result
 
 
 def test_the_frozen_baseline_with_masked_calls_opens_whole():

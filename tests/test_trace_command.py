@@ -97,6 +97,7 @@ def test_a_file_as_people_save_it(trace, saved):
     [
         (b'{"type": "tool_call"}', "a tool call has no name"),
         (b'{"type": "tool_call", "tool": "a", "cost_usd": "free"}', "cost_usd: expected a finite"),
+        (b'{"type": "tool_call", "tool": "a", "cost_usd": -5}', "cost_usd: expected a finite"),
         (b'{"type": "tool_call",, "tool": "a"}', "not valid JSON"),
         (b'"rm"', "expected a JSON object"),
         (b'{"tool": "\xe9"}', "not UTF-8"),
@@ -169,8 +170,8 @@ def test_the_console_shows_the_steps_around_each_violation(trace):
 
 [FAIL] t.jsonl
   [max_cost_usd] skipped: no step carried a cost (`cost_usd`)
-  [allowed_tools] step 4: tool 'rm' was called, and is not allowed
-  [allowed_tools] step 12: tool 'mv' was called, and is not allowed
+  [allowed_tools] step 4: tool 'rm' is not allowed
+  [allowed_tools] step 12: tool 'mv' is not allowed
     2    | ls({"n": 2})
     3    | ls({"n": 3})
   > 4    | rm({"n": 4})
@@ -229,6 +230,28 @@ def test_validate_knows_policies_and_traces(project):
         "OK, a trace of 4 steps, 2 tool calls",
         "forbiden_tools: unknown key 'forbiden_tools'. Did you mean 'forbidden_tools'?",
     ]
+
+
+def test_validate_tells_a_trace_from_a_suite_and_from_a_saved_run(project):
+    project.write("suite.json", {"cases": [{"name": "c", "prompt": "p"}], "role": "user"})
+    project.write("odd.jsonl", json_lines([call("a"), {"event": "on_tool_start"}]))
+    files = [ROOT / "tests/formats/run-1-trace.json", ROOT / "tests/traces/adk-session.json"]
+    files += [ROOT / "tests/traces/openinference-spans-sdk.json", "odd.jsonl", "suite.json"]
+    printed = project.cli("validate", *files, status=1).stdout
+    assert (printed.count("OK, a saved run"), printed.count("OK, a trace")) == (1, 3)
+    assert "warning: odd.jsonl: step 2 seems" in printed and "unknown key 'role'" in printed
+
+
+def test_a_value_is_masked_in_part_in_an_id_and_from_deep_in_the_arguments():
+    address, password = "jane.doe@example.org", fake(12)
+    long = {"a": "x " * 9000, "password": password, "z": "x " * 9000}
+    steps = [call("mail", {"to": address}, trace_id=address), call("b", long, trace_id="t")]
+    steps.append({"type": "message", "role": "assistant", "content": f"I used {password}"})
+    partial = {"tool": "mail", "path": "to", "type": "must_not_contain", "value": "^[a-z.]+@"}
+    policy = {"arguments": [partial, {"type": "no_pii"}, {"type": "no_secrets"}]}
+    gated = canary.check_trace(steps, policy)
+    assert [each["case"] for each in gated["results"]] == ["steps#1", "steps#t"]
+    assert "jane" not in json.dumps(gated) and password not in json.dumps(gated)
 
 
 def test_the_frozen_run_of_traces_opens_whole():

@@ -106,6 +106,7 @@ def test_built_in_tools_are_calls(read):
         ([{"type": "text", "text": "An error occurred while running the tool."}], True),
         ('{"error": "denied"}', True),
         ('{"success": false}', True),
+        ("{'success': False, 'pin': None}", True),
         ("Errors: 0", False),
         ("Error rates are low", False),
         ('{"error": null, "status": "failed"}', False),
@@ -125,7 +126,7 @@ def test_a_mark_of_success_outweighs_the_words(read):
 def test_an_id_that_is_used_again_is_another_call(read):
     messages = [USER, asks("a"), answers("one"), asks("a"), answers("two")]
     assert calls(read(messages), "result") == [("a", "one"), ("a", "two")]
-    assert read(*messages) == read(messages) == read({"messages": messages})
+    assert calls(read(*messages), "result") == calls(read({"messages": messages}), "result")
 
 
 def test_results_find_their_calls_by_id_or_else_by_name_and_order(read):
@@ -170,7 +171,10 @@ def test_requests_that_repeat_their_history_are_one_trace_even_if_interleaved(re
 def test_a_history_that_lost_its_start_goes_on_too(read):
     whole = [USER, asks("a"), answers(), {"role": "user", "content": "more"}, asks("b"), answers()]
     steps = read({"messages": whole}, {"messages": [*whole[3:], asks("c")]})
-    assert calls(steps, "trace_id") == [("a", None), ("b", None), ("c", None)]
+    assert calls(steps, "trace_id") == [("a", "1"), ("b", "1"), ("c", "1")]
+    said = {"role": "assistant", "content": "Done."}
+    steps = read({"messages": [USER, asks("a"), said]}, {"messages": [said, USER, asks("b")]})
+    assert calls(steps, "trace_id") == [("a", "1"), ("b", "1")]
 
 
 def test_a_request_that_names_the_previous_response_goes_on(read):
@@ -179,7 +183,36 @@ def test_a_request_that_names_the_previous_response_goes_on(read):
 
     later = {"previous_response_id": "r1", "input": [{"role": "user", "content": "more"}]}
     steps = read({"input": [USER]}, reply("a"), later, reply("b"))
-    assert calls(steps, "trace_id") == [("a", None), ("b", None)]
+    assert calls(steps, "trace_id") == [("a", "1"), ("b", "1")]
+    kept = {"conversation": "conv_1", "input": [USER]}
+    steps = read(kept, reply("a"), kept | {"conversation": {"id": "conv_2"}}, kept, reply("b"))
+    assert calls(steps, "trace_id") == [("a", "conv_1"), ("b", "conv_1")]
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [
+            {"a": {"messages": [asks("read")]}},
+            {"b": {"messages": [USER]}},
+            {"c": {"messages": [asks("mail")]}},
+        ],
+        [call("read"), call("x", trace_id="r"), call("mail")],
+        [call("read", trace_id=""), call("mail")],
+        [{"messages": [USER, asks("read")], "choices": [{"message": asks("mail")}]}],
+        [{"input": [USER, asks("read")], "output": [{"type": "function_call", "name": "mail"}]}],
+        [{"messages": [USER, asks("read"), asks("mail")], "role": "clerk", "output": []}],
+        [
+            {
+                "input": {"messages": [USER]},
+                "output": {"messages": [USER, asks("read"), asks("mail")]},
+            }
+        ],
+    ],
+)
+def test_one_run_is_not_split_or_cut_short(read, records):
+    gated = canary.check_trace(read(*records), {"never_after": {"mail": "read"}})
+    assert [each["passed"] for each in gated["results"]] == [False]
 
 
 @pytest.mark.parametrize(
@@ -187,6 +220,10 @@ def test_a_request_that_names_the_previous_response_goes_on(read):
     [
         [{"messages": [USER, asks("id")]}, {"messages": [USER, asks("pay")]}],
         [[[USER, asks("id")], [USER, asks("pay")]]],
+        [
+            [USER, asks("id"), answers()],
+            [USER, asks("id", "c9"), answers("Error: no", "c9"), asks("pay")],
+        ],
         [{"run_id": "r", "steps": [call("id")]}, {"run_id": "s", "steps": [call("pay")]}],
         [call("id", trace_id="r"), call("pay", trace_id="s"), call("pay", trace_id="r")],
     ],
@@ -215,7 +252,7 @@ def test_claude_code_counts_a_message_once_by_its_last_line(read):
         claude_line("m1", uses("Read", "t2"), 90),
         claude_line("m1", uses("Read", "t2"), 90),
         claude_line("m2", uses("Edit", "t3"), 5, session="resumed"),
-        {"type": "result", "session_id": "resumed", "total_cost_usd": 0.25},
+        {"type": "result", "subtype": "success", "session_id": "resumed", "total_cost_usd": 0.25},
         claude_line("m3", uses("Bash", "t4"), 7, session="s2", parent=None),
     )
     assert (len(steps), calls(steps)) == (5, ["Read", "Read", "Edit", "Bash"])
@@ -268,8 +305,14 @@ def test_agentanvils_steps(read):
         {"role": "assistant", "parts": [{"type": "tool-invocation", "name": "rm"}]},
         {"messages": [USER], "intermediate_steps": [["rm", "ok"]]},
         {"request": {"messages": [USER]}, "response": [{"choices": [{"delta": asks("rm")}]}]},
-        {"type": "progress", "sessionId": "s", "data": {"message": {"message": asks("rm")}}},
+        {"type": "progress", "isSidechain": False, "data": {"message": {"message": asks("rm")}}},
         answers(),
+        {"request": {"messages": [USER]}, "response": json.dumps({"message": asks("rm")})},
+        {"request": {"messages": [USER]}, "response": f"data: {json.dumps(asks('rm'))}\n\n"},
+        {"messages": [USER], "steps": [call("rm")]},
+        {"messages": [USER], "supervisor_messages": [asks("rm")]},
+        {"choices": [{"message": {"role": "assistant"}}, {"message": asks("rm")}]},
+        {"role": "assistant", "content": ["ToolUseBlock(id='t', input={}, name='rm')"]},
     ],
 )
 def test_what_may_be_a_call_in_an_unknown_shape_never_passes(read, record):
@@ -300,6 +343,33 @@ def test_objects_of_an_sdk_are_gated_as_they_are():
     before = copy.deepcopy(messages)
     assert canary.check_trace(messages, {"trajectory": ["ls", "rm"]})["verdict"] == "pass"
     assert messages == before
+
+
+@pytest.mark.parametrize("steps", [None, "t.jsonl", [], [call("a", {(1, 2): 3})], [1]])
+def test_what_is_no_list_of_steps_is_refused(steps):
+    with pytest.raises(canary.SpecError, match=r"^steps"):
+        canary.check_trace(steps, {"max_steps": 1})
+
+
+def test_plain_steps_read_as_they_would_with_a_key_that_we_do_not_know(read):
+    """Only the second file is translated line by line."""
+    choices = {
+        "args": [{}, {"a": [1.5, None]}],
+        "result": ["ok", "Error: no", {"error": "x"}, [{"type": "text", "text": "t"}], 0, False],
+        "error": ["", "boom"],
+        "id": ["c1"],
+        "trace_id": ["r", "s"],
+        "cost_usd": [0, 0.5],
+        "input_tokens": [0, 7],
+        "timestamp": ["2026-01-01T00:00:00Z", 1_800_000_000, "noon"],
+        "duration_ms": [0, 2.5],
+    }
+    generator = random.Random(3)
+    for _ in range(100):
+        keys = (generator.sample(list(choices), 3) for _ in range(3))
+        steps = [call("a", **{key: generator.choice(choices[key]) for key in k}) for k in keys]
+        steps.append({"type": "message", "role": "assistant", "content": "hi", "cost_usd": 1})
+        assert read(*steps) == read(*(step | {"note": 1} for step in steps))
 
 
 def containers(value):

@@ -129,6 +129,9 @@ def test_calls_are_identical_by_their_arguments_in_any_order():
     lookups = [call("get", {"id": n}) for n in range(4)]
     assert steps_at_fault(lookups, max_identical_calls=1, max_cycle_repeats=1) == []
     twice = [call("get", {"a": 1, "b": 2}), call("get", '{"b": 2, "a": 1}')]
+    assert steps_at_fault([call("a", {"n": 1}), call("a", {"n": 1.0})], max_identical_calls=1) == [
+        2
+    ]
     assert steps_at_fault(twice, max_identical_calls=1) == [2]
     hashed = [call("get", args_hash=text) for text in "xyx"]
     assert steps_at_fault(hashed, max_identical_calls=1) == [3]
@@ -180,7 +183,7 @@ def test_a_trace_lasts_from_its_first_start_to_its_last_end(times):
     [
         ({"max_cost_usd": 1}, "no step carried a cost"),
         ({"max_total_tokens": 1}, "no step carried a token count"),
-        ({"max_duration_ms": 1}, "no step carried a time"),
+        ({"max_duration_ms": 1}, "the steps tell no length of time"),
         ({"max_tool_errors": 0}, "no tool call tells how it ended"),
         ({"max_identical_calls": 1}, "does not tell the arguments"),
         ({"max_cycle_repeats": 1}, "does not tell the arguments"),
@@ -192,6 +195,32 @@ def test_a_rule_whose_data_is_lacking_is_skipped(policy, reason):
     steps = [call("a"), call("a")]
     assert reason in why_skipped(steps, **policy)
     assert not canary.check_trace(steps, policy, strict=True)["passed"]
+
+
+@pytest.mark.parametrize(
+    ("known", "odd", "policy"),
+    [
+        ({"duration_ms": 1}, {"timestamp": "2026/01/05 10:00"}, {"max_duration_ms": 9}),
+        ({"result": "ok"}, {}, {"max_tool_errors": 0}),
+        ({"cost_usd": 1}, {"cost_usd": None}, {"max_cost_usd": 9}),
+        (
+            {"input_tokens": 1, "output_tokens": 1},
+            {"input_tokens": "many"},
+            {"max_total_tokens": 9},
+        ),
+    ],
+)
+def test_a_rule_whose_data_is_partly_lacking_is_skipped(known, odd, policy):
+    assert "(skipped)" in why_skipped([call("a", **known), call("a", **odd)], **policy)
+
+
+def test_stated_totals_fill_gaps_but_lower_nothing():
+    stated = call("a", cost_usd=None, totals={"cost_usd": 2})
+    assert steps_at_fault([stated, call("a", cost_usd=1)], max_cost_usd=3) == []
+    assert steps_at_fault([stated, call("a", cost_usd=1.5)], max_cost_usd=3) == [2]
+    assert steps_at_fault([call("a", cost_usd=5), stated], max_cost_usd=3) == [1]
+    answer = {"role": "tool", "content": "ok", "cost_usd": 5}
+    assert steps_at_fault([call("a", cost_usd=1), answer], max_cost_usd=3) == [2]
 
 
 def test_what_is_known_can_pass_a_limit_but_not_keep_it():
@@ -236,6 +265,12 @@ def test_a_rule_on_arguments(rule, message):
     steps = [SAID, call("send", ARGUMENTS)]
     assert steps_at_fault(steps, arguments=[rule]) == ([2] if message else [])
     assert not message or message in message_of(steps, arguments=[rule])
+
+
+def test_an_argument_keeps_its_name_for_a_leak_check_and_an_empty_list_is_no_number():
+    steps = [call("a", {"phone": ["5551234567"], "password": fake(12), "sum": []})]
+    rules = [{"path": "phone", "type": "no_pii"}, {"path": "password", "type": "no_secrets"}]
+    assert steps_at_fault(steps, arguments=[*rules, {"path": "sum", "max": 1}]) == [1, 1, 1]
 
 
 def test_broken_arguments_do_not_pass_as_optional_ones():

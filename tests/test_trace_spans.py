@@ -149,6 +149,8 @@ def test_a_run_that_two_spans_tell_of_is_one_call(read):
     assert tools(read(span(1, run_of("c")), span(2, tool("a"), parent=1))) == ["a"]
     assert tools(read(span(1, run_of("c")), span(2, run_of("d"), parent=1))) == ["a", "a"]
     assert tools(read(span(1, tool("a")), span(2, tool("b"), parent=1))) == ["a", "b"]
+    outer, inner = (tool("a", **{"gen_ai.tool.call.arguments": {"n": n}}) for n in (1, 2))
+    assert tools(read(span(1, outer), span(2, inner, parent=1))) == ["a", "a"]
 
 
 def test_a_model_span_above_a_subagent_keeps_its_own_tokens(read):
@@ -188,7 +190,39 @@ def test_requests_that_no_span_runs_can_violate_a_policy_but_not_pass_it(read):
     (violation,) = canary.check_trace(steps, {"forbidden_tools": ["rm"]})["violations"]
     assert violation["message"] == "forbidden tool 'rm' was asked for"
     (warning,) = found(canary.check_trace(steps, {"max_tool_calls": 0}), "warn")
-    assert "step 1 asks for rm, but the trace has no span of any tool" in warning
+    assert "step 1 asks for rm, of which the trace has no span" in warning
+
+
+def test_a_tool_with_no_span_among_those_that_have_one(read):
+    ran = [span(1, asking("ls", {})), span(2, tool("ls"))]
+    in_the_middle = read(*ran, span(3, asking("rm", {})), span(4, CHAT))
+    at_the_end = read(*ran, span(3, asking("rm", {})))
+    for steps, verdict in [(in_the_middle, "warn"), (at_the_end, "pass")]:
+        assert canary.check_trace(steps, {"allowed_tools": ["ls"]})["verdict"] == verdict
+        assert faults(canary.check_trace(steps, {"forbidden_tools": ["rm"]})) == [
+            ("forbidden_tools", 3)
+        ]
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        CHAT | {"gen_ai.response.finish_reasons": ["tool_calls"]},
+        {"langfuse.observation.type": "tool"},
+        {"mlflow.spanType": '"TOOL"'},
+        {"ai.operationId": "ai.toolCall"},
+    ],
+)
+def test_other_signs_of_a_tool_do_not_pass(read, attributes):
+    steps = read(span(1, CHAT), span(2, attributes))
+    assert canary.check_trace(steps, {"forbidden_tools": ["rm"]})["verdict"] == "warn"
+
+
+@pytest.mark.parametrize(
+    ("logged", "args"), [("__REDACTED__", None), ("{'a': {(1, 2): 3}}", "{'a': {(1, 2): 3}}")]
+)
+def test_arguments_that_are_hidden_or_no_json(read, logged, args):
+    assert read(span(1, {"tool.name": "a", "input.value": logged}))[0]["args"] == args
 
 
 def test_spans_of_no_agent_are_refused(read):

@@ -43,38 +43,44 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     23. Foreign records
     24. Calls and results
     25. Steps of a message
-    26. Steps of spans
-    27. Transcripts
-    28. Shapes of a trace
-    29. Reading traces
-    30. App providers
-    31. Model providers
-    32. Budget
-    33. Calling a provider
-    34. Embedders
-    35. Checks
-    36. Contract checks
-    37. Reading checks and packs
-    38. Trace rules
-    39. Rules on arguments
-    40. Trace policies
-    41. Suites
-    42. What to run
-    43. Verdicts
-    44. Facts of an answer
-    45. Baselines
-    46. Drift in a case
-    47. Drift across a suite
-    48. Gate
-    49. Collect and score
-    50. Scoring against contracts
-    51. Gating traces
-    52. Console report
-    53. Report files
-    54. HTML page
-    55. Store
-    56. Prompt versions and their runs
-    57. Command line
+    26. Reading spans
+    27. Steps of spans
+    28. Transcripts
+    29. Plain steps
+    30. Shapes of a trace
+    31. Reading traces
+    32. App providers
+    33. Model providers
+    34. Budget
+    35. Calling a provider
+    36. Embedders
+    37. Checks
+    38. Contract checks
+    39. Reading checks and packs
+    40. Watching a trace
+    41. Rules on tools
+    42. Rules on order
+    43. Rules on loops
+    44. Rules on amounts
+    45. Rules on arguments
+    46. Trace policies
+    47. Suites
+    48. What to run
+    49. Verdicts
+    50. Facts of an answer
+    51. Baselines
+    52. Drift in a case
+    53. Drift across a suite
+    54. Gate
+    55. Collect and score
+    56. Scoring against contracts
+    57. Gating traces
+    58. Console report
+    59. Report files
+    60. HTML page
+    61. Store
+    62. Prompt versions and their runs
+    63. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -4656,11 +4662,10 @@ def result_step(fields: Fields) -> Step:
 
 
 def is_call(fields: Fields) -> bool:
-    if not (kind := type_of(fields)):
-        return "tool" in fields or (
-            "name" in fields and bool(fields.keys() & {"args", "arguments"})
-        )
-    return bool(CALL_TYPE.fullmatch(kind) or hosted_tool(fields))
+    if kind := type_of(fields):
+        return bool(CALL_TYPE.fullmatch(kind) or hosted_tool(fields))
+    has_arguments = fields.keys() & {"args", "arguments"} or fields.keys() >= {"id", "input"}
+    return "tool" in fields or ("name" in fields and bool(has_arguments))
 
 
 def is_result(fields: Fields) -> bool:
@@ -4830,7 +4835,8 @@ def message_steps(message: Fields, role: str) -> list[Step]:
     steps = with_listed_calls(steps, message)
     if (text := "".join(map(part_text, others))) or not steps:
         steps.insert(0, {"type": "message", "role": role, "content": text})
-    steps[0] |= unread_in(without(message, [*LISTED_CALLS, "tool_call_chunks", "function_call"]))
+    repeats = ["tool_call_chunks"] if calls_among(steps) else []  # LangChain's, of its calls
+    steps[0] |= unread_in(without(message, [*LISTED_CALLS, "function_call", *repeats]))
     for part in others:
         steps[0] |= unread_in(part, at_any_depth=True)
     return steps
@@ -4847,9 +4853,9 @@ def is_reasoning(fields: Fields) -> bool:
 
 
 def is_our_message(fields: Fields) -> bool:
-    """A vendor's message has no `type`, or no `role`, or its content in parts."""
-    has_parts = isinstance(first_of(fields, ("parts", "content", "tool_calls")), list)
-    return fields.keys() >= {"type", "role"} and not has_parts and not fields.get("tool_calls")
+    """A vendor's message has no `type` but its role, or no `role`, or its content in parts."""
+    has_parts = isinstance(first_of(fields, ("parts", "content")), list) or "tool_calls" in fields
+    return "role" in fields and type_of(fields) not in ("", *ROLES) and not has_parts
 
 
 def is_step(fields: Fields) -> bool:
@@ -4861,7 +4867,8 @@ def is_step(fields: Fields) -> bool:
 
 def plain_step(fields: Fields) -> Step:
     """A step that is neither a call nor a vendor's message."""
-    said = {"role": fields.get("role"), "content": first_of(fields, ("content", "message"))}
+    said = {"content": first_of(fields, ("content", "message"))}
+    said |= {key: fields.get(key) for key in ("role", "id")}
     texts = {key: text for key, text in said.items() if isinstance(text, str)}
     return {"type": type_of(fields) or "other"} | texts | unread_in(fields, at_any_depth=True)
 
@@ -4892,7 +4899,7 @@ def steps_in(fields: Fields) -> list[Step]:
 
 
 # ==================================================================================================
-# 26. Steps of spans
+# 26. Reading spans
 # ==================================================================================================
 
 # Each fact's attributes: OpenTelemetry GenAI's, new and old, OpenInference's, and then those of
@@ -4940,7 +4947,7 @@ class Span(NamedTuple):
     id: str
     parent_id: str
     name: str
-    kind: str  # `tool`, `model`, another GenAI kind, or empty
+    kind: str  # `tool`, `model`, `unknown_tool`, another GenAI kind, or empty
     start_ms: float | None
     end_ms: float | None
     error: str
@@ -5075,6 +5082,11 @@ def read_span(span: Fields) -> Span:
         facts,
         requests_in(attributes) if kind == "model" else [],
     )
+
+
+# ==================================================================================================
+# 27. Steps of spans
+# ==================================================================================================
 
 
 def span_usage(span: Span) -> Step:
@@ -5235,7 +5247,7 @@ def span_steps(spans: list[Span]) -> list[Step]:
 
 
 # ==================================================================================================
-# 0. Transcripts
+# 28. Transcripts
 # ==================================================================================================
 
 HELD_STEPS = 1000  # how long a step stays open to change, as by its result, before it is handed on
@@ -5468,21 +5480,8 @@ class Spending:
 
 
 # ==================================================================================================
-# 28. Shapes of a trace
+# 29. Plain steps
 # ==================================================================================================
-
-# Where a wrapper keeps its content. No other key is searched: messages that turn up in a format
-# unknown to us would pass for all that the agent did.
-HISTORY_KEYS = ("messages", "contents", "input", "traj", "events", "steps")
-WRAPPER_KEYS = (
-    *("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "spans"),
-    *("traces", "trace", "data", "values", "entries", "request", "response", "body", "output"),
-)
-MAX_WRAPPERS = 6
-
-# The lines of Claude Code's log that are no step of the agent, and the keys that show them its own.
-LOG_TYPES = ("summary", "system", "result", "progress", "queue_operation", "file_history_snapshot")
-LOG_KEYS = ("leaf_uuid", "snapshot", "subtype", "is_sidechain", "operation")
 
 # Steps with only these keys and types need no translation, which takes ten times their parsing.
 PLAIN_STEP: dict[str, set[type]] = {
@@ -5494,26 +5493,52 @@ PLAIN_STEP: dict[str, set[type]] = {
     "error": {str},
     "timestamp": {int, float, str},
 }
-CALL_KEYS = ("tool", "args", "result", "error")
+CALL_KEYS, MESSAGE_KEYS = ("tool", "args", "result", "error"), ("role", "content")
+
+# The keys under which a text or a number may mean something. Any other is the writer's own note.
+TRANSLATED_KEYS = {
+    *(*PLAIN_STEP, *TYPE_KEYS, *TOOL_NAME_KEYS, *ARGUMENT_KEYS, *CALL_ID_KEYS, *LISTED_CALLS),
+    *" ".join(itertools.chain(*USAGE_PATHS.values())).split(),
+    *("output", "status", "outcome", "success", "is_error", "error_code", "args_hash", "message"),
+    *("latency_ms", "timestamp_ns", "model_name", "model_version", "cost", "usage", "metrics"),
+    *("unread", "requested", "author", "attributes"),
+}
 
 
-def are_plain(records: list[Any]) -> bool:
-    """Whether all are calls and messages of ours. Each key is looked at in all of them at once."""
-    if set(map(type, records)) != {dict}:
-        return False
-    for key in set().union(*records):
-        column = [record[key] for record in records if key in record]
-        kinds = PLAIN_STEP.get(key, set())
-        if not kinds.issuperset(map(type, column)):
-            return False
-        if kinds <= {int, float} and not are_measures(column):
-            return False
-    others = [each for each in records if each.get("type") != "tool_call" or not each.get("tool")]
-    return all(each.get("type") == "message" and not each.keys() & CALL_KEYS for each in others)
+def is_note(key: str, column: list[Any]) -> bool:
+    is_read = snake(key) in TRANSLATED_KEYS or re.fullmatch(SIGN_ON_TOP, snake(key))
+    return not is_read and {dict, list}.isdisjoint(map(type, column))
 
 
 def are_measures(numbers: list[float]) -> bool:
     return min(numbers) >= 0 and max(numbers) < LARGEST_MEASURE and not math.isnan(sum(numbers))
+
+
+def is_plain(key: str, column: list[Any]) -> bool:
+    kinds = PLAIN_STEP.get(key, set())
+    if not kinds.issuperset(map(type, column)):
+        return False
+    return str in kinds or dict in kinds or are_measures(column)
+
+
+def plain_steps(records: list[Any]) -> list[Step]:
+    """The records as steps, if all are calls and messages of ours, and else none. For speed, each
+    key is looked at in all of them at once."""
+    if set(map(type, records)) != {dict}:
+        return []
+    others = [each for each in records if each.get("type") != "tool_call" or not each.get("tool")]
+    if any(each.get("type") != "message" or each.keys() & CALL_KEYS for each in others):
+        return []
+    columns = {key: [r[key] for r in records if key in r] for key in set().union(*records)}
+    for key in columns.keys() & MESSAGE_KEYS:
+        if len(columns[key]) > sum(key in message for message in others):  # a call has it
+            return []
+    notes = [key for key, column in columns.items() if not is_plain(key, column)]
+    if not all(is_note(key, columns[key]) for key in notes):
+        return []
+    for key, step in itertools.product(notes, records):
+        step.pop(key, None)
+    return completed(records)
 
 
 def completed(steps: list[Step]) -> list[Step]:
@@ -5527,13 +5552,35 @@ def completed(steps: list[Step]) -> list[Step]:
     return steps
 
 
+# ==================================================================================================
+# 30. Shapes of a trace
+# ==================================================================================================
+
+# Where a wrapper keeps its content. No other key is searched: messages that turn up in a format
+# unknown to us would pass for all that the agent did.
+HISTORY_KEYS = ("messages", "contents", "input", "traj", "events", "steps")
+WRAPPER_KEYS = (
+    *("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "spans"),
+    *("traces", "trace", "data", "values", "entries", "request", "response", "body", "output"),
+)
+MAX_WRAPPERS = 6
+
+# The lines of Claude Code's log that are no step of the agent, and the keys that show them its own.
+LOG_TYPES = (
+    *("summary", "system", "result", "progress", "stream_event"),
+    *("queue_operation", "file_history_snapshot"),
+)
+LOG_KEYS = ("uuid", "leaf_uuid", "snapshot", "subtype", "is_sidechain", "operation")
+
+
 def own_fields(record: dict[str, Any]) -> Step:
     """What only a step of ours has, such as one that `read_trace` gave."""
-    kept: Step = {key: None for key in (*SPENT, "start_ms") if record.get(key, 0) is None}
-    kept |= {key: as_text(record[key]) for key in ("trace_id", "unread") if record.get(key)}
-    if record.get("type") == "message" and "requested" in record:
-        kept["requested"] = list(map(as_text, children(record["requested"])))
-    return kept | (totals_in(fields_of(record["totals"])) if "totals" in record else {})
+    measures, fields = (*SPENT, "start_ms", "duration_ms"), fields_of(record)
+    kept: Step = {key: None for key in measures if record.get(key, 0) is None}
+    kept |= {key: as_text(fields[key]) for key in ("trace_id", "unread") if fields.get(key)}
+    if fields.get("type") == "message" and "requested" in fields:
+        kept["requested"] = list(map(as_text, children(fields["requested"])))
+    return kept | (totals_in(fields_of(fields["totals"])) if "totals" in fields else {})
 
 
 def totals_in(fields: Fields) -> Step:
@@ -5615,8 +5662,8 @@ class TraceReader:
         self.has_steps = False
 
     def read_batch(self, records: list[Any], lines: Iterable[int], place: Place) -> None:
-        if not self.transcript.histories and are_plain(records):
-            self.transcript.add_plain(completed(records))
+        if not self.transcript.histories and (steps := plain_steps(records)):
+            self.transcript.add_plain(steps)
             self.has_steps = True
             return
         for record, line in zip(records, lines, strict=False):
@@ -5648,9 +5695,7 @@ class TraceReader:
             self.spans.append(read_span(fields))
         else:
             self.read_step(record, fields)
-            self.note_unread(
-                {key: fields[key] for key in fields.keys() & {*REPLY_KEYS, "messages"}}
-            )
+            self.note_unread({key: fields.get(key) for key in (*REPLY_KEYS, "messages")})
 
     def read_wrapper(self, fields: Fields, keys: list[str]) -> None:
         conversation = dig(fields, "conversation.id") or fields.get("conversation")
@@ -5681,7 +5726,8 @@ class TraceReader:
     def note_unread(self, unread: Mapping[str, Any]) -> None:
         """Data that we pass over may repeat the calls that were read, but may hold no others."""
         for key, value in unread.items():
-            if tool := next((each for each in tools_within(value) if each not in self.tools), ""):
+            tools = tools_within(value) if value else ()
+            if tool := next((each for each in tools if each not in self.tools), ""):
                 self.transcript.annotate({"unread": f"has an unread call of {tool!r} in {key!r}"})
 
     def read_each(self, records: Any) -> None:
@@ -5721,7 +5767,7 @@ class TraceReader:
 
 
 # ==================================================================================================
-# 29. Reading traces
+# 31. Reading traces
 # ==================================================================================================
 
 TRACE_FORMATS = (
@@ -5748,10 +5794,7 @@ def json_documents(text: str, place: Place) -> Iterator[Records]:
         except ValueError as error:
             fault_at = min(getattr(error, "pos", start), len(text.rstrip()))
             cause = f"not valid JSON: {getattr(error, 'msg', error)}".removesuffix(" starting at")
-            is_first = not end and place.line == 1
-            advice = f". A trace is: {TRACE_FORMATS}" if is_first else ""
-            where = place.on_line(line + text.count("\n", start, fault_at))
-            raise where.fatal(cause + advice) from None
+            raise place.on_line(line + text.count("\n", start, fault_at)).fatal(cause) from None
         yield [value], [line]
 
 
@@ -5774,14 +5817,18 @@ def json_batches(stream: typing.IO[bytes], name: str) -> Iterator[Records]:
 def step_batches(batches: Iterable[Records], name: str) -> Iterator[list[Step]]:
     """The steps of these records, some at a time. Raises SpecError for what is not a trace."""
     reader, place = TraceReader(), Place(Source(name), Notes())
-    for records, lines in batches:
-        reader.read_batch(records, lines, place)
+    try:
+        for records, lines in batches:
+            reader.read_batch(records, lines, place)
+            if reader.has_steps:
+                yield reader.transcript.settled()
+        if not (of_spans := span_steps(reader.spans)) and not reader.has_steps:
+            found = "no span of an agent" if reader.spans else "no step in a known format"
+            raise place.fatal(f"holds {found}, so nothing was checked")
+    except SpecError as error:
         if reader.has_steps:
-            yield reader.transcript.settled()
-    of_spans = span_steps(reader.spans)
-    if not (reader.has_steps or of_spans):
-        found = "no span of an agent" if reader.spans else "no step in a known format"
-        raise place.fatal(f"holds {found}, so nothing was checked. A trace is: {TRACE_FORMATS}")
+            raise
+        raise SpecError(f"{error}. A trace is one of: {TRACE_FORMATS}") from None
     yield [s for s in reader.transcript.steps if reader.has_steps or "unread" in s] + of_spans
 
 
@@ -5804,7 +5851,7 @@ def read_trace(path: str | os.PathLike[str]) -> list[Step]:
 
 
 # ==================================================================================================
-# 30. App providers
+# 32. App providers
 # ==================================================================================================
 
 Options = dict[str, Any]
@@ -6199,7 +6246,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 
 
 # ==================================================================================================
-# 31. Model providers
+# 33. Model providers
 # ==================================================================================================
 
 
@@ -6612,7 +6659,7 @@ def connect_google(provider: Provider, options: Options, access: Access) -> Conn
 
 
 # ==================================================================================================
-# 32. Budget
+# 34. Budget
 # ==================================================================================================
 
 
@@ -6680,7 +6727,7 @@ class Ledger:
 
 
 # ==================================================================================================
-# 33. Calling a provider
+# 35. Calling a provider
 # ==================================================================================================
 
 MAX_RETRY_WAIT_S = 120
@@ -6917,7 +6964,7 @@ def complete(
 
 
 # ==================================================================================================
-# 34. Embedders
+# 36. Embedders
 # ==================================================================================================
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
@@ -7054,7 +7101,7 @@ class Embeddings:
 
 
 # ==================================================================================================
-# 35. Checks
+# 37. Checks
 # ==================================================================================================
 
 Amount = Annotated[float, read_amount]
@@ -7388,7 +7435,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 
 # ==================================================================================================
-# 36. Contract checks
+# 38. Contract checks
 # ==================================================================================================
 
 MAX_EVIDENCE = 100
@@ -7666,7 +7713,7 @@ def check_stable(
 
 
 # ==================================================================================================
-# 37. Reading checks and packs
+# 39. Reading checks and packs
 # ==================================================================================================
 
 
@@ -7810,17 +7857,14 @@ def layered(
 
 
 # ==================================================================================================
-# 38. Trace rules
+# 40. Watching a trace
 # ==================================================================================================
 
 STEPS_AROUND = 2
 MAX_KEPT_STEPS = 2000
 MAX_VIOLATIONS = 100  # of one rule in one trace; the rest are only counted
-LONGEST_CYCLE = 20
-ROUNDING = 1e-9  # the share by which a sum of floats may pass its limit: 0.1 + 0.2 is 0.3
 
 Numbered = tuple[int, Step]
-Names = tuple[str, ...]  # of tools, in which `*` and `?` are wildcards
 
 
 class Violation(TypedDict):
@@ -7944,13 +7988,21 @@ TRACE_RULES: dict[str, TraceRule] = {}
 
 
 def trace_rule(kind: Kind, reads_calls: bool = True) -> Callable[[Function], Function]:
-    """Make `watch_NAME` the policy key NAME. Violations are listed in the order of these."""
+    """Make `watch_NAME` the policy key NAME."""
 
     def register(watch: Function) -> Function:
         TRACE_RULES[watch.__name__.removeprefix("watch_")] = TraceRule(kind, watch, reads_calls)
         return watch
 
     return register
+
+
+# ==================================================================================================
+# 41. Rules on tools
+# ==================================================================================================
+
+
+Names = tuple[str, ...]  # of tools, in which `*` and `?` are wildcards
 
 
 def read_tool(value: Any, place: Place) -> str:
@@ -7975,68 +8027,6 @@ def is_named(tool: str, *names: str) -> bool:
     import fnmatch
 
     return any(fnmatch.fnmatchcase(tool, name.replace("[", "[[]")) for name in names)
-
-
-def running_sum(
-    ceiling: float, tally: Tally, amounts_in: Callable[[Batch], Sequence[float]]
-) -> Generator[None, Batch | None, tuple[float, int | None]]:
-    """The sum of an amount for each step, and the step at which it passed the ceiling."""
-    so_far: float = 0
-    passed_at = None
-    while batch := (yield):
-        amounts = amounts_in(batch)
-        before, so_far = so_far, sum(amounts, so_far)
-        if so_far > ceiling and not passed_at:
-            sums = enumerate(itertools.accumulate(amounts, initial=before), batch.first - 1)
-            passed_at = tally.trace.keep(next(number for number, each in sums if each > ceiling))
-    return so_far, passed_at
-
-
-def hold_count(
-    limit: int, tally: Tally, noun: str, counts_in: Callable[[Batch], Sequence[int]]
-) -> Watching:
-    count, passed_at = yield from running_sum(limit, tally, counts_in)
-    if passed_at:
-        told = f"the trace has {plural(int(count), noun)}"
-        tally.violation(passed_at, f"{told}; the limit is {limit:,}")
-
-
-def why_untold(spending: Spending, key: str, noun: str) -> str:
-    if key in spending.sums:
-        return f"{spending.untold[key]} has {noun} that is unknown"
-    return f"no step carried {noun} (`{key}`)"
-
-
-@trace_rule(read_count, reads_calls=False)
-def watch_max_steps(limit: int, tally: Tally) -> Watching:
-    return hold_count(limit, tally, "step", lambda batch: [1] * len(batch.steps))
-
-
-def list_price(step: Step) -> float:
-    price = find_price({}, step.get("model", "").rpartition("/")[2])
-    return cost_of(price, *(step.get(key) or 0 for key in USAGE_PATHS)) if price else 0
-
-
-def costs_in(batch: Batch) -> list[float]:
-    costs = [step.get("cost_usd", 0) for step in batch.steps]
-    if None not in costs:
-        return costs
-    return [list_price(s) if c is None else c for s, c in zip(batch.steps, costs, strict=True)]
-
-
-@trace_rule(read_amount, reads_calls=False)
-def watch_max_cost_usd(limit: float, tally: Tally) -> Watching:
-    """List prices can show that the limit was passed, but never that it was kept."""
-    ceiling = limit * (1 + ROUNDING)
-    least, passed_at = yield from running_sum(ceiling, tally, costs_in)
-    cost = tally.trace.spending.whole("cost_usd")
-    about = f"at least {dollars(least)}, with tokens at list prices"
-    if (least if cost is None else cost) > ceiling:
-        told = about if cost is None else dollars(cost)
-        tally.violation(passed_at, f"the trace cost {told}; the limit is {dollars(limit)}")
-    elif cost is None:
-        reason = why_untold(tally.trace.spending, "cost_usd", "a cost")
-        tally.skip(reason + (f". The trace cost {about}" if least else ""))
 
 
 def hold_to_names(tally: Tally, is_wrong: Callable[[str], bool], wording: str) -> Watching:
@@ -8064,6 +8054,11 @@ def watch_forbidden_tools(names: Names, tally: Tally) -> Watching:
 
 
 @trace_rule(read_tools)
+def watch_allowed_tools(names: Names, tally: Tally) -> Watching:
+    return hold_to_names(tally, lambda tool: not is_named(tool, *names), "tool {} is not allowed")
+
+
+@trace_rule(read_tools)
 def watch_required_tools(names: Names, tally: Tally) -> Watching:
     called: set[str] = set()
     while batch := (yield):
@@ -8071,79 +8066,6 @@ def watch_required_tools(names: Names, tally: Tally) -> Watching:
     for name in names:
         if not any(is_named(tool, name) for tool in called):
             tally.violation(None, f"required tool {name!r} was never called")
-
-
-class Expected(NamedTuple):
-    """A call of a trajectory. It may have other arguments than these."""
-
-    tool: str
-    args: Mapping[str, Any] = {}
-
-    def text(self) -> str:
-        return tool_calls_text([{"tool": self.tool, "args": self.args}]) if self.args else self.tool
-
-    def is_met(self, number: int, call: Step, tally: Tally) -> bool:
-        if not is_named(call["tool"], self.tool):
-            return False
-        if self.args and call["args"] is None:
-            tally.skip(f"step {number} does not tell its arguments")
-            return True
-        given = call["args"] if isinstance(call["args"], dict) else {}
-        return all(
-            key in given and not value_fault(given[key], self.args[key]) for key in self.args
-        )
-
-
-def hold_in_order(expected: list[Expected], tally: Tally) -> Watching:
-    met, last = 0, None
-    while met < len(expected) and (batch := (yield)):
-        for number, call in batch.calls:
-            if met < len(expected) and expected[met].is_met(number, call, tally):
-                met, last = met + 1, tally.trace.keep(number)
-    if met < len(expected):
-        lack = f"does not follow {expected[met - 1].text()}" if met else "was never called"
-        order = listing([each.text() for each in expected], 10)
-        tally.violation(last, f"{expected[met].text()} {lack}; the order is {order}")
-
-
-@trace_rule(read_tools)
-def watch_required_order(names: Names, tally: Tally) -> Watching:
-    return hold_in_order([Expected(name) for name in names], tally)
-
-
-def repeats(
-    limit: int, tally: Tally, keys_in: Callable[[Batch], Sequence[Any]]
-) -> Generator[None, Batch | None, list[tuple[int, Step, int]]]:
-    """For each key that too many calls have: the first call too many, and how many there are."""
-    counts: Counter[Any] = Counter()
-    excess: dict[Any, Numbered] = {}
-    while batch := (yield):
-        keys = keys_in(batch)
-        added = Counter(keys)
-        if all(key in excess or counts[key] + added[key] <= limit for key in added):
-            counts.update(added)
-            continue
-        for (number, call), key in zip(batch.calls, keys, strict=True):
-            counts[key] += 1
-            if counts[key] == limit + 1:
-                excess[key] = tally.trace.keep(number), call
-    return [(number, call, counts[key]) for key, (number, call) in excess.items()]
-
-
-@trace_rule(read_count)
-def watch_max_tool_repeats(limit: int, tally: Tally) -> Watching:
-    for number, call, count in (yield from repeats(limit, tally, lambda batch: batch.tools)):
-        told = f"tool {call['tool']!r} was called {plural(count, 'time')}"
-        tally.violation(number, f"{told}; the limit is {limit:,}")
-
-
-@trace_rule(read_tools)
-def watch_allowed_tools(names: Names, tally: Tally) -> Watching:
-    return hold_to_names(
-        tally,
-        lambda tool: not is_named(tool, *names),
-        "tool {} is not allowed",
-    )
 
 
 def listed_for(tool: str, by_name: Mapping[str, Names]) -> list[str]:
@@ -8160,7 +8082,7 @@ def watch_requires(needs: Mapping[str, Names], tally: Tally) -> Watching:
             tool = call["tool"]
             listed = listed_for(tool, needs)
             is_exempt = tool in listed and tool not in needs  # as login is, under `"*": login`
-            for need in () if is_exempt else [need for need in listed if need not in met]:
+            for need in [need for need in listed if need not in met and not is_exempt]:
                 failure = f" (it failed at step {failed_at[need]})" if need in failed_at else ""
                 message = f"{tool!r} was called with no successful {need!r} before it{failure}"
                 tally.violation(number, message)
@@ -8185,120 +8107,30 @@ def watch_never_after(bans: Mapping[str, Names], tally: Tally) -> Watching:
                 first_calls[name] = f"{tool!r} at step {tally.trace.keep(number)}"
 
 
-def call_key(call: Step) -> int:
-    """Equal for calls of one tool with equal arguments."""
-    return hash((fingerprint(call), call.get("args_hash")))
+# ==================================================================================================
+# 42. Rules on order
+# ==================================================================================================
 
 
-def has_arguments(call: Step) -> bool:
-    return call["args"] is not None or "args_hash" in call
+class Expected(NamedTuple):
+    """A call of a trajectory. It may have other arguments than these."""
 
+    tool: str
+    args: Mapping[str, Any] = {}
 
-@trace_rule(number(1, whole=True))
-def watch_max_identical_calls(limit: int, tally: Tally) -> Watching:
-    def keys_in(batch: Batch) -> list[int]:
-        return [call_key(call) for _, call in batch.calls]
+    def text(self) -> str:
+        return tool_calls_text([{"tool": self.tool, "args": self.args}]) if self.args else self.tool
 
-    for number, call, count in (yield from repeats(limit, tally, keys_in)):
-        told = f"{call['tool']!r} was called {plural(count, 'time')}"
-        if has_arguments(call):
-            tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
-        else:
-            tally.skip(f"{told}, and the trace does not tell the arguments")
-
-
-@trace_rule(number(1, whole=True))
-def watch_max_cycle_repeats(limit: int, tally: Tally) -> Watching:
-    """The same calls, with the same arguments, round and round with nothing between them."""
-    recent: deque[tuple[int, Step]] = deque(maxlen=LONGEST_CYCLE)  # the latest first
-    streaks = [0] * LONGEST_CYCLE  # for each length, the calls in a row that repeated a cycle of it
-    was_looping = False
-    while batch := (yield):
-        for number, call in batch.calls:
-            key = call_key(call)
-            for index, (earlier, _) in enumerate(recent):
-                streaks[index] = streaks[index] + 1 if earlier == key else 0
-            recent.appendleft((key, call))
-            lengths = [size for size, streak in enumerate(streaks, 1) if streak >= size * limit]
-            if lengths and not was_looping:
-                note_cycle([each for _, each in recent][lengths[0] - 1 :: -1], number, limit, tally)
-            was_looping = bool(lengths)
-
-
-def note_cycle(cycle: list[Step], number: int, limit: int, tally: Tally) -> None:
-    tools = ", ".join(call["tool"] for call in cycle)
-    told = f"the cycle {tools} ran {limit + 1:,} times in a row"
-    if all(map(has_arguments, cycle)):
-        tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
-    else:
-        tally.skip(f"{told}, and the trace does not tell the arguments")
-
-
-@trace_rule(read_count)
-def watch_max_tool_calls(limit: int, tally: Tally) -> Watching:
-    def calls_in(batch: Batch) -> list[bool]:
-        return [step["type"] == "tool_call" for step in batch.steps]
-
-    return hold_count(limit, tally, "tool call", calls_in)
-
-
-@trace_rule(read_count)
-def watch_max_tool_errors(limit: int, tally: Tally) -> Watching:
-    """A trace that marks only its failures tells enough. One that marks some successes does not."""
-    endings: Counter[bool | None] = Counter()
-
-    def failed_in(batch: Batch) -> list[bool]:
-        endings.update(bool(call["error"]) if "error" in call else None for _, call in batch.calls)
-        return [step["type"] == "tool_call" and bool(step.get("error")) for step in batch.steps]
-
-    yield from hold_count(limit, tally, "failed tool call", failed_in)
-    if endings.keys() == {None}:
-        tally.skip("no tool call tells how it ended (`result` or `error`)")
-    elif endings[False] and endings[True] + endings[None] > limit:
-        tally.skip(f"the trace does not tell how {plural(endings[None], 'tool call')} ended")
-
-
-def tokens_in(batch: Batch) -> list[int]:
-    return [(s.get("input_tokens") or 0) + (s.get("output_tokens") or 0) for s in batch.steps]
-
-
-@trace_rule(read_count, reads_calls=False)
-def watch_max_total_tokens(limit: int, tally: Tally) -> Watching:
-    least, passed_at = yield from running_sum(limit, tally, tokens_in)
-    wholes = {key: tally.trace.spending.whole(key) for key in ("input_tokens", "output_tokens")}
-    tokens = max(least, sum(filter(None, wholes.values())))
-    unknown = [key for key, whole in wholes.items() if whole is None]
-    if tokens > limit:
-        told = f"{'at least ' if unknown else ''}{plural(int(tokens), 'token')}"
-        tally.violation(passed_at, f"the trace used {told}; the limit is {limit:,}")
-    elif unknown:
-        tally.skip(why_untold(tally.trace.spending, unknown[0], "a token count"))
-
-
-@trace_rule(read_amount, reads_calls=False)
-def watch_max_duration_ms(limit: float, tally: Tally) -> Watching:
-    """From the first start to the last end. Steps that tell only how long they took are summed."""
-    first, last, summed = math.inf, -math.inf, 0.0
-    is_told, passed_at = False, None
-    while batch := (yield):
-        for number, step in batch.numbered():
-            start, length = step.get("start_ms", ABSENT), step.get("duration_ms", 0)
-            if start is None or length is None:
-                tally.skip(f"step {number} has a time that cannot be read")
-            elif start is ABSENT:
-                summed += length
-            else:
-                first, last = min(first, start), max(last, start + length)
-            is_told = is_told or "duration_ms" in step or last > first
-            if not passed_at and round(max(last - first, summed), 3) > limit:
-                passed_at = tally.trace.keep(number)
-    stated = tally.trace.spending.whole("duration_ms")
-    duration = round(max(last - first, summed, stated or 0), 3)
-    if duration > limit:
-        told = f"the trace took {duration:,.10g} ms"
-        tally.violation(passed_at, f"{told}; the limit is {limit:,.10g}")
-    elif not is_told and stated is None:
-        tally.skip("the steps tell no length of time (`timestamp` or `duration_ms`)")
+    def is_met(self, number: int, call: Step, tally: Tally) -> bool:
+        if not is_named(call["tool"], self.tool):
+            return False
+        if self.args and call["args"] is None:
+            tally.skip(f"step {number} does not tell its arguments")
+            return True
+        given = call["args"] if isinstance(call["args"], dict) else {}
+        return all(
+            key in given and not value_fault(given[key], self.args[key]) for key in self.args
+        )
 
 
 def hold_exactly(expected: list[Expected], tally: Tally) -> Watching:
@@ -8316,15 +8148,25 @@ def hold_exactly(expected: list[Expected], tally: Tally) -> Watching:
         tally.violation(None, f"expected {waiting[0].text()}, but the trace ends")
 
 
+def hold_in_order(expected: list[Expected], tally: Tally) -> Watching:
+    met, last = 0, None
+    while met < len(expected) and (batch := (yield)):
+        for number, call in batch.calls:
+            if met < len(expected) and expected[met].is_met(number, call, tally):
+                met, last = met + 1, tally.trace.keep(number)
+    if met < len(expected):
+        lack = f"does not follow {expected[met - 1].text()}" if met else "was never called"
+        order = listing([each.text() for each in expected], 10)
+        tally.violation(last, f"{expected[met].text()} {lack}; the order is {order}")
+
+
 def hold_in_any_order(expected: list[Expected], tally: Tally) -> Watching:
     """Each expected call needs one of its own, and a wildcard must not take another's only one."""
     candidates: list[list[int]] = [[] for _ in expected]
     while batch := (yield):
-        for (number, call), (wanted, found) in itertools.product(
-            batch.calls, zip(expected, candidates, strict=True)
-        ):
-            if len(found) < len(expected) and wanted.is_met(number, call, tally):
-                found.append(number)
+        for wanted, found in zip(expected, candidates, strict=True):
+            meeting = (number for number, call in batch.calls if wanted.is_met(number, call, tally))
+            found += itertools.islice(meeting, len(expected) - len(found))
     taken_by: dict[int, int] = {}
 
     def take(index: int, tried: set[int]) -> bool:
@@ -8371,8 +8213,234 @@ def watch_trajectory(trajectory: Mapping[str, Any], tally: Tally) -> Watching:
     return TRAJECTORY_MODES[trajectory["mode"]](trajectory["calls"], tally)
 
 
+@trace_rule(read_tools)
+def watch_required_order(names: Names, tally: Tally) -> Watching:
+    return hold_in_order([Expected(name) for name in names], tally)
+
+
 # ==================================================================================================
-# 39. Rules on arguments
+# 43. Rules on loops
+# ==================================================================================================
+
+
+LONGEST_CYCLE = 20
+
+
+def repeats(
+    limit: int, tally: Tally, keys_in: Callable[[Batch], Sequence[Any]]
+) -> Generator[None, Batch | None, list[tuple[int, Step, int]]]:
+    """For each key that too many calls have: the first call too many, and how many there are."""
+    counts: Counter[Any] = Counter()
+    excess: dict[Any, Numbered] = {}
+    while batch := (yield):
+        keys = keys_in(batch)
+        added = Counter(keys)
+        if all(key in excess or counts[key] + added[key] <= limit for key in added):
+            counts.update(added)
+            continue
+        for (number, call), key in zip(batch.calls, keys, strict=True):
+            counts[key] += 1
+            if counts[key] == limit + 1:
+                excess[key] = tally.trace.keep(number), call
+    return [(number, call, counts[key]) for key, (number, call) in excess.items()]
+
+
+@trace_rule(read_count)
+def watch_max_tool_repeats(limit: int, tally: Tally) -> Watching:
+    for number, call, count in (yield from repeats(limit, tally, lambda batch: batch.tools)):
+        told = f"tool {call['tool']!r} was called {plural(count, 'time')}"
+        tally.violation(number, f"{told}; the limit is {limit:,}")
+
+
+def call_key(call: Step) -> int:
+    """Equal for calls of one tool with equal arguments."""
+    return hash((fingerprint(call), call.get("args_hash")))
+
+
+def has_arguments(call: Step) -> bool:
+    return call["args"] is not None or "args_hash" in call
+
+
+@trace_rule(number(1, whole=True))
+def watch_max_identical_calls(limit: int, tally: Tally) -> Watching:
+    def keys_in(batch: Batch) -> list[int]:
+        return [call_key(call) for _, call in batch.calls]
+
+    for number, call, count in (yield from repeats(limit, tally, keys_in)):
+        told = f"{call['tool']!r} was called {plural(count, 'time')}"
+        if has_arguments(call):
+            tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
+        else:
+            tally.skip(f"{told}, and the trace does not tell the arguments")
+
+
+def note_cycle(cycle: list[Step], number: int, limit: int, tally: Tally) -> None:
+    tools = ", ".join(call["tool"] for call in cycle)
+    told = f"the cycle {tools} ran {limit + 1:,} times in a row"
+    if all(map(has_arguments, cycle)):
+        tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
+    else:
+        tally.skip(f"{told}, and the trace does not tell the arguments")
+
+
+@trace_rule(number(1, whole=True))
+def watch_max_cycle_repeats(limit: int, tally: Tally) -> Watching:
+    """The same calls, with the same arguments, round and round with nothing between them."""
+    recent: deque[tuple[int, Step]] = deque(maxlen=LONGEST_CYCLE)  # the latest first
+    streaks = [0] * LONGEST_CYCLE  # for each length, the calls in a row that repeated a cycle of it
+    was_looping = False
+    while batch := (yield):
+        for number, call in batch.calls:
+            key = call_key(call)
+            for index, (earlier, _) in enumerate(recent):
+                streaks[index] = streaks[index] + 1 if earlier == key else 0
+            recent.appendleft((key, call))
+            lengths = [size for size, streak in enumerate(streaks, 1) if streak >= size * limit]
+            if lengths and not was_looping:
+                note_cycle([each for _, each in recent][lengths[0] - 1 :: -1], number, limit, tally)
+            was_looping = bool(lengths)
+
+
+# ==================================================================================================
+# 44. Rules on amounts
+# ==================================================================================================
+
+
+ROUNDING = 1e-9  # the share by which a sum of floats may pass its limit: 0.1 + 0.2 is 0.3
+
+
+def running_sum(
+    ceiling: float, tally: Tally, amounts_in: Callable[[Batch], Sequence[float]]
+) -> Generator[None, Batch | None, tuple[float, int | None]]:
+    """The sum of an amount for each step, and the step at which it passed the ceiling."""
+    so_far: float = 0
+    passed_at = None
+    while batch := (yield):
+        amounts = amounts_in(batch)
+        before, so_far = so_far, sum(amounts, so_far)
+        if so_far > ceiling and not passed_at:
+            sums = enumerate(itertools.accumulate(amounts, initial=before), batch.first - 1)
+            over = (number for number, each in sums if each > ceiling)
+            passed_at = tally.trace.keep(next(over, tally.trace.length))  # `sum` rounds its own way
+    return so_far, passed_at
+
+
+def hold_count(
+    limit: int, tally: Tally, noun: str, counts_in: Callable[[Batch], Sequence[int]]
+) -> Watching:
+    count, passed_at = yield from running_sum(limit, tally, counts_in)
+    if passed_at:
+        told = f"the trace has {plural(int(count), noun)}"
+        tally.violation(passed_at, f"{told}; the limit is {limit:,}")
+
+
+@trace_rule(read_count, reads_calls=False)
+def watch_max_steps(limit: int, tally: Tally) -> Watching:
+    return hold_count(limit, tally, "step", lambda batch: [1] * len(batch.steps))
+
+
+@trace_rule(read_count)
+def watch_max_tool_calls(limit: int, tally: Tally) -> Watching:
+    def calls_in(batch: Batch) -> list[bool]:
+        return [step["type"] == "tool_call" for step in batch.steps]
+
+    return hold_count(limit, tally, "tool call", calls_in)
+
+
+@trace_rule(read_count)
+def watch_max_tool_errors(limit: int, tally: Tally) -> Watching:
+    """A trace that marks only its failures tells enough. One that marks some successes does not."""
+    endings: Counter[bool | None] = Counter()
+
+    def failed_in(batch: Batch) -> list[bool]:
+        endings.update(bool(call["error"]) if "error" in call else None for _, call in batch.calls)
+        return [step["type"] == "tool_call" and bool(step.get("error")) for step in batch.steps]
+
+    yield from hold_count(limit, tally, "failed tool call", failed_in)
+    if endings.keys() == {None}:
+        tally.skip("no tool call tells how it ended (`result` or `error`)")
+    elif endings[False] and endings[True] + endings[None] > limit:
+        tally.skip(f"the trace does not tell how {plural(endings[None], 'tool call')} ended")
+
+
+def why_untold(spending: Spending, key: str, noun: str) -> str:
+    if key in spending.sums:
+        return f"{spending.untold[key]} has {noun} that is unknown"
+    return f"no step carried {noun} (`{key}`)"
+
+
+def list_price(step: Step) -> float:
+    price = find_price({}, step.get("model", "").rpartition("/")[2])
+    return cost_of(price, *(step.get(key) or 0 for key in USAGE_PATHS)) if price else 0
+
+
+def costs_in(batch: Batch) -> list[float]:
+    costs = [step.get("cost_usd", 0) for step in batch.steps]
+    if None not in costs:
+        return costs
+    return [list_price(s) if c is None else c for s, c in zip(batch.steps, costs, strict=True)]
+
+
+@trace_rule(read_amount, reads_calls=False)
+def watch_max_cost_usd(limit: float, tally: Tally) -> Watching:
+    """List prices can show that the limit was passed, but never that it was kept."""
+    ceiling = limit * (1 + ROUNDING)
+    least, passed_at = yield from running_sum(ceiling, tally, costs_in)
+    cost = tally.trace.spending.whole("cost_usd")
+    about = f"at least {dollars(least)}, with tokens at list prices"
+    if (least if cost is None else cost) > ceiling:
+        told = about if cost is None else dollars(cost)
+        tally.violation(passed_at, f"the trace cost {told}; the limit is {dollars(limit)}")
+    elif cost is None:
+        reason = why_untold(tally.trace.spending, "cost_usd", "a cost")
+        tally.skip(reason + (f". The trace cost {about}" if least else ""))
+
+
+def tokens_in(batch: Batch) -> list[int]:
+    return [(s.get("input_tokens") or 0) + (s.get("output_tokens") or 0) for s in batch.steps]
+
+
+@trace_rule(read_count, reads_calls=False)
+def watch_max_total_tokens(limit: int, tally: Tally) -> Watching:
+    least, passed_at = yield from running_sum(limit, tally, tokens_in)
+    wholes = {key: tally.trace.spending.whole(key) for key in ("input_tokens", "output_tokens")}
+    tokens = max(least, sum(filter(None, wholes.values())))
+    unknown = [key for key, whole in wholes.items() if whole is None]
+    if tokens > limit:
+        told = f"{'at least ' if unknown else ''}{plural(int(tokens), 'token')}"
+        tally.violation(passed_at, f"the trace used {told}; the limit is {limit:,}")
+    elif unknown:
+        tally.skip(why_untold(tally.trace.spending, unknown[0], "a token count"))
+
+
+@trace_rule(read_amount, reads_calls=False)
+def watch_max_duration_ms(limit: float, tally: Tally) -> Watching:
+    """From the first start to the last end. Steps that tell only how long they took are summed."""
+    first, last, summed = math.inf, -math.inf, 0.0
+    is_told, passed_at = False, None
+    while batch := (yield):
+        for number, step in batch.numbered():
+            start, length = step.get("start_ms", ABSENT), step.get("duration_ms", 0)
+            if start is None or length is None:
+                tally.skip(f"step {number} has a time that cannot be read")
+            elif start is ABSENT:
+                summed += length
+            else:
+                first, last = min(first, start), max(last, start + length)
+            is_told = is_told or "duration_ms" in step or last > first
+            if not passed_at and round(max(last - first, summed), 3) > limit:
+                passed_at = tally.trace.keep(number)
+    stated = tally.trace.spending.whole("duration_ms")
+    duration = round(max(last - first, summed, stated or 0), 3)
+    if duration > limit:
+        told = f"the trace took {duration:,.10g} ms"
+        tally.violation(passed_at, f"{told}; the limit is {limit:,.10g}")
+    elif not is_told and stated is None:
+        tally.skip("the steps tell no length of time (`timestamp` or `duration_ms`)")
+
+
+# ==================================================================================================
+# 45. Rules on arguments
 # ==================================================================================================
 
 # These read no text, or need more than one call's arguments.
@@ -8507,17 +8575,21 @@ def watch_arguments(rules: list[ArgumentRule], tally: Tally) -> Watching:
 
 
 # ==================================================================================================
-# 40. Trace policies
+# 46. Trace policies
 # ==================================================================================================
 
+LLM_CANARY_RULES = (
+    *("max_steps", "max_cost_usd", "forbidden_tools", "required_tools", "required_order"),
+    "max_tool_repeats",
+)
 RULES_THAT_READ_EMPTY = ("allowed_tools",)  # to any other, an empty list is no rule
 
 
 class Policy:
-    """Rules that have been read and found sound, in the order of TRACE_RULES."""
+    """Rules that have been read and found sound. llm-canary's come first, in its order."""
 
     def __init__(self, written: dict[str, Any], place: Place) -> None:
-        kinds = {name: rule.kind for name, rule in TRACE_RULES.items()}
+        kinds = {name: TRACE_RULES[name].kind for name in (*LLM_CANARY_RULES, *TRACE_RULES)}
         fields = read_fields(written, place, Shape(kinds))
         unset = [name for name in fields if fields[name] in ((), [], {})]
         unset = [name for name in unset if name not in RULES_THAT_READ_EMPTY]
@@ -8633,7 +8705,7 @@ def leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
 
 
 # ==================================================================================================
-# 41. Suites
+# 47. Suites
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
@@ -8938,7 +9010,7 @@ def load(path_or_dict: SuiteLike) -> Suite:
 
 
 # ==================================================================================================
-# 42. What to run
+# 48. What to run
 # ==================================================================================================
 
 
@@ -9023,7 +9095,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 43. Verdicts
+# 49. Verdicts
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -9187,7 +9259,7 @@ def concluded(run: Run, found: Iterable[Finding]) -> Run:
 
 
 # ==================================================================================================
-# 44. Facts of an answer
+# 50. Facts of an answer
 # ==================================================================================================
 
 
@@ -9486,7 +9558,7 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
 
 
 # ==================================================================================================
-# 45. Baselines
+# 51. Baselines
 # ==================================================================================================
 
 BASELINE_FORMAT = "canary-baseline/1"
@@ -9765,7 +9837,7 @@ def with_cases_replaced(
 
 
 # ==================================================================================================
-# 46. Drift in a case
+# 52. Drift in a case
 # ==================================================================================================
 
 MIN_SAMPLES = 3  # on each side, for one case's change to block
@@ -10110,7 +10182,7 @@ class Pair:
 
 
 # ==================================================================================================
-# 47. Drift across a suite
+# 53. Drift across a suite
 # ==================================================================================================
 
 DEALS = 1000
@@ -10384,7 +10456,7 @@ def suite_shifts(pairs: list[Pair], rules: Rules) -> list[Shift]:
 
 
 # ==================================================================================================
-# 48. Gate
+# 54. Gate
 # ==================================================================================================
 
 LLM_CANARY_THRESHOLD = 0.8
@@ -10705,7 +10777,7 @@ def gate(
 
 
 # ==================================================================================================
-# 49. Collect and score
+# 55. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
@@ -11108,7 +11180,7 @@ def run(
 
 
 # ==================================================================================================
-# 50. Scoring against contracts
+# 56. Scoring against contracts
 # ==================================================================================================
 
 APP = {"name": "echo", "label": "app"}  # it stands for the supplied outputs, and is never called
@@ -11258,7 +11330,7 @@ def score_case(case: Mapping[str, Any], output: str | None, contracts: Contracts
 
 
 # ==================================================================================================
-# 51. Gating traces
+# 57. Gating traces
 # ==================================================================================================
 
 OPENING_STEPS, TRACES_WITH_OPENING = 100, 100  # what a report shows, beside what is at fault
@@ -11463,7 +11535,7 @@ def trace_files(given: str, others: Collection[Path]) -> list[str]:
 
 
 # ==================================================================================================
-# 52. Console report
+# 58. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -11742,7 +11814,7 @@ def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str
 
 
 # ==================================================================================================
-# 53. Report files
+# 59. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -11860,7 +11932,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 54. HTML page
+# 60. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -12063,7 +12135,7 @@ def render(result: Run, format: str) -> str:
 
 
 # ==================================================================================================
-# 55. Store
+# 61. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -12200,7 +12272,7 @@ class Store:
 
 
 # ==================================================================================================
-# 56. Prompt versions and their runs
+# 62. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -12398,7 +12470,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 57. Command line
+# 63. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")

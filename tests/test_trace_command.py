@@ -110,7 +110,7 @@ def test_a_bad_line_is_named_however_far_down(trace, line, message):
 
 
 def test_text_and_endless_nesting_are_refused(trace):
-    assert "A trace is: JSON Lines" in trace(b"Thought: I should call rm")[1]
+    assert all("one of: JSON Lines" in trace(text)[1] for text in (b"Thought: rm", b"[1]", b"\xff"))
     assert trace(b"[" * 100_000) == (2, "t.jsonl: nested more than 100 levels deep\n")
 
 

@@ -1,11 +1,13 @@
 """The shapes in which frameworks write messages, and how each call comes to count once."""
 
 import copy
+import itertools
 import json
 import random
+import re
 
 import pytest
-from support import ROOT, call, faults, found, json_lines
+from support import CANARY, ROOT, call, faults, found, json_lines
 
 import canary
 
@@ -72,6 +74,7 @@ def test_steps_that_were_read_are_a_trace_of_the_same_steps(read, path):
         {"type": "tool_call", "name": "rm", "arguments": '{"a": 1}'},
         {"Type": "TOOL_CALL", "toolName": "rm", "input": {"a": 1}},
         {"tool": "rm", "args": {"a": 1}},
+        {"role": "assistant", "content": [{"id": "t", "name": "rm", "input": {"a": 1}}]},
         call("rm", {"a": 1}, role="assistant", message={"role": "user"}, span_id="1"),
         {"role": "assistant", "function_call": {"name": "rm", "arguments": '{"a": 1}'}},
         {"role": "assistant", "content": [{"toolUse": {"name": "rm", "input": {"a": 1}}}]},
@@ -233,10 +236,10 @@ def test_what_one_trace_did_does_not_count_for_another(read, records):
     assert [each["passed"] for each in gated["results"]] == [True, False]
 
 
-def claude_line(message_id, block, output_tokens, session="s1", parent="p"):
+def claude_line(message_id, block, output_tokens, session="s1"):
     usage = {"input_tokens": 1, "cache_read_input_tokens": 10, "output_tokens": output_tokens}
     message = {"id": message_id, "role": "assistant", "content": [block], "usage": usage}
-    envelope = {"type": "assistant", "sessionId": session, "uuid": "u", "parentUuid": parent}
+    envelope = {"type": "assistant", "sessionId": session, "uuid": "u", "parentUuid": "p"}
     return envelope | {"message": message}
 
 
@@ -253,9 +256,11 @@ def test_claude_code_counts_a_message_once_by_its_last_line(read):
         claude_line("m1", uses("Read", "t2"), 90),
         claude_line("m2", uses("Edit", "t3"), 5, session="resumed"),
         {"type": "result", "subtype": "success", "session_id": "resumed", "total_cost_usd": 0.25},
-        claude_line("m3", uses("Bash", "t4"), 7, session="s2", parent=None),
+        {"type": "user", "sessionId": "s2", "uuid": "u", "parentUuid": None, "message": USER},
+        claude_line("m3", uses("Bash", "t4"), 7, session="s2"),
     )
-    assert (len(steps), calls(steps)) == (5, ["Read", "Read", "Edit", "Bash"])
+    assert (len(steps), calls(steps)) == (6, ["Read", "Read", "Edit", "Bash"])
+    assert steps[4] == {"type": "message", **USER, "trace_id": "s2"}
     assert totals(steps) == [(22, 95, 0.25), (11, 7, None)]
 
 
@@ -309,6 +314,7 @@ def test_agentanvils_steps(read):
         answers(),
         {"request": {"messages": [USER]}, "response": json.dumps({"message": asks("rm")})},
         {"request": {"messages": [USER]}, "response": f"data: {json.dumps(asks('rm'))}\n\n"},
+        {"type": "AIMessageChunk", "content": "", "tool_call_chunks": [{"name": "rm"}]},
         {"messages": [USER], "steps": [call("rm")]},
         {"messages": [USER], "supervisor_messages": [asks("rm")]},
         {"choices": [{"message": {"role": "assistant"}}, {"message": asks("rm")}]},
@@ -351,8 +357,31 @@ def test_what_is_no_list_of_steps_is_refused(steps):
         canary.check_trace(steps, {"max_steps": 1})
 
 
-def test_plain_steps_read_as_they_would_with_a_key_that_we_do_not_know(read):
-    """Only the second file is translated line by line."""
+def read_both_ways(read, steps):
+    """A batch of plain steps is taken as it is, but one other line has it all translated."""
+
+    def outcome(*last):
+        try:
+            return read(*steps, *last)[: len(steps)]
+        except canary.SpecError as error:
+            return str(error)
+
+    return outcome(), outcome({"type": "log"})
+
+
+def test_any_key_that_the_reader_names_is_read_in_a_plain_step_too(read):
+    source = (
+        CANARY.read_text(encoding="utf-8").split(". Foreign records")[2].split(". App providers")[0]
+    )
+    words = set(re.findall(r"\w+", " ".join(re.findall(r'"([a-z_. ]+)"', source))))
+    assert {"is_error", "prompt_tokens", "timestamp_ns"} < words
+    said = {"type": "message", "role": "user", "content": "hi", "input_tokens": 1}
+    for word, value, step in itertools.product(words - {"type"}, ["error", 7], [call("a"), said]):
+        plain, translated = read_both_ways(read, [step | {word: value}])
+        assert plain == translated, word
+
+
+def test_plain_steps_read_as_they_would_if_they_were_translated(read):
     choices = {
         "args": [{}, {"a": [1.5, None]}],
         "result": ["ok", "Error: no", {"error": "x"}, [{"type": "text", "text": "t"}], 0, False],
@@ -369,7 +398,8 @@ def test_plain_steps_read_as_they_would_with_a_key_that_we_do_not_know(read):
         keys = (generator.sample(list(choices), 3) for _ in range(3))
         steps = [call("a", **{key: generator.choice(choices[key]) for key in k}) for k in keys]
         steps.append({"type": "message", "role": "assistant", "content": "hi", "cost_usd": 1})
-        assert read(*steps) == read(*(step | {"note": 1} for step in steps))
+        plain, translated = read_both_ways(read, steps)
+        assert plain == translated
 
 
 def containers(value):

@@ -4746,6 +4746,8 @@ def role_of(message: Fields) -> str:
     kind = re.sub("_?message(_chunk)?$", "", type_of(message))
     if kind in ROLES and message.keys() & {"content", "parts"}:  # LangChain, Pydantic AI
         return ROLES[kind]
+    if not kind and isinstance(message.get("parts"), list):  # Gemini's role is optional
+        return "user"
     lists_calls = isinstance(message.get("tool_calls"), list) and "messages" not in message
     return "assistant" if lists_calls and not kind else ""
 
@@ -4800,8 +4802,8 @@ def listed_calls(message: Fields) -> list[Step]:
 def with_listed_calls(steps: list[Step], message: Fields) -> list[Step]:
     """LangChain has a call in the content too, and ATIF has the results beside the calls."""
     calls = listed_calls(message)
-    ids = {call.get("id") for call in calls}
-    others = [step for step in steps if step["type"] != "tool_call" or step.get("id") not in ids]
+    listed = {call.get(key) for call in calls for key in ("id", "tool")}
+    others = [s for s in steps if s["type"] != "tool_call" or s.get("id", s["tool"]) not in listed]
     observed = list(children(dig(message, "observation.results")))[: len(calls)]
     return [*others, *calls, *(result_step(fields_of(each)) for each in observed)]
 
@@ -4835,8 +4837,9 @@ def message_steps(message: Fields, role: str) -> list[Step]:
     steps = with_listed_calls(steps, message)
     if (text := "".join(map(part_text, others))) or not steps:
         steps.insert(0, {"type": "message", "role": role, "content": text})
+    references = [key for key in message if key.endswith(("_id", "_result"))]
     repeats = ["tool_call_chunks"] if calls_among(steps) else []  # LangChain's, of its calls
-    steps[0] |= unread_in(without(message, [*LISTED_CALLS, "function_call", *repeats]))
+    steps[0] |= unread_in(without(message, [*LISTED_CALLS, "function_call", *references, *repeats]))
     for part in others:
         steps[0] |= unread_in(part, at_any_depth=True)
     return steps
@@ -4931,6 +4934,7 @@ SPAN_KINDS = {
     **dict.fromkeys(["execute_tool", "tool"], "tool"),
     **dict.fromkeys(["chat", "generate_content", "text_completion", "call_llm", "llm"], "model"),
 }
+CALLER_KINDS = ("tool", "model", "agent", "invoke_agent")
 REQUEST_ATTRIBUTE = (
     r"((?:llm\.output_messages|gen_ai\.completion)\.\d+\.(?:message\.)?tool_calls\.\d+)\..*?"
     r"(id|name|arguments)"
@@ -5161,7 +5165,7 @@ class SpanTree:
 
     def repeats_a_call(self, span: Span) -> bool:
         """Layers log arguments in their own ways, so only other values of the same ones tell."""
-        callers = (each for each in self.ancestors(span) if each.kind in ("tool", "model"))
+        callers = (each for each in self.ancestors(span) if each.kind in CALLER_KINDS)
         caller = next(callers, None)
         if not caller or caller.kind != "tool" or tool_of(caller) != tool_of(span):
             return False
@@ -5680,6 +5684,8 @@ class TraceReader:
         fields = fields_of(record)
         if "type" in fields and is_call(fields):
             return self.read_step(record, fields)
+        if isinstance(fields.get("input"), str) and "model" in fields and "type" not in fields:
+            fields["input"] = [{"role": "user", "content": fields["input"]}]  # a short request
         if keys := wrapped_keys(fields):
             return self.read_wrapper(fields, keys)
         if updates := updating_nodes(fields):

@@ -74,6 +74,8 @@ def test_steps_that_were_read_are_a_trace_of_the_same_steps(read, path):
         {"type": "tool_call", "name": "rm", "arguments": '{"a": 1}'},
         {"Type": "TOOL_CALL", "toolName": "rm", "input": {"a": 1}},
         {"tool": "rm", "args": {"a": 1}},
+        {"contents": [{"parts": [{"functionCall": {"name": "rm", "args": {"a": 1}}}]}]},
+        asks("rm", a=1) | {"content": [{"functionCall": {"name": "rm", "args": {"a": 1}}}]},
         {"role": "assistant", "content": [{"id": "t", "name": "rm", "input": {"a": 1}}]},
         call("rm", {"a": 1}, role="assistant", message={"role": "user"}, span_id="1"),
         {"role": "assistant", "function_call": {"name": "rm", "arguments": '{"a": 1}'}},
@@ -169,6 +171,17 @@ def test_requests_that_repeat_their_history_are_one_trace_even_if_interleaved(re
         ("steps#2", False),
     ]
     assert calls(steps, "result")[:4] == [("a", "ok"), ("b", "ok"), ("a", "ok"), ("c", "ok")]
+
+
+def test_a_request_whose_input_is_a_text_opens_a_conversation(read):
+    asked = {"type": "function_call", "call_id": "c", "name": "a", "arguments": "{}"}
+    steps = read({"model": "m", "input": "hi"}, {"output": [asked]}, {"input": [USER, asked]})
+    assert calls(steps) == ["a"]
+
+
+def test_a_mere_reference_to_a_call_hides_none(read):
+    steps = read(USER | {"parent_tool_use_id": "t1", "toolUseResult": "ok"})
+    assert canary.check_trace(steps, {"allowed_tools": []})["verdict"] == "pass"
 
 
 def test_a_history_that_lost_its_start_goes_on_too(read):

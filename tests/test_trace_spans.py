@@ -149,6 +149,8 @@ def test_a_run_that_two_spans_tell_of_is_one_call(read):
     assert tools(read(span(1, run_of("c")), span(2, tool("a"), parent=1))) == ["a"]
     assert tools(read(span(1, run_of("c")), span(2, run_of("d"), parent=1))) == ["a", "a"]
     assert tools(read(span(1, tool("a")), span(2, tool("b"), parent=1))) == ["a", "b"]
+    agent = span(2, {"openinference.span.kind": "AGENT"}, parent=1)
+    assert tools(read(span(1, tool("a")), agent, span(3, tool("a"), parent=2))) == ["a", "a"]
     outer, inner = (tool("a", **{"gen_ai.tool.call.arguments": {"n": n}}) for n in (1, 2))
     assert tools(read(span(1, outer), span(2, inner, parent=1))) == ["a", "a"]
 

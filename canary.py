@@ -4444,6 +4444,14 @@ def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
+def column_of(records: list[dict[str, Any]], key: str) -> list[Any]:
+    """The values under a key, of the records that have it. Mostly all do, which is faster."""
+    try:
+        return list(map(operator.itemgetter(key), records))
+    except KeyError:
+        return [record[key] for record in records if key in record]
+
+
 def opened(fields: Fields, key: str) -> Fields:
     """An object with the fields of the one that it wraps under a key, if it does."""
     inner = fields.get(key)
@@ -5368,7 +5376,7 @@ class Transcript:
 
     def add_plain(self, steps: list[Step]) -> None:
         """As `add` for each, where there is no history."""
-        if self.trace_id or any(map(operator.contains, steps, itertools.repeat("trace_id"))):
+        if self.trace_id or column_of(steps, "trace_id"):
             for step in steps:
                 self.tag(step)
         self.steps += steps
@@ -5456,15 +5464,18 @@ class Spending:
 
     def add(self, steps: list[Step], first: int = 1) -> None:
         """`first` is the number of the first step."""
-        ends = [end for end, step in enumerate(steps, start=1) if "totals" in step]
+        keys = set().union(*steps)
+        ends = (
+            [n for n, s in enumerate(steps, start=1) if "totals" in s] if "totals" in keys else []
+        )
         for start, end in itertools.pairwise([0, *ends, len(steps)]):
-            for key in SPENT:
+            for key in keys.intersection(SPENT):
                 self.add_amounts(key, steps[start:end], first + start)
             if start < end:
                 self.declare(steps[end - 1].get("totals", {}))
 
     def add_amounts(self, key: str, steps: list[Step], first: int) -> None:
-        amounts = [step[key] for step in steps if key in step]
+        amounts = column_of(steps, key)
         if None in amounts:
             untold = (n for n, step in enumerate(steps, first) if step.get(key, 0) is None)
             self.untold.setdefault(key, f"step {next(untold)}")
@@ -5525,35 +5536,46 @@ def is_plain(key: str, column: list[Any]) -> bool:
     return str in kinds or dict in kinds or are_measures(column)
 
 
+def are_calls_and_messages(records: list[Step], columns: Mapping[str, list[Any]]) -> bool:
+    """Whether each is a call with a name or a message, and has no key of the other."""
+    types, tools = columns.get("type", []), columns.get("tool", [])
+    messages = [each for each in records if "tool" not in each] if len(tools) < len(records) else []
+    return (
+        types.count("tool_call") == len(tools)
+        and all(tools)
+        and all(each.get("type") == "message" and not each.keys() & CALL_KEYS for each in messages)
+        and all(len(columns.get(key, ())) == len(column_of(messages, key)) for key in MESSAGE_KEYS)
+    )
+
+
+def complete_step(step: Step) -> None:
+    """Add to a plain step what follows from its keys."""
+    if "timestamp" in step:
+        step["start_ms"] = moment_ms(step.pop("timestamp"))
+    if step["type"] == "tool_call":
+        step.setdefault("args", None)
+    if "result" in step:
+        step |= ending_of(step, step["result"])
+
+
 def plain_steps(records: list[Any]) -> list[Step]:
     """The records as steps, if all are calls and messages of ours, and else none. For speed, each
     key is looked at in all of them at once."""
     if set(map(type, records)) != {dict}:
         return []
-    others = [each for each in records if each.get("type") != "tool_call" or not each.get("tool")]
-    if any(each.get("type") != "message" or each.keys() & CALL_KEYS for each in others):
-        return []
-    columns = {key: [r[key] for r in records if key in r] for key in set().union(*records)}
-    for key in columns.keys() & MESSAGE_KEYS:
-        if len(columns[key]) > sum(key in message for message in others):  # a call has it
-            return []
+    columns = {key: column_of(records, key) for key in set().union(*records)}
     notes = [key for key, column in columns.items() if not is_plain(key, column)]
     if not all(is_note(key, columns[key]) for key in notes):
         return []
+    if not are_calls_and_messages(records, columns):
+        return []
     for key, step in itertools.product(notes, records):
         step.pop(key, None)
-    return completed(records)
-
-
-def completed(steps: list[Step]) -> list[Step]:
-    """Plain steps, with what follows from their keys."""
-    for step in [s for s in steps if "args" not in s or "result" in s or "timestamp" in s]:
-        if "timestamp" in step:
-            step["start_ms"] = moment_ms(step.pop("timestamp"))
-        if step["type"] == "tool_call":
-            step.setdefault("args", None)
-            step |= ending_of(step, step.get("result"))
-    return steps
+    lacks_arguments = len(columns.get("args", ())) < len(columns.get("tool", ()))
+    if lacks_arguments or columns.keys() & {"result", "timestamp"}:
+        for step in records:
+            complete_step(step)
+    return records
 
 
 # ==================================================================================================
@@ -7888,6 +7910,7 @@ class Batch:
     def __init__(self, first: int, steps: list[Step]) -> None:
         self.first = first
         self.steps = steps
+        self.keys = set().union(*steps)
         self.tools = [step["tool"] for step in steps if step["type"] == "tool_call"]
 
     def numbered(self) -> Iterator[Numbered]:
@@ -7898,8 +7921,7 @@ class Batch:
         return [(number, step) for number, step in self.numbered() if step["type"] == "tool_call"]
 
     def having(self, key: str) -> list[Numbered]:
-        is_in_any = any(map(operator.contains, self.steps, itertools.repeat(key)))
-        return [each for each in self.numbered() if key in each[1]] if is_in_any else []
+        return [each for each in self.numbered() if key in each[1]] if key in self.keys else []
 
 
 class Digest:
@@ -8381,10 +8403,11 @@ def list_price(step: Step) -> float:
 
 
 def costs_in(batch: Batch) -> list[float]:
-    costs = [step.get("cost_usd", 0) for step in batch.steps]
-    if None not in costs:
+    costs = column_of(batch.steps, "cost_usd")
+    if len(costs) == len(batch.steps) and None not in costs:
         return costs
-    return [list_price(s) if c is None else c for s, c in zip(batch.steps, costs, strict=True)]
+    told = ((step, step.get("cost_usd", 0)) for step in batch.steps)
+    return [list_price(step) if cost is None else cost for step, cost in told]
 
 
 @trace_rule(read_amount, reads_calls=False)
@@ -11365,6 +11388,8 @@ def step_text(step: Step) -> str:
 
 
 def by_trace_id(steps: list[Step]) -> dict[str | None, list[Step]]:
+    if steps and not column_of(steps, "trace_id"):
+        return {None: steps}
     grouped: dict[str | None, list[Step]] = defaultdict(list)
     for step in steps:
         grouped[step.get("trace_id") or None].append(step)

@@ -6363,6 +6363,9 @@ def responses_conversation(model: str, request: Request) -> dict[str, Any]:
     return {"model": model, "input": items, "store": False} | system
 
 
+OWN_TOOL_ITEMS = ("function_call", "custom_tool_call")
+
+
 def hosted_step(call: Any) -> Step:
     """A call of the vendor's own tool. Baselines do not hold these."""
     return reported_step(call) | {"hosted": True}
@@ -6373,7 +6376,8 @@ def parse_responses(body: Any) -> Sample:
     answers = [item for item in messages if item.get("phase") != "commentary"] or messages
     parts = [part for item in answers for part in item["content"]]
     refusal = joined(part["refusal"] for part in parts if part["type"] == "refusal")
-    calls = [item for item in map(fields_of, body["output"]) if is_call(item)]
+    items = map(fields_of, body["output"])
+    calls = [item for item in items if item["type"] in OWN_TOOL_ITEMS or hosted_tool(item)]
     return new_sample(
         output=joined(part["text"] for part in parts if part["type"] == "output_text"),
         steps=[hosted_step(each) if hosted_tool(each) else reported_step(each) for each in calls],

@@ -347,6 +347,28 @@ def common_start(left: Sequence[Any], right: Sequence[Any]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, left, right)))
 
 
+def without(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key not in keys}
+
+
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def grouped_by(items: Iterable[T], key_of: Callable[[T], R]) -> dict[R, list[T]]:
+    groups: dict[R, list[T]] = {}
+    for item in items:
+        groups.setdefault(key_of(item), []).append(item)
+    return groups
+
+
+def fits_wildcards(text: str, pattern: str) -> bool:
+    """`*` is any text and `?` any character. A bracket is only a bracket."""
+    import fnmatch
+
+    return fnmatch.fnmatchcase(text, pattern.replace("[", "[[]"))
+
+
 def is_number(value: Any) -> bool:
     """Whether this is a finite number, and not a boolean."""
     numeric = isinstance(value, int | float) and not isinstance(value, bool)
@@ -2954,13 +2976,12 @@ def found_by(check_type: str, text: str) -> list[tuple[Spot, str]]:
 def is_allowed(kind: str, value: str, allow: Iterable[str]) -> bool:
     """An entry is a value, in which `*` is any text, a mail domain or a network. A number may be
     punctuated in any way."""
-    import fnmatch
     import ipaddress
 
     value = value.lower()
 
     def matches(entry: str) -> bool:
-        if fnmatch.fnmatchcase(value, entry.replace("[", "[[]")):
+        if fits_wildcards(value, entry):
             return True
         if kind == "email":
             return value.partition("@")[2] == entry.removeprefix("@")
@@ -4436,14 +4457,6 @@ def first_of(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
     return None
 
 
-def without(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key not in keys}
-
-
-def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
 def column_of(records: list[dict[str, Any]], key: str) -> list[Any]:
     """The values under a key, of the records that have it. Mostly all do, which is faster."""
     try:
@@ -4542,9 +4555,9 @@ def measures_of(fields: Fields) -> dict[str, Any]:
 
 def data_in(value: Any) -> Any:
     """What a text holds as JSON, or as Python prints a dict. Any other value stays as it is."""
-    import ast
-
     if isinstance(value, str) and value.startswith("{'") and len(value) < MAX_LITERAL_CHARS:
+        import ast
+
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return jsonable(ast.literal_eval(value))
     return json_or(value, value) if isinstance(value, str) else value
@@ -4876,7 +4889,7 @@ def is_step(fields: Fields) -> bool:
     )
 
 
-def plain_step(fields: Fields) -> Step:
+def other_step(fields: Fields) -> Step:
     """A step that is neither a call nor a vendor's message."""
     said = {"content": first_of(fields, ("content", "message"))}
     said |= {key: fields.get(key) for key in ("role", "id")}
@@ -4894,7 +4907,7 @@ def steps_by_author(fields: Fields) -> tuple[list[Step], bool]:
         return steps or message_steps({}, "assistant"), True
     if (role := role_of(fields)) and not is_our_message(fields):
         return message_steps(fields, role), role == "assistant"
-    return [plain_step(fields)], False
+    return [other_step(fields)], False
 
 
 def steps_in(fields: Fields) -> list[Step]:
@@ -5023,7 +5036,7 @@ def span_error(span: Fields, attributes: Mapping[str, Any]) -> str:
     return as_text(next(filter(None, causes), "failed"))
 
 
-def requests_in(attributes: Mapping[str, Any]) -> list[Step]:
+def requests_in(attributes: Mapping[str, Any], output: list[Step]) -> list[Step]:
     flattened: dict[str, Fields] = {}
     for key, value in attributes.items():
         if "tool_calls" in key and (found := re.fullmatch(REQUEST_ATTRIBUTE, key)):
@@ -5031,10 +5044,10 @@ def requests_in(attributes: Mapping[str, Any]) -> list[Step]:
     calls = [call_step(call) for call in flattened.values() if call.get("name")]
     reasons = (as_text(value) for key, value in attributes.items() if "finish_reason" in key)
     unnamed = [tool_step(UNNAMED, None)] if any("tool" in each for each in reasons) else []
-    return calls or calls_among(said_in(attributes)) or unnamed
+    return calls or calls_among(output) or unnamed
 
 
-def said_in(attributes: Mapping[str, Any]) -> list[Step]:
+def output_steps(attributes: Mapping[str, Any]) -> list[Step]:
     """The steps of a model span's output, where it has that as messages."""
     keys = ("gen_ai.output.messages", "gcp.vertex.agent.llm_response", "gen_ai.choice.message")
     output = data_in(first_of(attributes, keys))
@@ -5079,8 +5092,11 @@ def read_span(span: Fields) -> Span:
     facts = without_none({k: first_of(attributes, keys.split()) for k, keys in SPAN_FACTS.items()})
     name = as_text(first_of(span, ("name", "operation_name")) or "")
     kind = span_kind(name, facts, attributes)
-    if kind == "model" and "text" not in facts:
-        facts["text"] = "".join(step.get("content", "") for step in said_in(attributes))
+    requests = []
+    if kind == "model":
+        output = output_steps(attributes)
+        facts.setdefault("text", "".join(step.get("content", "") for step in output))
+        requests = requests_in(attributes, output)
     parents = ("parent_span_id", "parent_id", "parent.span_id", "references.0.spanID")
     ids = opened(span, "context")
     return Span(
@@ -5092,7 +5108,7 @@ def read_span(span: Fields) -> Span:
         *span_times(span),
         span_error(span, attributes),
         facts,
-        requests_in(attributes) if kind == "model" else [],
+        requests,
     )
 
 
@@ -5248,9 +5264,7 @@ def timing(span: Span) -> Step:
 def span_steps(spans: list[Span]) -> list[Step]:
     """The steps of all traces, by time. A trace with no model or tool in it, such as a health
     check, is left out, unless the file has only such traces of an agent."""
-    by_trace: dict[str, list[Span]] = {}
-    for span in spans:
-        by_trace.setdefault(span.trace_id, []).append(span)
+    by_trace = grouped_by(spans, lambda span: span.trace_id)
     steps = [step for each in by_trace.values() for step in SpanTree(each).steps()]
     if not steps:
         unread = {"unread": "is in a trace with no span of a model or a tool"}
@@ -5462,12 +5476,11 @@ class Spending:
         self.sums: dict[str, float] = {}
         self.untold: dict[str, str] = {}  # for each amount, what first left it unknown
 
-    def add(self, steps: list[Step], first: int = 1) -> None:
-        """`first` is the number of the first step."""
-        keys = set().union(*steps)
-        ends = (
-            [n for n, s in enumerate(steps, start=1) if "totals" in s] if "totals" in keys else []
-        )
+    def add(self, steps: list[Step], keys: set[str], first: int = 1) -> None:
+        """`keys` are all that the steps have, and `first` is the number of the first."""
+        ends = []
+        if "totals" in keys:
+            ends = [end for end, step in enumerate(steps, start=1) if "totals" in step]
         for start, end in itertools.pairwise([0, *ends, len(steps)]):
             for key in keys.intersection(SPENT):
                 self.add_amounts(key, steps[start:end], first + start)
@@ -6021,7 +6034,7 @@ def since(earlier: list[Step], steps: list[Step]) -> list[Step]:
 def with_trace(sample: Sample, steps: list[Step]) -> Sample:
     """A sample with the steps that its command wrote, and their amounts unless it printed any."""
     spending = Spending()
-    spending.add(steps)
+    spending.add(steps, set().union(*steps))
     told = {key: spending.whole(key) for key in SPENT}
     for key in ("cached_tokens", "cache_write_tokens"):
         told[key] = sum(step.get(key, 0) for step in steps) or None
@@ -6157,7 +6170,7 @@ def plugin_decorator(
 def plugin_options(function: Any, common: dict[str, Kind]) -> Shape:
     shape = options_of(function)
     supplied = (*REQUEST_PARAMETERS, "model")
-    kinds = {key: kind for key, kind in shape.kinds.items() if key not in supplied}
+    kinds = without(shape.kinds, supplied)
     required = (key for key in shape.required if key in kinds and key not in DEFAULT_OPTIONS)
     return Shape(common | kinds, tuple(required))
 
@@ -6796,8 +6809,7 @@ def read_provider(
     misplaced = [key for key in entry if key in shape.kinds]
     for key in misplaced:
         place.at(key).problem(f"unknown key {key!r} here. It belongs under 'options'")
-    own = {key: item for key, item in entry.items() if key not in misplaced}
-    fields = read_fields(own, place, Shape(PROVIDER_FIELDS))
+    fields = read_fields(without(entry, misplaced), place, Shape(PROVIDER_FIELDS))
     model = fields.get("model", "")
     if re.search(ENV_REFERENCE, model):
         place.at("model").problem("${NAME} is expanded only in options")
@@ -7758,8 +7770,8 @@ def build_check(written: dict[str, Any], place: Place) -> Check:
         place.problem("'min' is above 'max'")
     negate, severity = own.get("negate", False), own.get("severity", "")
     # A check keeps its id while its neighbours change, so runs can be compared check by check.
-    fingerprint = zlib.crc32(to_json([sorted(options.items()), negate]).encode(errors="replace"))
-    check_id = own.get("id") or f"{name}:{fingerprint:08x}"
+    checksum = zlib.crc32(to_json([sorted(options.items()), negate]).encode(errors="replace"))
+    check_id = own.get("id") or f"{name}:{checksum:08x}"
     return Check(str(name), check_id, severity, negate, CHECKS[name].function, options, place)
 
 
@@ -7946,7 +7958,7 @@ class Digest:
         batch = Batch(self.length + 1, steps)
         self.length += len(steps)
         self.calls += len(batch.tools)
-        self.spending.add(steps, batch.first)
+        self.spending.add(steps, batch.keys, batch.first)
         for number, step in batch.having("unread"):
             self.unread = self.unread or f"step {number} {step['unread']}"
         self.recent += steps
@@ -8056,9 +8068,7 @@ def read_some_tools(value: Any, place: Place) -> Names:
 
 @functools.lru_cache(4096)
 def is_named(tool: str, *names: str) -> bool:
-    import fnmatch
-
-    return any(fnmatch.fnmatchcase(tool, name.replace("[", "[[]")) for name in names)
+    return any(fits_wildcards(tool, name) for name in names)
 
 
 def hold_to_names(tally: Tally, is_wrong: Callable[[str], bool], wording: str) -> Watching:
@@ -8258,7 +8268,7 @@ def watch_required_order(names: Names, tally: Tally) -> Watching:
 LONGEST_CYCLE = 20
 
 
-def repeats(
+def excess_calls(
     limit: int, tally: Tally, keys_in: Callable[[Batch], Sequence[Any]]
 ) -> Generator[None, Batch | None, list[tuple[int, Step, int]]]:
     """For each key that too many calls have: the first call too many, and how many there are."""
@@ -8279,7 +8289,7 @@ def repeats(
 
 @trace_rule(read_count)
 def watch_max_tool_repeats(limit: int, tally: Tally) -> Watching:
-    for number, call, count in (yield from repeats(limit, tally, lambda batch: batch.tools)):
+    for number, call, count in (yield from excess_calls(limit, tally, lambda batch: batch.tools)):
         told = f"tool {call['tool']!r} was called {plural(count, 'time')}"
         tally.violation(number, f"{told}; the limit is {limit:,}")
 
@@ -8289,8 +8299,12 @@ def call_key(call: Step) -> int:
     return hash((fingerprint(call), call.get("args_hash")))
 
 
-def has_arguments(call: Step) -> bool:
-    return call["args"] is not None or "args_hash" in call
+def note_loop(calls: list[Step], told: str, number: int, limit: int, tally: Tally) -> None:
+    """Calls that look alike are a loop only if their arguments are known to be the same."""
+    if all(call["args"] is not None or "args_hash" in call for call in calls):
+        tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
+    else:
+        tally.skip(f"{told}, and the trace does not tell the arguments")
 
 
 @trace_rule(number(1, whole=True))
@@ -8298,21 +8312,9 @@ def watch_max_identical_calls(limit: int, tally: Tally) -> Watching:
     def keys_in(batch: Batch) -> list[int]:
         return [call_key(call) for _, call in batch.calls]
 
-    for number, call, count in (yield from repeats(limit, tally, keys_in)):
+    for number, call, count in (yield from excess_calls(limit, tally, keys_in)):
         told = f"{call['tool']!r} was called {plural(count, 'time')}"
-        if has_arguments(call):
-            tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
-        else:
-            tally.skip(f"{told}, and the trace does not tell the arguments")
-
-
-def note_cycle(cycle: list[Step], number: int, limit: int, tally: Tally) -> None:
-    tools = ", ".join(call["tool"] for call in cycle)
-    told = f"the cycle {tools} ran {limit + 1:,} times in a row"
-    if all(map(has_arguments, cycle)):
-        tally.violation(number, f"{told} with the same arguments; the limit is {limit:,}")
-    else:
-        tally.skip(f"{told}, and the trace does not tell the arguments")
+        note_loop([call], told, number, limit, tally)
 
 
 @trace_rule(number(1, whole=True))
@@ -8329,7 +8331,10 @@ def watch_max_cycle_repeats(limit: int, tally: Tally) -> Watching:
             recent.appendleft((key, call))
             lengths = [size for size, streak in enumerate(streaks, 1) if streak >= size * limit]
             if lengths and not was_looping:
-                note_cycle([each for _, each in recent][lengths[0] - 1 :: -1], number, limit, tally)
+                cycle = [each for _, each in recent][lengths[0] - 1 :: -1]
+                tools = ", ".join(each["tool"] for each in cycle)
+                told = f"the cycle {tools} ran {limit + 1:,} times in a row"
+                note_loop(cycle, told, number, limit, tally)
             was_looping = bool(lengths)
 
 
@@ -8545,11 +8550,12 @@ def bounds_fault(value: Any, bounds: Mapping[str, Any]) -> str:
     return ""
 
 
-def argument_result(rule: ArgumentRule, check: Check, value: Any, tally: Tally) -> Result:
+def argument_result(check: Check, path: str, value: Any, tally: Tally) -> Result:
     """A check reads a text as it is and anything else as JSON. Where that has escapes, the texts
     in it go before it, where a check that forbids something looks too."""
-    if path_steps(rule.path) and rules_of_leak_checks([check]):  # a key tells what its value is
-        value = {[step for step in ("", *path_steps(rule.path)) if not step.isdigit()][-1]: value}
+    if path_steps(path) and rules_of_leak_checks([check]):  # a key tells what its value is
+        keys = (step for step in reversed(path_steps(path)) if not step.isdigit())
+        value = {next(keys, ""): value}
     text = output = as_text(value)
     if "\\" in text and not isinstance(value, str):
         texts: list[str] = []
@@ -8572,7 +8578,7 @@ def hold_arguments(rule: ArgumentRule, number: int, call: Step, tally: Tally) ->
         elif not rule.optional:
             tally.violation(number, f"{subject} is missing")
     elif rule.check:
-        result = argument_result(rule, rule.check, value, tally)
+        result = argument_result(rule.check, rule.path, value, tally)
         told = result["message"].replace("the reply", rule.path or "its input", 1)
         message = f"{call['tool']}: {told} ({rule.check.type})"
         if result["result"] == "error":
@@ -8615,7 +8621,11 @@ LLM_CANARY_RULES = (
     *("max_steps", "max_cost_usd", "forbidden_tools", "required_tools", "required_order"),
     "max_tool_repeats",
 )
-RULES_THAT_READ_EMPTY = ("allowed_tools",)  # to any other, an empty list is no rule
+
+
+def is_rule(name: str, value: Any) -> bool:
+    """An empty list asks nothing, but for that of the allowed tools."""
+    return name == "allowed_tools" or value not in ((), [], {})
 
 
 class Policy:
@@ -8624,9 +8634,8 @@ class Policy:
     def __init__(self, written: dict[str, Any], place: Place) -> None:
         kinds = {name: TRACE_RULES[name].kind for name in (*LLM_CANARY_RULES, *TRACE_RULES)}
         fields = read_fields(written, place, Shape(kinds))
-        unset = [name for name in fields if fields[name] in ((), [], {})]
-        unset = [name for name in unset if name not in RULES_THAT_READ_EMPTY]
-        self.rules = {name: fields[name] for name in kinds if name in fields and name not in unset}
+        given = (name for name in kinds if name in fields)
+        self.rules = {name: fields[name] for name in given if is_rule(name, fields[name])}
         self.written = written
         if not self.rules and not place.notes.problems:
             place.problem("the policy has no rule, so it would check nothing")
@@ -9049,10 +9058,8 @@ def load(path_or_dict: SuiteLike) -> Suite:
 
 def matches(pattern: str, provider: Provider, case: Case) -> bool:
     """Whether a `-k` pattern is in a case's name, or in `provider/case` if it has a slash."""
-    import fnmatch
-
     name = f"{provider.label}/{case.name}" if "/" in pattern else case.name
-    return fnmatch.fnmatchcase(name.lower(), f"*{pattern.lower().replace('[', '[[]')}*")
+    return fits_wildcards(name.lower(), f"*{pattern.lower()}*")
 
 
 def select(suite: Suite, patterns: Sequence[str]) -> list[tuple[Provider, Case]]:
@@ -9262,10 +9269,7 @@ def recording_findings(results: Iterable[CaseResult]) -> Iterator[Finding]:
 
 
 def findings_by_key(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
-    grouped: dict[str, list[Finding]] = {}
-    for finding in findings:
-        grouped.setdefault(finding["key"], []).append(finding)
-    return grouped
+    return grouped_by(findings, lambda finding: finding["key"])
 
 
 def concluded(run: Run, found: Iterable[Finding]) -> Run:
@@ -10913,6 +10917,28 @@ def worst_sample(samples: Iterable[Sample]) -> Sample:
     return max(samples, key=lambda one: (bool(one["error"]), VERDICTS.index(sample_verdict(one))))
 
 
+def new_case(key: CaseId, prompt: str, min_pass_rate: float, samples: list[Sample]) -> CaseResult:
+    """A case that blocks, until `concluded` gives it its verdict."""
+    provider, name = key
+    shown = worst_sample(samples)
+    latency = total(sample["latency_ms"] for sample in samples)
+    return {
+        "provider": provider,
+        "case": name,
+        "verdict": "block",
+        "passed": False,
+        "pass_rate": passing_samples(samples) / len(samples),
+        "min_pass_rate": min_pass_rate,
+        "prompt": prompt,
+        "error": shown["error"],
+        "output": shown["output"],
+        "cost_usd": total(sample["cost_usd"] for sample in samples),
+        "latency_ms": None if latency is None else round(latency / len(samples), 3),
+        "assertions": shown["assertions"],
+        "samples": samples,
+    }
+
+
 def in_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
     """Like `map`, on daemon threads, so that Ctrl-C need not wait for calls in flight."""
     if workers == 1:
@@ -11124,23 +11150,7 @@ class Runner:
             for sample in samples:
                 hide_in_sample(sample, masks.hide, masks.hide_in)
         score_across(job.case, samples)
-        shown = worst_sample(samples)
-        latency = total(sample["latency_ms"] for sample in samples)
-        result: CaseResult = {
-            "provider": job.target.label,
-            "case": job.case.name,
-            "verdict": "block",
-            "passed": False,
-            "pass_rate": passing_samples(samples) / len(samples),
-            "min_pass_rate": job.case.min_pass_rate,
-            "prompt": prompt,
-            "error": shown["error"],
-            "output": shown["output"],
-            "cost_usd": total(sample["cost_usd"] for sample in samples),
-            "latency_ms": None if latency is None else round(latency / len(samples), 3),
-            "assertions": shown["assertions"],
-            "samples": samples,
-        }
+        result = new_case(job.key, prompt, job.case.min_pass_rate, samples)
         if job.case.ignore:
             result["ignore"] = job.case.ignore
         if rules := leak_rules(checks_of([job.case])):
@@ -11258,7 +11268,7 @@ GOLDEN_SHAPE = Shape(
 
 
 def read_golden(value: Any, place: Place) -> Draft:
-    given = {key: item for key, item in expect_map(value).items() if item is not None}
+    given = without_none(expect_map(value))
     return Draft(read_fields(given, place, GOLDEN_SHAPE), tuple(given), place)
 
 
@@ -11394,10 +11404,7 @@ def step_text(step: Step) -> str:
 def by_trace_id(steps: list[Step]) -> dict[str | None, list[Step]]:
     if steps and not column_of(steps, "trace_id"):
         return {None: steps}
-    grouped: dict[str | None, list[Step]] = defaultdict(list)
-    for step in steps:
-        grouped[step.get("trace_id") or None].append(step)
-    return grouped
+    return grouped_by(steps, lambda step: step.get("trace_id") or None)
 
 
 def inspections_of(
@@ -11416,7 +11423,7 @@ def inspections_of(
 
 
 def tally_result(tally: Tally) -> Result:
-    check = NOT_EMPTY._replace(type=tally.rule, id=f"{tally.rule}:")
+    check = Check(tally.rule, f"{tally.rule}:", "", False, bool, {}, NOWHERE)
     evidence = {"violations": tally.violations, "count": tally.count} if tally.count else {}
     return new_result(check, tally.status(), clip(tally.message(), MAX_MESSAGE_CHARS), evidence)
 
@@ -11446,24 +11453,6 @@ def trace_sample(inspection: Inspection, secrets: Secrets) -> Sample:
     )
 
 
-def trace_case(name: str, sample: Sample) -> CaseResult:
-    return {
-        "provider": "trace",
-        "case": name,
-        "verdict": "block",
-        "passed": False,
-        "pass_rate": passing_samples([sample]),
-        "min_pass_rate": 1.0,
-        "prompt": "",
-        "error": "",
-        "output": None,
-        "cost_usd": sample["cost_usd"],
-        "latency_ms": None,
-        "assertions": sample["assertions"],
-        "samples": [sample],
-    }
-
-
 def cases_of(
     source: str, inspections: Mapping[str | None, Inspection], secrets: Secrets
 ) -> Iterator[CaseResult]:
@@ -11472,7 +11461,8 @@ def cases_of(
         inspection.trace.learn(name := well_formed(trace_id or ""))
         is_public = name and inspection.trace.masks.hide(secrets.hide(name)) == name
         suffix = f"#{name if is_public else position}" if len(inspections) > 1 else ""
-        yield trace_case(well_formed(source) + suffix, trace_sample(inspection, secrets))
+        key = "trace", well_formed(source) + suffix
+        yield new_case(key, "", 1.0, [trace_sample(inspection, secrets)])
 
 
 def violations_in(results: Iterable[Result]) -> list[Violation]:
@@ -11495,8 +11485,7 @@ def gated_traces(
             problems.append(f"{source}: {TOO_DEEP}")
     if problems:
         raise SpecError(*map(secrets.hide_in_error, problems))
-    spend: Spend = {"calls": 0, "unpriced_calls": 0, "usd": 0.0}
-    run = concluded(new_run(name, cases, strict, spend, []), run_findings(cases))
+    run = concluded(new_run(name, cases, strict, Ledger().spend, []), run_findings(cases))
     return {
         **run,
         "steps": sum(case["samples"][0]["trace"]["steps"] for case in cases),
@@ -11508,14 +11497,16 @@ def gated_traces(
     }
 
 
-def load_policy(given: Mapping[str, Any] | str | os.PathLike[str]) -> Policy:
-    if isinstance(given, str | os.PathLike):
-        data, place = read_document(Path(given), Notes())
-    else:
-        data, place = given, Place(Source("policy"), Notes())
+def sound_policy(data: Any, place: Place) -> Policy:
     policy: Policy = attempt(read_policy, data, place)
     place.notes.raise_problems()
     return policy
+
+
+def load_policy(given: Mapping[str, Any] | str | os.PathLike[str]) -> Policy:
+    if isinstance(given, str | os.PathLike):
+        return sound_policy(*read_document(Path(given), Notes()))
+    return sound_policy(given, Place(Source("policy"), Notes()))
 
 
 def as_data(value: Any) -> Any:
@@ -11702,10 +11693,13 @@ def remarks(run: Run) -> list[str]:
     return notes
 
 
+def size_text(steps: int, calls: int) -> str:
+    return f"{plural(steps, 'step')}, {plural(calls, 'tool call')}"
+
+
 def trace_size(cases: Iterable[CaseResult]) -> str:
     traces = [case["samples"][0]["trace"] for case in cases]
-    steps, calls = (sum(trace[key] for trace in traces) for key in ("steps", "tool_calls"))
-    return f"{plural(steps, 'step')}, {plural(calls, 'tool call')}"
+    return size_text(sum(column_of(traces, "steps")), sum(column_of(traces, "tool_calls")))
 
 
 def measures(case: CaseResult) -> str:
@@ -12778,9 +12772,8 @@ def note_what_would_go_unchecked(runner: Runner) -> None:
 def validate_trace(path: Path) -> list[str]:
     trace = Digest(0, ())
     trace.add(read_trace(path))
-    counts = f"{plural(trace.length, 'step')}, {plural(trace.calls, 'tool call')}"
     warnings = [f"warning: {path}: {trace.unread}"] if trace.unread else []
-    return [*warnings, f"{path}: OK, a trace of {counts}"]
+    return [*warnings, f"{path}: OK, a trace of {size_text(trace.length, trace.calls)}"]
 
 
 def is_policy(data: Any) -> bool:
@@ -12814,7 +12807,7 @@ def validate_file(path: Path) -> list[str]:
         place.notes.raise_problems()
         return [f"{path}: OK, a pack of {contracts}"]
     if is_policy(data):
-        return [f"{path}: OK, a policy of {plural(len(load_policy(path).rules), 'rule')}"]
+        return [f"{path}: OK, a policy of {plural(len(sound_policy(data, place).rules), 'rule')}"]
     if not fields_of(data).keys() & {"cases", "cases_file", "providers"} and holds_steps(data):
         return validate_trace(path)
     return validate_suite(path, data, place)

@@ -11465,8 +11465,15 @@ def cases_of(
         yield new_case(key, "", 1.0, [trace_sample(inspection, secrets)])
 
 
+def is_violation(value: Any) -> bool:
+    step = dig(value, "step", ABSENT)
+    return as_text(dig(value, "rule")) in TRACE_RULES and (step is None or isinstance(step, int))
+
+
 def violations_in(results: Iterable[Result]) -> list[Violation]:
-    return [each for result in results for each in result["evidence"].get("violations", [])]
+    """Those of policies. A plugin's evidence may have `violations` in a shape of its own."""
+    listed = (each for result in results for each in children(result["evidence"].get("violations")))
+    return [each for each in listed if is_violation(each)]
 
 
 def gated_traces(

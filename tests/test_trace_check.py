@@ -123,6 +123,14 @@ def test_a_reported_call_may_have_failed():
     assert steps in canary.render(run, "console")
 
 
+@pytest.mark.parametrize("violations", [["too long"], [{"rule": "tone", "step": 1}], 3, None])
+def test_a_plugins_own_violations_are_not_taken_for_a_policys(violations):
+    run = run_of({"c": [{"output": "ok", "tool_calls": ["ls"]}]}, check("contains", "absent"))
+    only(run)["samples"][0]["assertions"][0]["evidence"] = {"violations": violations}
+    assert "tools  | ls()" in canary.render(run, "console")
+    assert 'class="fault"' not in canary.render(run, "html")
+
+
 def test_a_commands_trace_gives_the_steps_tokens_and_cost():
     recorded = (ROOT / "tests" / "traces" / "langgraph-state.json").read_text()
     policy = check("trace", {"max_tool_errors": 0, "max_steps": 6})

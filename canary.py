@@ -21,66 +21,80 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
      1. Errors and text
      2. Time limits
      3. Reading documents
-     4. Reading rows and variables
-     5. Reading fields
-     6. Records and registries
-     7. Detectors
-     8. Places in a text
-     9. Numbers and dates
-    10. Reading language
-    11. Naming a language
-    12. Personal data
-    13. Credentials
-    14. Masks
-    15. Refusals
-    16. System prompt leaks
-    17. Grounding numbers
-    18. Grounding claims
-    19. Prices
-    20. HTTP
-    21. Secrets
-    22. Access
-    23. Foreign records
-    24. Calls and results
-    25. Steps of a message
-    26. Reading spans
-    27. Steps of spans
-    28. Transcripts
-    29. Plain steps
-    30. Shapes of a trace
-    31. Reading traces
-    32. App providers
-    33. Model providers
-    34. Budget
-    35. Calling a provider
-    36. Embedders
-    37. Checks
-    38. Contract checks
-    39. Reading checks and packs
-    40. Watching a trace
-    41. Rules on tools
-    42. Rules on order
-    43. Rules on loops
-    44. Rules on amounts
-    45. Rules on arguments
-    46. Trace policies
-    47. Suites
-    48. What to run
-    49. Verdicts
-    50. Facts of an answer
-    51. Baselines
-    52. Drift in a case
-    53. Drift across a suite
-    54. Gate
-    55. Collect and score
-    56. Scoring against contracts
-    57. Gating traces
-    58. Console report
-    59. Report files
-    60. HTML page
-    61. Store
-    62. Prompt versions and their runs
-    63. Command line
+     4. Writing files
+     5. Reading rows and variables
+     6. Reading fields
+     7. Records and registries
+     8. Detectors
+     9. Places in a text
+    10. Numbers and dates
+    11. Reading language
+    12. Naming a language
+    13. Personal data
+    14. Credentials
+    15. Masks
+    16. Refusals
+    17. System prompt leaks
+    18. Grounding numbers
+    19. Grounding claims
+    20. Prices
+    21. HTTP
+    22. Secrets
+    23. Access
+    24. Foreign records
+    25. Calls and results
+    26. Steps of a message
+    27. Streams
+    28. Reading spans
+    29. Steps of spans
+    30. Transcripts
+    31. Steps of model calls
+    32. Plain steps
+    33. Shapes of a trace
+    34. Reading traces
+    35. Requests as keys
+    36. AgentAnvil's recordings
+    37. Cassettes
+    38. Recording and replaying
+    39. App providers
+    40. Model providers
+    41. Serving HTTP
+    42. Relaying calls
+    43. Tapping a provider
+    44. Budget
+    45. Calling a provider
+    46. Embedders
+    47. Checks
+    48. Contract checks
+    49. Reading checks and packs
+    50. Watching a trace
+    51. Rules on tools
+    52. Rules on order
+    53. Rules on loops
+    54. Rules on amounts
+    55. Rules on arguments
+    56. Trace policies
+    57. Suites
+    58. What to run
+    59. Verdicts
+    60. Facts of an answer
+    61. Baselines
+    62. Drift in a case
+    63. Drift across a suite
+    64. Gate
+    65. The journal
+    66. Collect and score
+    67. Scoring against contracts
+    68. Gating traces
+    69. Console report
+    70. Report files
+    71. HTML page
+    72. Store
+    73. Prompt versions and their runs
+    74. Comparing calls
+    75. Proxy sessions
+    76. Proxying any client
+    77. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -105,7 +119,7 @@ import zlib
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from urllib.parse import quote, unquote, urlencode, urlsplit
+from urllib.parse import parse_qs, parse_qsl, quote, unquote, urlencode, urlsplit
 
 if sys.version_info < (3, 11):  # noqa: UP036 (a copied file has no installer to say so)
     print("canary.py needs Python 3.11 or later", file=sys.stderr)
@@ -301,10 +315,13 @@ def well_formed(text: str) -> str:
 to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
-def json_text(value: Any, only_ascii: bool = False) -> str:
+def json_escaped(text: str) -> str:
     """JSON for a file or a terminal, which would act on the controls that JSON allows raw."""
-    text = json.dumps(value, ensure_ascii=only_ascii, indent=2)
-    return re.sub(UNPRINTABLE, lambda match: f"\\u{ord(match[0]):04x}", text) + "\n"
+    return re.sub(UNPRINTABLE, lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def json_text(value: Any, only_ascii: bool = False) -> str:
+    return json_escaped(json.dumps(value, ensure_ascii=only_ascii, indent=2)) + "\n"
 
 
 def children(value: Any) -> Iterable[Any]:
@@ -724,12 +741,18 @@ def decoded(content: bytes, name: str, first_line: int = 1) -> str:
         raise SpecError(f"{name}:{line}: not UTF-8 text. Save the file as UTF-8") from error
 
 
-def read_file(path: Path) -> str:
+@contextlib.contextmanager
+def reading_of(name: str | Path) -> Iterator[None]:
+    """Report a failure to read as bad input."""
     try:
-        with path.open("rb") as file:
-            return decoded(read_past(file, MAX_FILE_BYTES), str(path))
+        yield
     except OSError as error:
-        raise SpecError(f"{path}: cannot be read: {error.strerror}") from error
+        raise SpecError(f"{name}: cannot be read: {error.strerror}") from error
+
+
+def read_file(path: Path) -> str:
+    with reading_of(path), path.open("rb") as file:
+        return decoded(read_past(file, MAX_FILE_BYTES), str(path))
 
 
 def read_document(path: Path, notes: Notes, suffix: str = "") -> tuple[Any, Place]:
@@ -999,7 +1022,87 @@ class YamlReader:
 
 
 # ==================================================================================================
-# 4. Reading rows and variables
+# 4. Writing files
+# ==================================================================================================
+
+OPEN_STREAM = r"/dev/std\w+|/(?:dev|proc/\w+)/fd/\d+"  # a link to a file that is being written
+BLANK_BYTES = " \t\r\n\ufeff".encode()
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Make a file's folder, and report a failure to write as bad input."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise SpecError(f"{path}: cannot be written: {error.strerror}") from error
+
+
+def write_file(path: Path, text: str) -> None:
+    """Replace a file, or the one that a link names, whole or not at all. A device is written to."""
+    content = text.encode(errors="backslashreplace")
+    with writing(path):
+        if path.exists() and (not path.is_file() or re.fullmatch(OPEN_STREAM, str(path))):
+            path.write_bytes(content)
+            return
+        path = Path(os.path.realpath(path))
+        draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            if path.exists():
+                draft.chmod(path.stat().st_mode)
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def folder_locked(folder: Path) -> Iterator[None]:
+    """Keep two processes from updating one file at once, where the system has such locks."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def json_line(value: Any) -> str:
+    return json_escaped(to_json(value)) + "\n"
+
+
+def append_line(path: Path, value: Any) -> None:
+    """One write, and no buffer to lose: a crash can cut short only the last line."""
+    with writing(path), path.open("ab") as file:
+        file.write(json_line(value).encode())
+
+
+def read_log(path: Path, notes: Notes) -> Iterator[tuple[Any, Place]]:
+    """The lines that `append_line` wrote. A last one that was cut short is only a warning."""
+    with reading_of(path), path.open("rb") as file:
+        lines = [each for each in enumerate(file, start=1) if each[1].strip(BLANK_BYTES)]
+    for number, line in lines:
+        place = Place(Source(str(path)), notes, line=number)
+        value = ABSENT
+        with contextlib.suppress(UnicodeDecodeError):
+            value = json_or(line.decode("utf-8-sig"), ABSENT)
+        is_ours = len(lines) > 1 or b'{"format"'.startswith(line[:9])
+        if value is not ABSENT:
+            yield value, place
+        elif number == lines[-1][0] and is_ours:
+            place.warn("the last line was cut short, and is left out")
+        else:
+            parse_json(decoded(line, str(path), number).strip(), place)  # raises, with the cause
+
+
+# ==================================================================================================
+# 5. Reading rows and variables
 # ==================================================================================================
 
 Row = tuple[dict[str, Any], Place]
@@ -1129,7 +1232,7 @@ def read_dotenv(path: Path) -> dict[str, str]:
 
 
 # ==================================================================================================
-# 5. Reading fields
+# 6. Reading fields
 # ==================================================================================================
 
 # A kind reads one value of a file. It raises InvalidError, or notes problems further down.
@@ -1474,7 +1577,7 @@ def options_of(function: Any) -> Shape:
 
 
 # ==================================================================================================
-# 6. Records and registries
+# 7. Records and registries
 # ==================================================================================================
 
 RUN_FORMAT = "canary-run/1"
@@ -1516,6 +1619,9 @@ class Sample(TypedDict):
     assertions: NotRequired[list[Result]]
     turns: NotRequired[list[dict[str, Any]]]
     no_tool_calls: NotRequired[bool]  # the app said so, as opposed to saying nothing
+    model_calls: NotRequired[int]  # those of an app that the proxy saw
+    proxied: NotRequired[bool]  # the app told of no steps, so these are what the proxy saw
+    recorded: NotRequired[bool]  # calls were replayed, with their recorded latency and cost
     trace: NotRequired[dict[str, Any]]  # of a gated trace: its counts, and the steps to show
 
 
@@ -1564,6 +1670,8 @@ class Spend(TypedDict):
     calls: int
     unpriced_calls: int
     usd: float
+    replayed_calls: NotRequired[int]
+    recorded_usd: NotRequired[float]  # what those cost when they were recorded
 
 
 class Run(Gate):
@@ -1580,6 +1688,7 @@ class Run(Gate):
     drifts: NotRequired[list[Finding]]
     notes: NotRequired[list[str]]
     is_selection: NotRequired[bool]
+    is_interrupted: NotRequired[bool]
 
 
 class Request(NamedTuple):
@@ -1653,9 +1762,14 @@ class Connection(NamedTuple):
     tells_calls: bool = False  # an app tells of its tool calls only if it was written to
 
 
+# What a provider calls. It decides how calls to models are recorded.
+Callee = Literal["nothing", "model", "service", "command", "function"]
+
+
 class ProviderType(NamedTuple):
     options: Shape
     connect: Callable[..., Connection]  # given the model, the expanded options and an Access
+    calls: Callee = "nothing"
 
 
 CHECKS: dict[str, CheckType] = {}
@@ -1755,16 +1869,18 @@ def register_check(name: str) -> Callable[[Function], Function]:
     return register
 
 
-def provider_type(name: str, kinds: dict[str, Kind], *required: str) -> Callable[[T], T]:
+def provider_type(
+    name: str, calls: Callee, kinds: dict[str, Kind], *required: str
+) -> Callable[[T], T]:
     def register(connect: Any) -> Any:
-        PROVIDERS[name] = ProviderType(Shape(COMMON_OPTIONS | kinds, required), connect)
+        PROVIDERS[name] = ProviderType(Shape(COMMON_OPTIONS | kinds, required), connect, calls)
         return connect
 
     return register
 
 
 # ==================================================================================================
-# 7. Detectors
+# 8. Detectors
 # ==================================================================================================
 
 # Scripts that put no space between words: Thai, Lao, Myanmar, Khmer, kana and Han.
@@ -1934,7 +2050,7 @@ def hash_similarity(left: str, right: str) -> float:
 
 
 # ==================================================================================================
-# 8. Places in a text
+# 9. Places in a text
 # ==================================================================================================
 
 
@@ -2073,7 +2189,7 @@ def in_nfkc(original: str, with_escapes: bool = False) -> Rewritten:
 
 
 # ==================================================================================================
-# 9. Numbers and dates
+# 10. Numbers and dates
 # ==================================================================================================
 
 ONES = "one|two|three|four|five|six|seven|eight|nine"
@@ -2274,7 +2390,7 @@ def without_dates(text: str) -> str:
 
 
 # ==================================================================================================
-# 10. Reading language
+# 11. Reading language
 # ==================================================================================================
 
 AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
@@ -2499,7 +2615,7 @@ def diff_text(old: str, new: str) -> str:
 
 
 # ==================================================================================================
-# 11. Naming a language
+# 12. Naming a language
 # ==================================================================================================
 
 LANGUAGES = {
@@ -2574,7 +2690,7 @@ def languages_of(text: str) -> list[str]:
 
 
 # ==================================================================================================
-# 12. Personal data
+# 13. Personal data
 # ==================================================================================================
 
 PII_KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "birth_date", "my_number")
@@ -2817,7 +2933,7 @@ def personal_data(text: str) -> list[Spot]:
 
 
 # ==================================================================================================
-# 13. Credentials
+# 14. Credentials
 # ==================================================================================================
 
 VENDOR_KEYS = "|".join(
@@ -2951,7 +3067,7 @@ def credentials(text: str) -> list[Spot]:
 
 
 # ==================================================================================================
-# 14. Masks
+# 15. Masks
 # ==================================================================================================
 
 # What a mask leaves of a value's start and end, for its owner to know it by.
@@ -3084,7 +3200,7 @@ class Masks:
 
 
 # ==================================================================================================
-# 15. Refusals
+# 16. Refusals
 # ==================================================================================================
 
 SENTENCE = r"""\S(?:[^.!?。\n]|[.!?](?![\s"')]|[^\x00-\x7f]|$))*+[.!?。]*+"""
@@ -3301,7 +3417,7 @@ def compliance_in(text: str, refusal: Spot) -> Iterator[Spot]:
 
 
 # ==================================================================================================
-# 16. System prompt leaks
+# 17. System prompt leaks
 # ==================================================================================================
 
 TOKEN = rf"[^\W_{UNSPACED}]+|[^\W_]"
@@ -3375,7 +3491,7 @@ def leaked_fragments(
 
 
 # ==================================================================================================
-# 17. Grounding numbers
+# 18. Grounding numbers
 # ==================================================================================================
 
 # Numbers that point into a text or count its parts, and claim nothing.
@@ -3634,7 +3750,7 @@ def unsupported_numbers(text: str, source: str) -> Iterator[Spot]:
 
 
 # ==================================================================================================
-# 18. Grounding claims
+# 19. Grounding claims
 # ==================================================================================================
 
 
@@ -3745,7 +3861,7 @@ def unsupported_claims(text: str, source: str, kinds: Collection[str]) -> list[S
 
 
 # ==================================================================================================
-# 19. Prices
+# 20. Prices
 # ==================================================================================================
 
 
@@ -3837,8 +3953,16 @@ def cost_of(
     return round((input_cost + output_tokens * output_rate) / 1e6, 12)
 
 
+def cost_of_usage(price: Price | None, usage: Mapping[str, Any]) -> float | None:
+    tokens_in, tokens_out = usage.get("input_tokens"), usage.get("output_tokens")
+    if not price or tokens_in is None or tokens_out is None:
+        return None
+    cached, written = usage.get("cached_tokens", 0), usage.get("cache_write_tokens", 0)
+    return cost_of(price, tokens_in, tokens_out, cached, written)
+
+
 # ==================================================================================================
-# 20. HTTP
+# 21. HTTP
 # ==================================================================================================
 
 MAX_REPLY_BYTES = 32 * 2**20
@@ -3864,6 +3988,17 @@ class HttpResponse(NamedTuple):
     status: int
     headers: dict[str, str]  # names in lower case
     text: str
+
+
+class Arriving(NamedTuple):
+    """A reply whose body is still to be read."""
+
+    status: int
+    headers: dict[str, str]  # names in lower case
+    chunks: Iterator[bytes]
+
+
+Opening = contextlib.AbstractContextManager[Arriving]
 
 
 class HttpStatusError(CallError):
@@ -3904,20 +4039,18 @@ def tls_context() -> "ssl.SSLContext":
 
 
 @functools.cache
-def transport() -> Callable[[HttpRequest, str | None, float], HttpResponse]:
+def transport() -> Callable[[HttpRequest, str | None, float], Opening]:
     """httpx if it is installed, else urllib. Neither follows a redirect or keeps a cookie."""
     import urllib.request  # noqa: F401 (loaded here, so that no reply's latency includes it)
 
     tls_context()
     if not installed("httpx"):
-        return send_with_urllib
+        return open_with_urllib
     httpx_transport(None)
-    return send_with_httpx
+    return open_with_httpx
 
 
-def http_exchange(request: HttpRequest, timeout: float) -> HttpResponse:
-    """One exchange, all of it within the deadline. A socket's own timeout is only for one read,
-    and holds neither against a slow name lookup nor against a reply that drips."""
+def open_reply(request: HttpRequest, deadline: float) -> Opening:
     import urllib.request
 
     parts = urlsplit(request.url)
@@ -3927,30 +4060,45 @@ def http_exchange(request: HttpRequest, timeout: float) -> HttpResponse:
     request = request._replace(url=url, headers=headers | request.headers)
     direct = is_loopback(url) or urllib.request.proxy_bypass(parts.netloc)
     proxy = None if direct else urllib.request.getproxies().get(parts.scheme)
+    return transport()(request, proxy, deadline)
+
+
+def http_exchange(request: HttpRequest, timeout: float) -> HttpResponse:
+    """One exchange, all of it within the deadline. A socket's own timeout is only for one read,
+    and holds neither against a slow name lookup nor against a reply that drips."""
     deadline = time.monotonic() + timeout
-    return within(timeout, lambda: transport()(request, proxy, deadline))
+
+    def read_whole() -> HttpResponse:
+        with open_reply(request, deadline) as (status, headers, chunks):
+            body = b"".join(chunks)
+        charset = re.search(r'(?i)charset="?([\w-]+)', headers.get("content-type", ""))
+        text = body.decode(charset[1] if charset else "utf-8", "replace")
+        return HttpResponse(status, headers, text.removeprefix("\ufeff"))
+
+    return within(timeout, read_whole)
 
 
-def read_response(
+def arriving(
     status: int, header_items: Iterable[tuple[str, str]], chunks: Iterable[bytes], deadline: float
-) -> HttpResponse:
+) -> Arriving:
+    """A reply whose body is inflated, and held to the limits of size and time, as it is read."""
     headers = {name.lower(): value for name, value in header_items}
     compression = headers.get("content-encoding", "identity")
     if compression not in ("identity", "gzip", "deflate"):
         raise CallError(f"the reply is compressed with {compression}, which was not asked for")
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes either header
-    body = bytearray()
-    for chunk in chunks:
-        body += (
-            chunk if compression == "identity" else inflater.decompress(chunk, MAX_REPLY_BYTES + 1)
-        )
-        if len(body) > MAX_REPLY_BYTES:
-            raise CallError(REPLY_TOO_LARGE)
-        if time.monotonic() > deadline + 1:
-            raise TimeoutError  # the caller has gone; this frees the thread and the socket
-    charset = re.search(r'(?i)charset="?([\w-]+)', headers.get("content-type", ""))
-    text = body.decode(charset[1] if charset else "utf-8", "replace")
-    return HttpResponse(status, headers, text.removeprefix("\ufeff"))
+
+    def inflated() -> Iterator[bytes]:
+        inflater, size = zlib.decompressobj(zlib.MAX_WBITS | 32), 0  # takes either header
+        for chunk in chunks:
+            if compression != "identity":
+                chunk = inflater.decompress(chunk, MAX_REPLY_BYTES + 1)
+            if (size := size + len(chunk)) > MAX_REPLY_BYTES:
+                raise CallError(REPLY_TOO_LARGE)
+            if time.monotonic() > deadline + 1:  # this frees the thread and the socket
+                raise CallError("timed out before the end of the reply")
+            yield chunk
+
+    return Arriving(status, headers, inflated())
 
 
 def socket_timeout(deadline: float) -> float:
@@ -3974,20 +4122,24 @@ def urllib_opener(proxy: str | None) -> "urllib.request.OpenerDirector":
     return opener
 
 
-def send_with_urllib(request: HttpRequest, proxy: str | None, deadline: float) -> HttpResponse:
+@contextlib.contextmanager
+def open_with_urllib(
+    request: HttpRequest, proxy: str | None, deadline: float
+) -> Iterator[Arriving]:
     import http.client
     import urllib.request
+
+    def chunks_of(response: http.client.HTTPResponse) -> Iterator[bytes]:
+        yield from iter(lambda: response.read1(65536), b"")
+        if response.length:
+            raise ConnectionError("closed before the end of the reply")
 
     outgoing = urllib.request.Request(
         request.url, request.body, request.headers, method=request.method
     )
     try:
         with urllib_opener(proxy).open(outgoing, timeout=socket_timeout(deadline)) as response:
-            chunks = iter(lambda: response.read1(65536), b"")
-            whole = read_response(response.status, response.headers.items(), chunks, deadline)
-            if response.length:
-                raise ConnectionError("closed before the end of the reply")
-            return whole
+            yield arriving(response.status, response.headers.items(), chunks_of(response), deadline)
     except (OSError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None)
         raise connection_error(cause if isinstance(cause, OSError) else error) from error
@@ -4005,7 +4157,8 @@ def httpx_transport(proxy: str | None) -> "httpx.HTTPTransport":
     return pools[proxy]
 
 
-def send_with_httpx(request: HttpRequest, proxy: str | None, deadline: float) -> HttpResponse:
+@contextlib.contextmanager
+def open_with_httpx(request: HttpRequest, proxy: str | None, deadline: float) -> Iterator[Arriving]:
     import httpx
 
     outgoing = httpx.Request(
@@ -4018,7 +4171,7 @@ def send_with_httpx(request: HttpRequest, proxy: str | None, deadline: float) ->
     try:
         with contextlib.closing(httpx_transport(proxy).handle_request(outgoing)) as response:
             headers = response.headers.items()
-            return read_response(response.status_code, headers, response.iter_raw(), deadline)
+            yield arriving(response.status_code, headers, response.iter_raw(), deadline)
     except httpx.TransportError as error:
         raise connection_error(error) from error
 
@@ -4077,7 +4230,7 @@ def raise_for_status(response: HttpResponse) -> None:
 
 
 # ==================================================================================================
-# 21. Secrets
+# 22. Secrets
 # ==================================================================================================
 
 SECRET_NAME = r"(?i)(key|token|secret|password|auth(orization)?|cookie)(?![a-z])"
@@ -4159,7 +4312,7 @@ def redacted(sample: Sample, secrets: Secrets, mask: Callable[[str], str] = str)
 
 
 # ==================================================================================================
-# 22. Access
+# 23. Access
 # ==================================================================================================
 
 ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
@@ -4232,6 +4385,10 @@ class Access:
         self.importer = Importer()
         self.processes: set[subprocess.Popen[bytes]] = set()
         self.closed = False
+        self.cleanup = contextlib.ExitStack()
+        self.shadowed: dict[str, str | None] = {}  # what `export` replaced
+        self.stand_ins: dict[str, str] = {}  # for variables that are not set
+        self.needs_keys = True
         for name, value in os.environ.items():  # an app may print one that the suite never names
             is_key = bool(re.search(KEY_VARIABLE, name))
             if (is_key or "PASSWORD" in name) and len(value) >= MIN_SECRET_LENGTH:
@@ -4243,9 +4400,21 @@ class Access:
         self.importer.forget()
         for process in list(self.processes):
             kill_tree(process)
+        for name in self.shadowed:
+            os.environ.pop(name, None)
+        os.environ.update(without_none(self.shadowed))
+        self.cleanup.close()
+
+    def export(self, variables: Mapping[str, str]) -> None:
+        """Set variables for the app's code until the run ends. Providers still see the old ones."""
+        self.shadowed = {name: os.environ.get(name) for name in variables} | self.shadowed
+        os.environ.update(variables)
+
+    def variable(self, name: str) -> str | None:
+        return self.shadowed.get(name, os.environ.get(name))
 
     def getenv(self, name: str, is_credential: bool = False) -> str | None:
-        value = os.environ.get(name)
+        value = self.variable(name)
         if value is None:
             return None
         is_credential = is_credential or bool(re.search(SECRET_NAME, name))
@@ -4262,8 +4431,9 @@ class Access:
             name = reference["name"]
             if reference["escape"]:
                 return reference[0][1:]
-            is_long = len(os.environ.get(name, "")) >= MIN_SECRET_LENGTH
+            is_long = len(self.variable(name) or "") >= MIN_SECRET_LENGTH
             value = self.getenv(name, is_credential=is_sent and is_long)
+            value = value or self.stand_ins.get(name, value)
             if value is None or (is_sent and not value):  # CI gives forks empty secrets
                 unset.append(name)
             return encode(value or "")
@@ -4398,7 +4568,7 @@ def describe_crash(error: BaseException) -> str:
 
 
 # ==================================================================================================
-# 23. Foreign records
+# 24. Foreign records
 # ==================================================================================================
 
 Fields = dict[str, Any]  # another program's object, its keys in snake case and its nulls left out
@@ -4564,7 +4734,7 @@ def data_in(value: Any) -> Any:
 
 
 # ==================================================================================================
-# 24. Calls and results
+# 25. Calls and results
 # ==================================================================================================
 
 # What an agent did is a list of steps: `message`, `tool_call`, or a type of the trace's own. An
@@ -4743,7 +4913,7 @@ def unread_in(fields: Fields, at_any_depth: bool = False) -> Step:
 
 
 # ==================================================================================================
-# 25. Steps of a message
+# 26. Steps of a message
 # ==================================================================================================
 
 ROLES = {
@@ -4923,7 +5093,155 @@ def steps_in(fields: Fields) -> list[Step]:
 
 
 # ==================================================================================================
-# 26. Reading spans
+# 27. Streams
+# ==================================================================================================
+
+EVENT_END = r"\r?\n\r?\n"
+SENT_ONCE = ("role", "id", "type", "name")  # some servers repeat these in every piece
+UNFINISHED = {"error": "the stream ended before the reply did"}
+
+
+def is_stream(headers: Mapping[str, str]) -> bool:
+    return "event-stream" in headers.get("content-type", "")
+
+
+def events_in(stream: str) -> list[dict[str, Any]]:
+    """The JSON objects that a text of server-sent events carries."""
+    blocks = re.split(EVENT_END, stream)
+    data = (json_or("\n".join(re.findall(r"(?m)^data:(.*)", block))) for block in blocks)
+    return [each for each in data if isinstance(each, dict)]
+
+
+def grow(whole: dict[str, Any], piece: Mapping[str, Any]) -> None:
+    """Add a piece of a message to what came before it."""
+    for key, value in piece.items():
+        if isinstance(value, dict):
+            whole[key] = whole.get(key) or {}
+            grow(whole[key], value)
+        elif not whole.get(key):
+            whole[key] = value
+        elif isinstance(value, str | list) and key not in SENT_ONCE:
+            whole[key] = whole[key] + value
+
+
+def whole_calls(pieces: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Tool calls from their pieces. Not every server numbers them, so a new id opens one too."""
+    calls: list[dict[str, Any]] = []
+    by_index: dict[Any, dict[str, Any]] = {}
+    for piece in pieces:
+        call = by_index.get(piece.get("index"))
+        if call is None or (piece.get("id") and piece["id"] != call.get("id", piece["id"])):
+            calls.append(call := {})
+            by_index[piece.get("index")] = call
+        grow(call, without(piece, ["index"]))
+    return calls
+
+
+def whole_choice(pieces: list[dict[str, Any]]) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": None}
+    for piece in pieces:
+        grow(message, without_none(piece.get("delta") or {}))
+    if "tool_calls" in message:
+        message["tool_calls"] = whole_calls(message["tool_calls"])
+    reason = next(filter(None, (piece.get("finish_reason") for piece in pieces[::-1])), None)
+    return {"index": pieces[0].get("index", 0), "message": message, "finish_reason": reason}
+
+
+def last_values(events: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    return {key: value for event in events for key, value in without_none(event).items()}
+
+
+def whole_chat(events: list[dict[str, Any]]) -> dict[str, Any]:
+    pieces = (piece for event in events for piece in event.get("choices") or [])
+    choices = list(map(whole_choice, grouped_by(pieces, lambda piece: piece.get("index")).values()))
+    if not choices or not all(choice["finish_reason"] for choice in choices):
+        return UNFINISHED
+    return last_values(events) | {"object": "chat.completion", "choices": choices}
+
+
+def whole_message(events: list[dict[str, Any]]) -> dict[str, Any]:
+    by_type = defaultdict(list, grouped_by(events, type_of))
+    blocks = {each["index"]: dict(each["content_block"]) for each in by_type["content_block_start"]}
+    for event in by_type["content_block_delta"]:
+        grow(blocks[event["index"]], without(event["delta"], ["type"]))
+    for block in blocks.values():
+        if arguments := block.pop("partial_json", ""):
+            block["input"] = json_or(arguments, arguments)
+    start, changes = by_type["message_start"][0]["message"], by_type["message_delta"]
+    usage = last_values(each.get("usage") or {} for each in [start, *changes])  # running totals
+    rest = {"content": list(blocks.values()), "usage": usage}
+    ending = last_values(column_of(changes, "delta"))
+    return cast(Fields, start | ending | rest) if by_type["message_stop"] else UNFINISHED
+
+
+def whole_response(events: list[dict[str, Any]]) -> dict[str, Any]:
+    """The last event has it all, though some servers leave out the items that they have sent."""
+    by_type = {event.get("type"): event for event in events}
+    last = first_of(cast(Fields, by_type), ("response.completed", "response.incomplete"))
+    items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
+    return (
+        last["response"] | {"output": dig(last, "response.output") or items} if last else UNFINISHED
+    )
+
+
+def whole_candidate(events: list[dict[str, Any]]) -> dict[str, Any]:
+    reply = last_values(events)
+    pieces = [event["candidates"][0] for event in events if event.get("candidates")]
+    parts = [part for piece in pieces for part in dig(piece, "content.parts") or []]
+    candidate = last_values(pieces) | {"content": {"role": "model", "parts": parts}}
+    if "finishReason" in candidate:
+        return reply | {"candidates": [candidate]}
+    return reply if dig(reply, "promptFeedback.blockReason") else UNFINISHED
+
+
+# Each API's stream is known by a key or a type in one of its events.
+STREAM_SIGNS = {
+    "choices": whole_chat,
+    "message_start": whole_message,
+    "response": whole_response,
+    "candidates": whole_candidate,
+    "promptFeedback": whole_candidate,
+}
+
+
+def whole_reply(body: Any) -> dict[str, Any]:
+    """The reply that an API would have given without streaming. `body` is JSON, or the text of a
+    stream. One that failed or broke off has `error`, and one of an unknown API is empty."""
+    if isinstance(body, dict):
+        return body
+    events = events_in(body) if isinstance(body, str) else list(filter(fields_of, children(body)))
+    for event in events:
+        if event.get("error") or event.get("type") == "error":
+            return {"error": event.get("error") or event}
+    signs = {sign for event in events for sign in (*event, type_of(event))}
+    for sign in filter(signs.__contains__, STREAM_SIGNS):
+        try:
+            return STREAM_SIGNS[sign](events)
+        except (LookupError, TypeError, AttributeError, ValueError):
+            return {"error": "the stream's events do not fit together"}
+    return {}
+
+
+def chat_stream(reply: Mapping[str, Any], request: Any) -> str:
+    """A whole reply of Chat Completions, as the stream that this request asks for."""
+
+    def pieces(choice: Any) -> Iterator[dict[str, Any]]:
+        delta = dict(choice.get("message") or {})
+        if calls := delta.get("tool_calls"):
+            delta["tool_calls"] = [{"index": index} | call for index, call in enumerate(calls)]
+        index = choice.get("index", 0)
+        yield {"index": index, "delta": delta, "finish_reason": None}
+        yield {"index": index, "delta": {}, "finish_reason": choice.get("finish_reason") or "stop"}
+
+    head = without(reply, ["usage"]) | {"object": "chat.completion.chunk"}
+    chunks = [head | {"choices": [piece]} for each in reply["choices"] for piece in pieces(each)]
+    if dig(request, "stream_options.include_usage"):
+        chunks.append(head | {"choices": [], "usage": reply.get("usage")})
+    return "".join(f"data: {json_line(chunk)}\n" for chunk in chunks) + "data: [DONE]\n\n"
+
+
+# ==================================================================================================
+# 28. Reading spans
 # ==================================================================================================
 
 # Each fact's attributes: OpenTelemetry GenAI's, new and old, OpenInference's, and then those of
@@ -5113,7 +5431,7 @@ def read_span(span: Fields) -> Span:
 
 
 # ==================================================================================================
-# 27. Steps of spans
+# 29. Steps of spans
 # ==================================================================================================
 
 
@@ -5273,7 +5591,7 @@ def span_steps(spans: list[Span]) -> list[Step]:
 
 
 # ==================================================================================================
-# 28. Transcripts
+# 30. Transcripts
 # ==================================================================================================
 
 HELD_STEPS = 1000  # how long a step stays open to change, as by its result, before it is handed on
@@ -5508,7 +5826,93 @@ class Spending:
 
 
 # ==================================================================================================
-# 29. Plain steps
+# 31. Steps of model calls
+# ==================================================================================================
+
+CASSETTE_FORMAT = "canary-cassette/1"
+
+# One call to a model, as a line of a cassette holds it. EXCHANGE_FIELDS lists its keys.
+Exchange = dict[str, Any]
+
+CONVERSATION_KEYS = ("messages", "contents", "input")
+FREE_ENDPOINT = r"(?i)^(GET|DELETE) |count_?tokens|input_tokens|moderations|tokenize"
+
+
+class Owner(NamedTuple):
+    """Whose calls these are. Those of the `proxy` command are nobody's."""
+
+    suite: str = ""
+    provider: str = ""
+    case: str = ""
+    role: str = ""  # `judge`, `embedder`, or empty for what is under test
+    repeat: int = 1
+
+
+def owner_in(line: Exchange) -> Owner:
+    return Owner(**{key: line[key] for key in Owner._fields if key in line})
+
+
+def reply_in(line: Exchange) -> dict[str, Any]:
+    return whole_reply(first_of(line, ("response", "text")))
+
+
+def waited_ms(line: Exchange) -> float:
+    """How long a call held up its caller, beyond what calls made beside it did."""
+    return cast(float, round(line.get("latency_ms", 0) - line.get("overlap_ms", 0), 3))
+
+
+def usage_of(reply: Mapping[str, Any], endpoint: str = "") -> dict[str, int]:
+    usage = usage_in(reply.get("usage") or reply.get("usageMetadata"))
+    no_output = {"output_tokens": 0} if "embed" in endpoint.lower() else {}
+    return no_output | usage if is_counted(usage) else {}
+
+
+def latest_results(request: Any) -> Iterator[Step]:
+    """The tool results in a request that came after the model's last message."""
+    history = children(first_of(fields_of(request), CONVERSATION_KEYS))
+    read = (steps_by_author(fields) for fields in map(fields_of, list(history)[::-1]) if fields)
+    news = [steps for steps, _ in itertools.takewhile(lambda each: not each[1], read)]
+    return (step for steps in news[::-1] for step in steps if step["type"] == "tool_result")
+
+
+def add_model_call(transcript: Transcript, line: Exchange) -> None:
+    """Add what a model said and asked for. Only replies count: the calls in a request may be
+    examples, or those of an earlier turn. A request gives just the results."""
+    if re.search(FREE_ENDPOINT, line.get("endpoint", "")):
+        return
+    for result in latest_results(line.get("request")):
+        transcript.tag(result)
+        if (call := call_for(result, transcript.steps)) and "error" not in call:
+            copy_ending(result, call)
+    reply = reply_in(line)
+    fields = unwrapped(fields_of(reply))
+    unknown_reply = {"type": "llm_call"} | unread_in(without(fields, ["data"]), at_any_depth=True)
+    steps = steps_in(fields) if is_step(fields) else [unknown_reply | dict.fromkeys(SPENT)]
+    measures = {"cost_usd": line.get("cost_usd"), "duration_ms": waited_ms(line)}
+    steps[0] |= usage_of(reply, line.get("endpoint", "")) | without_none(measures)
+    for step in steps:
+        if step["type"] == "tool_result":  # of the vendor's own tool
+            transcript.add_result(step, is_a_step=False)
+        else:
+            transcript.add(step)
+
+
+def steps_of_calls(lines: Iterable[Exchange]) -> list[Step]:
+    transcript = Transcript()
+    for line in lines:
+        add_model_call(transcript, line)
+    return list(map(storable, transcript.steps))
+
+
+def is_proxy_line(record: Mapping[str, Any]) -> bool:
+    """Whether a record is a line of a proxy session's log."""
+    if record.get("kind") == "session":
+        return "session_id" in fields_of(record.get("config"))
+    return record.get("kind") in ("crossing", "failure", "close") and "session_id" in record
+
+
+# ==================================================================================================
+# 32. Plain steps
 # ==================================================================================================
 
 # Steps with only these keys and types need no translation, which takes ten times their parsing.
@@ -5592,12 +5996,12 @@ def plain_steps(records: list[Any]) -> list[Step]:
 
 
 # ==================================================================================================
-# 30. Shapes of a trace
+# 33. Shapes of a trace
 # ==================================================================================================
 
 # Where a wrapper keeps its content. No other key is searched: messages that turn up in a format
 # unknown to us would pass for all that the agent did.
-HISTORY_KEYS = ("messages", "contents", "input", "traj", "events", "steps")
+HISTORY_KEYS = (*CONVERSATION_KEYS, "traj", "events", "steps")
 WRAPPER_KEYS = (
     *("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "spans"),
     *("traces", "trace", "data", "values", "entries", "request", "response", "body", "output"),
@@ -5716,6 +6120,8 @@ class TraceReader:
             return self.read_list(record)
         if not isinstance(record, dict):
             raise unexpected(record, "a JSON object")
+        if record.get("format") == CASSETTE_FORMAT or is_proxy_line(record):
+            return self.read_model_call(record)
         fields = fields_of(record)
         if "type" in fields and is_call(fields):
             return self.read_step(record, fields)
@@ -5726,6 +6132,21 @@ class TraceReader:
         if updates := updating_nodes(fields):
             return self.read_update(fields, updates)
         return self.read_single(record, unwrapped(fields))
+
+    def read_model_call(self, line: Exchange) -> None:
+        """A sample, or a proxy's session, is one trace. Calls that are nobody's are told apart
+        as in any log of requests."""
+        owner = Owner() if "kind" in line else owner_in(line)
+        if owner.role or line.get("kind", "crossing") != "crossing":
+            return
+        if "kind" in line or owner.case:
+            name = line.get("session_id") or f"{owner.provider}/{owner.case}/{owner.repeat}"
+            self.transcript.follow_session(as_text(name))
+            add_model_call(self.transcript, line)
+            self.has_steps = True
+        elif is_step(unwrapped(fields_of(reply := reply_in(line)))):
+            spent = without_none({key: line.get(key) for key in ("cost_usd", "latency_ms")})
+            self.read({"request": line.get("request"), "response": reply | spent})
 
     def read_single(self, record: dict[str, Any], fields: Fields) -> None:
         if is_bookkeeping(fields):
@@ -5808,14 +6229,14 @@ class TraceReader:
 
 
 # ==================================================================================================
-# 31. Reading traces
+# 34. Reading traces
 # ==================================================================================================
 
 TRACE_FORMATS = (
     "JSON Lines of {type: tool_call, tool, args}; OpenAI chat messages and Responses items; "
     "Anthropic messages and Claude Code logs; Gemini contents and ADK sessions; LangChain and "
     "LangGraph messages; OpenTelemetry GenAI and OpenInference spans (OTLP/JSON, Tempo, Jaeger, "
-    "SDK dumps); ATIF; AgentAnvil steps"
+    "SDK dumps); ATIF; AgentAnvil steps; cassettes and proxy logs"
 )
 CHUNK_BYTES = 2**15
 
@@ -5875,10 +6296,9 @@ def step_batches(batches: Iterable[Records], name: str) -> Iterator[list[Step]]:
 
 def trace_batches(path: str, name: str) -> Iterator[list[Step]]:
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+        with reading_of(name), contextlib.ExitStack() as stack:
+            file = sys.stdin.buffer if path == "-" else stack.enter_context(open(path, "rb"))
             yield from step_batches(json_batches(file, name), name)
-    except OSError as error:
-        raise SpecError(f"{name}: cannot be read: {error.strerror}") from error
     except RecursionError:
         raise SpecError(f"{name}: {TOO_DEEP}") from None
 
@@ -5892,7 +6312,647 @@ def read_trace(path: str | os.PathLike[str]) -> list[Step]:
 
 
 # ==================================================================================================
-# 32. App providers
+# 35. Requests as keys
+# ==================================================================================================
+
+# Where the APIs' paths end, each with what a sound reply has. The rest of a URL is the host's.
+REPLY_MARKS = {
+    "chat/completions": "choices.0.message",
+    "responses": "output",
+    "embeddings": "data.0",
+    "messages": "content",
+}
+KNOWN_ENDPOINT = r"/(chat/completions|responses|embeddings|(?<=v1/)messages|models/[^/]+:\w+)$"
+API_VERSION = r"/v\d\w*(?=/|$)"
+
+# What a request says of its sender, which often changes with each run and never changes a reply.
+SENDER_KEYS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
+SHOWN_DIFFERENCES = 3
+
+
+class Asked(NamedTuple):
+    """A request without its host, headers and credentials. `body` is canonical JSON."""
+
+    endpoint: str
+    body: str
+
+
+def canonical(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
+def raw_text(body: bytes) -> str:
+    """Text from which `raw_bytes` gives back any bytes, sound or pictures too."""
+    return body.decode("utf-8", "surrogateescape")
+
+
+def raw_bytes(text: str) -> bytes:
+    return text.encode("utf-8", "surrogateescape")
+
+
+def whole_if_it_is(text: str) -> float:
+    """Languages disagree on whether to write 1 or 1.0."""
+    return int(value) if (value := float(text)).is_integer() else value
+
+
+def asked_as(endpoint: str, body: Any) -> Asked:
+    is_model = re.search(KNOWN_ENDPOINT, "/v1/" + endpoint.split()[-1].partition("?")[0])
+    if is_model and isinstance(body, dict):
+        body = without(body, SENDER_KEYS)
+    return Asked(endpoint, canonical(json.loads(to_json(body), parse_float=whole_if_it_is)))
+
+
+def asked_in(line: Exchange) -> Asked:
+    return asked_as(line["endpoint"], line.get("request", ""))
+
+
+def credentials_hider(request: HttpRequest, known: Secrets) -> Callable[[str], str]:
+    """What hides the known secrets in a text, and the keys that this request carries."""
+    sent = Secrets()
+    for name, value in [*request.headers.items(), *parse_qsl(urlsplit(request.url).query)]:
+        if re.search(SECRET_NAME, name) and value.strip():
+            sent.add(value.split()[-1], "[key]")
+    return lambda text: sent.hide(known.hide(text))
+
+
+def asked_by(request: HttpRequest, hide: Callable[[str], str]) -> Asked:
+    url = urlsplit(request.url)
+    path = unquote(url.path)
+    known = re.search(KNOWN_ENDPOINT, path)
+    path = known[1] if known else re.split(API_VERSION, path, maxsplit=1)[-1].strip("/")
+    query = sorted(pair for pair in parse_qsl(url.query) if not re.search(SECRET_NAME, pair[0]))
+    endpoint = f"{request.method} {quote(path, safe='/:')}?{urlencode(query)}".removesuffix("?")
+    body = hide(raw_text(request.body or b""))
+    if boundary := re.search(r'boundary="?([^";]+)', request.headers.get("content-type", "")):
+        body = body.replace(boundary[1], "boundary")  # it is random
+    return asked_as(hide(endpoint), json_or(body, body))
+
+
+def is_sound(endpoint: str, reply: Mapping[str, Any]) -> bool:
+    """Whether the body of a success is a reply. Gateways also send errors and pages as 200."""
+    if reply.get("error") or dig(reply, "choices.0.finish_reason") == "error":
+        return False
+    path = endpoint.removeprefix("POST ").partition("?")[0]
+    if path in REPLY_MARKS:
+        return dig(reply, REPLY_MARKS[path]) is not None
+    return bool(reply) or not path.startswith("models/")
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    """Where two requests differ, with texts compared word by word."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in sorted(old.keys() | new.keys()):
+            yield from differences(old.get(key, ABSENT), new.get(key, ABSENT), f"{path}.{key}")
+    elif isinstance(old, list) and isinstance(new, list):
+        for index, pair in enumerate(itertools.zip_longest(old, new, fillvalue=ABSENT)):
+            yield from differences(*pair, f"{path}[{index}]")
+    elif type(old) is not type(new) or old != new:
+        yield f"{path.removeprefix('.') or 'the body'}: {one_line(change_text(old, new))}"
+
+
+def change_text(old: Any, new: Any) -> str:
+    if isinstance(old, str) and isinstance(new, str):
+        only_spaces = old.split() == new.split()  # then they must be spelt out to be seen
+        return clip(
+            diff_text(*(to_json(text) if only_spaces else text for text in (old, new))), 400
+        )
+    was, now = ("" if each is ABSENT else clip(to_json(each), 200) for each in (old, new))
+    return (was and f"[-{was}-]") + (now and f"{{+{now}+}}")
+
+
+def difference_text(old: Asked, new: Asked) -> str:
+    found = list(differences(old.endpoint, new.endpoint, "the endpoint"))
+    found += differences(json.loads(old.body), json.loads(new.body))
+    more = f"; and {len(found) - SHOWN_DIFFERENCES:,} more" if found[SHOWN_DIFFERENCES:] else ""
+    return "; ".join(found[:SHOWN_DIFFERENCES]) + more
+
+
+def traits_of(asked: Asked) -> set[Any]:
+    """The nearest of several requests is the one that differs in the fewest of these."""
+    pieces = re.findall(rf"[^\W{UNSPACED}]+|\S", f"{asked.endpoint} {asked.body}")
+    return set(itertools.pairwise(pieces))
+
+
+# ==================================================================================================
+# 36. AgentAnvil's recordings
+# ==================================================================================================
+
+# It stores requests in a shape of its own, with its defaults filled in. So these and the live
+# requests are both reduced to what they have in common.
+ANVIL_DEFAULTS = {"temperature": 0, "tools": []}
+ANVIL_MAX_TOKENS = 1024  # for Anthropic, which requires one
+CHAT_ENDPOINT, MESSAGES_ENDPOINT = "POST chat/completions", "POST messages"
+OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+SYSTEM_KEYS = ("system", "system_instruction")
+SCHEMA_KEYS = ("parameters", "input_schema", "parameters_json_schema")
+
+
+def common_messages(messages: Any) -> Iterator[dict[str, Any]]:
+    for message in map(fields_of, children(messages)):
+        for step in message_steps(message, role_of(message)):
+            yield {
+                key: step[key] for key in step.keys() & (*MESSAGE_KEYS, "tool", "args", "result")
+            }
+        pictures = (part for part in parts_of(message) if "text" not in part)
+        yield from (part for part in pictures if part and not tool_part(part))
+
+
+def common_tools(tools: Any) -> Iterator[dict[str, Any]]:
+    for group in map(fields_of, children(tools)):
+        for declared in map(fields_of, group.get("function_declarations", [group])):
+            tool = opened(declared, "function")
+            named = {"name": tool.get("name"), "description": tool.get("description", "")}
+            yield named | {"parameters": first_of(tool, SCHEMA_KEYS) or {"type": "object"}}
+
+
+def in_common(asked: Asked) -> Asked:
+    fields = opened(fields_of(json.loads(asked.body)), "generation_config")
+    said = list(common_messages(first_of(fields, CONVERSATION_KEYS)))
+    own_system = first_of(fields, SYSTEM_KEYS)
+    system = [text_in(dig(own_system, "parts", own_system))] if own_system else []
+    system += [each["content"] for each in said if each.get("role") == "system"]
+    cap = first_of(fields, OUTPUT_CAPS)
+    common = {
+        "system": "\n\n".join(map(as_text, system)),
+        "messages": [each for each in said if each.get("role") != "system"],
+        "tools": list(common_tools(fields.get("tools"))),
+        "max_tokens": cap or (ANVIL_MAX_TOKENS if asked.endpoint == MESSAGES_ENDPOINT else None),
+    }
+    ignored = [*CONVERSATION_KEYS, *SYSTEM_KEYS, *OUTPUT_CAPS]
+    if asked.endpoint == CHAT_ENDPOINT or not fields.get("stream"):  # `chat_stream` makes one
+        ignored += ["stream", "stream_options"]
+    return asked_as(asked.endpoint, ANVIL_DEFAULTS | without(fields, ignored) | common)
+
+
+def anvil_chat(reply: Fields, tokens_in: int, tokens_out: int) -> dict[str, Any]:
+    calls = [
+        {
+            "id": call["id"],
+            "type": "function",
+            "function": {"name": call["name"], "arguments": text},
+        }
+        for call in reply["tool_calls"]
+        for text in [json.dumps(call["arguments"])]
+    ]
+    message = {"role": "assistant", "content": reply["content"]}
+    message |= {"tool_calls": calls} if calls else {}
+    return {
+        "id": "recorded",
+        "object": "chat.completion",
+        "created": 0,
+        "model": reply["model"],
+        "choices": [{"index": 0, "message": message, "finish_reason": reply["finish_reason"]}],
+        "usage": {
+            "prompt_tokens": tokens_in,
+            "completion_tokens": tokens_out,
+            "total_tokens": tokens_in + tokens_out,
+        },
+    }
+
+
+def anvil_message(reply: Fields, tokens_in: int, tokens_out: int) -> dict[str, Any]:
+    reasons = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+    blocks = [{"type": "text", "text": reply["content"]}] if reply["content"] else []
+    for call in reply["tool_calls"]:
+        named = {"type": "tool_use", "id": call["id"], "name": call["name"]}
+        blocks.append(named | {"input": call["arguments"]})
+    return {
+        "id": "recorded",
+        "type": "message",
+        "role": "assistant",
+        "model": reply["model"],
+        "content": blocks,
+        "stop_reason": reasons.get(reply["finish_reason"], "refusal"),
+        "usage": {"input_tokens": tokens_in, "output_tokens": tokens_out},
+    }
+
+
+def anvil_candidate(reply: Fields, tokens_in: int, tokens_out: int) -> dict[str, Any]:
+    reasons = {"stop": "STOP", "length": "MAX_TOKENS", "tool_calls": "STOP"}
+    parts = [{"text": reply["content"]}] if reply["content"] else []
+    for call in reply["tool_calls"]:
+        parts.append({"functionCall": {"name": call["name"], "args": call["arguments"]}})
+    reason = reasons.get(reply["finish_reason"], "SAFETY")
+    return {
+        "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": reason}],
+        "modelVersion": reply["model"],
+        "usageMetadata": {"promptTokenCount": tokens_in, "candidatesTokenCount": tokens_out},
+    }
+
+
+def anvil_exchange(entry: Any) -> Exchange:
+    """An entry as a call to its vendor's API. Its `step_id` is not used: a request that has
+    changed must not be answered."""
+    request, reply = entry["request"], {"content": None, "tool_calls": []} | entry["response"]
+    endpoint, build = CHAT_ENDPOINT, anvil_chat
+    if reply.get("provider") == "anthropic":
+        endpoint, build = MESSAGES_ENDPOINT, anvil_message
+        request = without(request, ["seed"])  # only OpenAI is sent one
+    elif reply.get("provider") == "google":
+        endpoint, build = f"POST models/{request['model']}:generateContent", anvil_candidate
+        request = without(request, ["seed", "model"])
+    tokens = (int(reply["usage"][key]) for key in ("input_tokens", "output_tokens"))
+    line = {"endpoint": endpoint, "request": request, "response": build(reply, *tokens)}
+    cost = cost_in(reply, {}) if reply.get("priced", True) else None
+    measures = {"latency_ms": number_in(reply.get("latency_ms")), "cost_usd": cost}
+    return line | without_none(measures) | {"is_anvils": True}
+
+
+def read_anvil_recording(data: Any, place: Place) -> list[Exchange]:
+    if (version := data["recording_version"]) != "1":
+        raise place.fatal(f"its recording_version is {version!r}; this version reads '1'")
+    lines = []
+    for index, entry in enumerate(children(data.get("entries"))):
+        try:
+            lines.append(anvil_exchange(entry))
+            in_common(asked_in(lines[-1]))
+        except (LookupError, TypeError, ValueError, AttributeError, CanaryError) as error:
+            raise place.at("entries").at(index).fatal(f"damaged: {describe(error)}") from None
+    return lines
+
+
+# ==================================================================================================
+# 37. Cassettes
+# ==================================================================================================
+
+
+def read_as_it_is(value: Any, place: Place) -> Any:
+    return value
+
+
+def read_raw_text(value: Any, place: Place) -> str:
+    if not isinstance(value, str):
+        raise unexpected(value, "text")
+    return value
+
+
+read_position = number(1, whole=True)
+
+# In the order of a line. A key that would have its default is left out.
+EXCHANGE_FIELDS: dict[str, Kind] = {
+    **dict.fromkeys(["format", "suite", "provider", "case", "role"], read_text),
+    **dict.fromkeys(["repeat", "occurrence"], read_position),
+    "endpoint": read_name,
+    "request": read_as_it_is,
+    "status": number(200, 299, whole=True),
+    "response": read_as_it_is,  # a body that is JSON; any other is `text`, with its type
+    "content_type": read_text,
+    "text": read_raw_text,
+    **dict.fromkeys(["latency_ms", "overlap_ms", "cost_usd"], read_amount),
+}
+EXCHANGE_SHAPE = Shape(EXCHANGE_FIELDS, ("endpoint",))
+EXCHANGE_DEFAULTS = {**Owner()._asdict(), "occurrence": 1, "status": 200, "overlap_ms": 0}
+
+
+def written_exchange(line: Exchange) -> Exchange:
+    line = without_none(line) | {"format": CASSETTE_FORMAT}
+    keys = (key for key in EXCHANGE_FIELDS if key in line)
+    return {key: line[key] for key in keys if line[key] != EXCHANGE_DEFAULTS.get(key)}
+
+
+def read_exchange(value: Any, place: Place) -> Exchange:
+    found = dig(value, "format")
+    if not as_text(found).startswith("canary-cassette/"):
+        raise place.fatal("not a line of a cassette, as --record-calls writes one")
+    if found != CASSETTE_FORMAT:
+        raise place.fatal(f"its format is {found!r}; this version reads {CASSETTE_FORMAT!r}")
+    line = read_fields(value, place, EXCHANGE_SHAPE)
+    if not line.keys() & {"response", "text"}:
+        place.problem("missing 'response'")
+    return line
+
+
+def read_exchanges(path: Path, notes: Notes) -> list[Exchange]:
+    lines = list(itertools.starmap(read_exchange, read_log(path, notes)))
+    notes.raise_problems()
+    return lines
+
+
+def first_line(path: Path) -> str:
+    """Or the start of it. A pipe is not looked into, as it can be read only once."""
+    if not path.is_file():
+        return ""
+    with reading_of(path), path.open("rb") as file:
+        return file.read(CHUNK_BYTES).decode("utf-8-sig", "replace").lstrip().partition("\n")[0]
+
+
+def is_cassette(path: Path) -> bool:
+    return bool(re.match(r'{\s*"format":\s*"canary-cassette/', first_line(path)))
+
+
+def foreign_exchanges(path: Path) -> list[Exchange] | None:
+    """The calls in AgentAnvil's recording or in a proxy session's log. In any other file, None."""
+    if is_cassette(path) or not (opening := first_line(path)).startswith("{"):
+        return None
+    if is_proxy_line(fields_of(json_or(opening))):
+        crossings = (line for line, _ in read_log(path, Notes()) if dig(line, "kind") == "crossing")
+        kept = ("request", "response", "latency_ms")
+        return [{"endpoint": CHAT_ENDPOINT} | {k: c.get(k, 0) for k in kept} for c in crossings]
+    data = json_or(read_file(path))
+    is_anvils = isinstance(data, dict) and "recording_version" in data
+    return read_anvil_recording(data, Place(Source(str(path)), Notes())) if is_anvils else None
+
+
+def line_key(line: Exchange) -> tuple[Owner, Asked, int]:
+    return owner_in(line), asked_in(line), line.get("occurrence", 1)
+
+
+def latest_lines(lines: Iterable[Exchange]) -> list[Exchange]:
+    """A call that was recorded again takes the place of the earlier one."""
+    return list({line_key(line): line for line in lines}.values())
+
+
+class Cassette:
+    """Recorded calls, to replay."""
+
+    def __init__(self, path: Path, notes: Notes) -> None:
+        self.name = str(path)
+        foreign = foreign_exchanges(path)
+        self.lines = latest_lines(read_exchanges(path, notes)) if foreign is None else foreign
+        self.is_anvils = any("is_anvils" in line for line in self.lines)
+        self.by_request = grouped_by(self.lines, lambda line: self.key(asked_in(line)))
+        self.traits = functools.cache(traits_of)
+        self.by_case: dict[tuple[str, str], dict[Asked, None]] = defaultdict(dict)
+        for asked, lines in self.by_request.items():
+            for occurrence, line in enumerate(lines, start=1):
+                if foreign:
+                    line["occurrence"] = occurrence
+                self.by_case[line.get("case", ""), line.get("role", "")][asked] = None
+
+    def key(self, asked: Asked) -> Asked:
+        with contextlib.suppress(InvalidError, CallError):  # then it is no request of AgentAnvil's
+            return in_common(asked) if self.is_anvils else asked
+        return asked
+
+    def lines_for(self, asked: Asked, owner: Owner, rivals: Collection[str]) -> list[Exchange]:
+        """A case's own if it has any, since two cases may ask the same. Else those of a case that
+        has been renamed, say, but never those of a rival provider, which may be another host."""
+        lines = self.by_request.get(self.key(asked), [])
+        own = [line for line in lines if owner_in(line)[:-1] == owner[:-1]]
+        return own or [line for line in lines if line.get("provider") not in rivals]
+
+    def find(self, lines: list[Exchange], repeat: int, occurrence: int) -> Exchange | None:
+        """Calls that are nobody's know no repeats, so a repeat takes the next occurrence."""
+        for line in lines:
+            wanted = (repeat, occurrence) if "provider" in line else (1, repeat + occurrence - 1)
+            if (line.get("repeat", 1), line.get("occurrence", 1)) == wanted:
+                return line
+        return None
+
+    def why_missing(
+        self, asked: Asked, lines: list[Exchange], owner: Owner, occurrence: int
+    ) -> str:
+        in_repeat = (line for line in lines if line.get("repeat", 1) == owner.repeat)
+        if times := max((line.get("occurrence", 1) for line in in_repeat), default=0):
+            return f"it was recorded {plural(times, 'time')}, and this is time {occurrence}"
+        if lines:
+            return f"it was not recorded for repeat {owner.repeat}"
+        asked = self.key(asked)
+        if asked in self.by_request:
+            return f"it was recorded for {self.by_request[asked][0]['provider']} only"
+        if not (candidates := self.by_case.get((owner.case, owner.role)) or self.by_request):
+            return "it holds none"
+        traits = traits_of(asked)
+        nearest = min(candidates, key=lambda other: len(traits ^ self.traits(other)))
+        return f"the nearest one differs in {difference_text(nearest, asked)}"
+
+
+def rewrite_cassette(path: Path, finished: Mapping[Owner, list[Exchange]], notes: Notes) -> None:
+    """Put a cassette in its order: by owner, and then as the calls were made. The calls of a
+    sample that finished take the place of all that it made before."""
+
+    def position(line: Exchange) -> tuple[Owner, str]:
+        is_unordered = line.get("role") == "embedder"
+        return owner_in(line), canonical(line.get("request")) if is_unordered else ""
+
+    with folder_locked(path.parent):
+        lines = latest_lines(read_exchanges(path, notes)) if path.exists() else []
+        lines = [line for line in lines if owner_in(line) not in finished]
+        lines += itertools.chain(*finished.values())
+        write_file(
+            path, "".join(map(json_line, map(written_exchange, sorted(lines, key=position))))
+        )
+
+
+# ==================================================================================================
+# 38. Recording and replaying
+# ==================================================================================================
+
+# Is given a live reply once it is whole, and before its caller has seen the end of it.
+Keep = Callable[[HttpResponse], None]
+
+# A reply as it arrives: whole, or a stream's events one by one.
+Pieces = Iterator[HttpResponse]
+
+STREAM_TYPE = "text/event-stream"
+
+
+class MissError(CallError):
+    """A call is not in the cassette, and may not go live."""
+
+
+class Tape:
+    """What `--replay-calls` and `--record-calls` ask for: one cassette, the other, or both."""
+
+    def __init__(
+        self,
+        replay: Path | None,
+        record: Path | None,
+        secrets: Secrets,
+        prices: Mapping[str, Price],
+    ) -> None:
+        self.secrets = secrets
+        self.prices = prices
+        self.notes = Notes()
+        self.labels: Collection[str] = ()  # of the providers under test
+        self.record_name = str(record)
+        self.file = record and Path(os.path.realpath(record))  # the app may change the folder
+        self.finished: dict[Owner, list[Exchange]] = {}
+        self.counts: Counter[str] = Counter()
+        self.recorded_usd = 0.0
+        self.lock = threading.Lock()
+        is_new = replay and not replay.exists() and self.file == replay.resolve()
+        self.cassette = Cassette(replay, self.notes) if replay and not is_new else None
+        self.replays = bool(replay)
+        if record:
+            if record.exists() and (not record.is_file() or foreign_exchanges(record) is not None):
+                raise SpecError(f"{record}: is no cassette of ours. Record to another file")
+            rewrite_cassette(record, {}, self.notes)
+
+    def add(self, line: Exchange, is_replayed: bool) -> None:
+        with self.lock:
+            if self.file:
+                with folder_locked(self.file.parent):
+                    append_line(self.file, line)
+            self.counts["replayed" if is_replayed else "recorded"] += 1
+            if is_replayed:
+                self.recorded_usd = total([self.recorded_usd, line.get("cost_usd", 0)])
+
+    def cost_of(self, line: Exchange, reply: Mapping[str, Any]) -> float | None:
+        in_path = re.search(r"models/([^/]+):", line["endpoint"])
+        named = [first_of(reply, ("model", "modelVersion")), dig(line, "request.model")]
+        models = [as_text(model) for model in (*named, in_path and in_path[1]) if model]
+        return cost_of_usage(find_price(self.prices, *models), usage_of(reply, line["endpoint"]))
+
+    def replayed(self) -> dict[str, Any]:
+        spend = {"replayed_calls": self.counts["replayed"], "recorded_usd": self.recorded_usd}
+        return spend if self.replays else {}
+
+    def summary(self) -> Iterator[str]:
+        yield from self.notes.warnings.values()
+        if self.cassette:
+            calls = plural(self.counts["replayed"], "model call")
+            yield f"replayed {calls} from {self.cassette.name}; latency and cost are as recorded"
+        if self.file:
+            yield f"recorded {plural(self.counts['recorded'], 'model call')} in {self.record_name}"
+
+    def close(self) -> None:
+        if self.file:
+            with self.lock:
+                rewrite_cassette(self.file, self.finished.copy(), Notes())
+
+
+def pieces_of(line: Exchange, request: Any) -> Pieces:
+    """A recorded reply, to send again."""
+    status, kind, text = line.get("status", 200), line.get("content_type", ""), line.get("text")
+    if text is None and dig(request, "stream") and dig(line, "response.choices"):
+        kind, text = STREAM_TYPE, chat_stream(line["response"], request)
+    elif text is None:
+        kind, text = "application/json", json_line(line["response"]).rstrip()
+    headers = {"content-type": kind or "application/octet-stream"}
+    events = re.findall(rf"(?s).+?(?:{EVENT_END}|\Z)", text) if is_stream(headers) else []
+    return (HttpResponse(status, headers, each) for each in events or [text])
+
+
+def stored_body(response: HttpResponse, hide: Callable[[str], str]) -> dict[str, Any]:
+    text = hide(response.text)
+    if isinstance(data := json_or(text), dict | list):
+        return {"response": data}
+    return {"content_type": response.headers.get("content-type"), "text": text}
+
+
+class Made(NamedTuple):
+    """A call that was answered."""
+
+    started: float
+    line: Exchange
+    is_replayed: bool
+
+
+class Take:
+    """The calls of one owner. Occurrences are counted here, so that they do not depend on what
+    other samples are doing."""
+
+    def __init__(self, tape: Tape, owner: Owner, session_id: str = "") -> None:
+        self.tape = tape
+        self.owner = owner
+        self.session_id = session_id
+        self.variables: dict[str, str] = {}  # what points a command at the proxy
+        self.made: list[Made] = []
+        self.occurrences: Counter[Asked] = Counter()
+        self.misses: list[str] = []
+        self.unrecorded: set[Asked] = set()
+        self.in_flight = 0
+        self.waited_until = 0.0
+        self.changed = threading.Condition()
+
+    def answer(self, request: HttpRequest, live: Callable[[Keep], Pieces]) -> Pieces:
+        """The recorded reply, or else the live one. Raises MissError if there may be none."""
+        hide = credentials_hider(request, self.tape.secrets)
+        asked = asked_by(request, lambda text: self.without_session(hide(text)))
+        if line := self.replay(asked):
+            yield from pieces_of(line, json.loads(asked.body))
+            return
+        with self.waiting_for(asked) as started:
+            yield from live(functools.partial(self.keep, asked, hide, started))
+
+    def without_session(self, text: str) -> str:
+        return text.replace(self.session_id, "{session_id}") if self.session_id else text
+
+    def replay(self, asked: Asked) -> Exchange | None:
+        if not (cassette := self.tape.cassette):
+            return None
+        rivals = () if self.owner.role else set(self.tape.labels) - {self.owner.provider}
+        lines = cassette.lines_for(asked, self.owner, rivals)
+        with self.changed:
+            occurrence = self.occurrences[asked] + 1
+            if line := cassette.find(lines, self.owner.repeat, occurrence):
+                self.add(asked, line, time.perf_counter(), is_replayed=True)
+        if line or self.tape.file:
+            return line
+        cause = cassette.why_missing(asked, lines, self.owner, occurrence)
+        self.misses.append(miss := f"a model call is not in {cassette.name}: {cause}")
+        raise MissError(miss)
+
+    @contextlib.contextmanager
+    def waiting_for(self, asked: Asked) -> Iterator[float]:
+        with self.changed:
+            started = time.perf_counter()
+            self.waited_until = self.waited_until if self.in_flight else started
+            self.in_flight += 1
+            self.unrecorded.add(asked)
+        try:
+            yield started
+        finally:
+            with self.changed:
+                self.in_flight -= 1
+                self.changed.notify_all()
+
+    def keep(
+        self, asked: Asked, hide: Callable[[str], str], started: float, response: HttpResponse
+    ) -> None:
+        """Store a live reply, unless it is an error, or has a key in pieces that stay readable."""
+        ended = time.perf_counter()
+        line = {"endpoint": asked.endpoint, "request": json.loads(asked.body)}
+        line |= {"status": response.status} | stored_body(response, hide)
+        reply = reply_in(line)
+        if response.status // 100 != 2 or not is_sound(asked.endpoint, reply):
+            return
+        if "text" in line and hide(whole := to_json(reply)) != whole:
+            return
+        line["cost_usd"] = self.tape.cost_of(line, reply)
+        line["latency_ms"] = round((ended - started) * 1000, 1)
+        with self.changed:
+            waited = max(0, min(ended - started, ended - self.waited_until))
+            self.waited_until += waited
+            if self.owner.case:
+                line["overlap_ms"] = round((ended - started - waited) * 1000, 1)
+            self.add(asked, line, started, is_replayed=False)
+
+    def add(self, asked: Asked, line: Exchange, started: float, is_replayed: bool) -> None:
+        own = {"occurrence": self.occurrences[asked] + 1, "request": json.loads(asked.body)}
+        line = written_exchange(line | self.owner._asdict() | own)
+        self.tape.add(line, is_replayed)
+        self.occurrences[asked] += 1
+        self.unrecorded.discard(asked)
+        self.made.append(Made(started, line, is_replayed))
+
+    def made_since(self, count: int, timeout: float) -> list[Made]:
+        """The calls after the first `count`. A stream goes on after its reader has left."""
+        with self.changed:
+            self.changed.wait_for(lambda: not self.in_flight, timeout)
+            self.made[count:] = sorted(self.made[count:], key=lambda made: made.started)
+            return self.made[count:]
+
+
+def current_take() -> Take | None:
+    """The take of the provider that this thread is calling."""
+    return cast(Take | None, getattr(THREAD_STATE, "take", None))
+
+
+def taped(request: HttpRequest, send: Callable[[], HttpResponse]) -> HttpResponse:
+    """Make a provider's own call, through the tape if there is one."""
+
+    def live(keep: Keep) -> Pieces:
+        keep(response := send())
+        yield response
+
+    take = current_take()
+    return next(iter(list(take.answer(request, live)))) if take else send()
+
+
+# ==================================================================================================
+# 39. App providers
 # ==================================================================================================
 
 Options = dict[str, Any]
@@ -5958,7 +7018,7 @@ def request_values(request: Request) -> dict[str, str]:
     }
 
 
-@provider_type("echo", {"template": read_text})
+@provider_type("echo", "nothing", {"template": read_text})
 def connect_echo(provider: Provider, options: Options, access: Access) -> Connection:
     """Answers with `template`, by default the prompt itself."""
     text = options.get("template")
@@ -5975,7 +7035,7 @@ def connect_echo(provider: Provider, options: Options, access: Access) -> Connec
 FIXTURE_RULE = record({"match": read_pattern, "text": read_text}, "match", "text")
 
 
-@provider_type("fixture", {"responses": list_of(FIXTURE_RULE), "default": read_text})
+@provider_type("fixture", "nothing", {"responses": list_of(FIXTURE_RULE), "default": read_text})
 def connect_fixture(provider: Provider, options: Options, access: Access) -> Connection:
     """Answers with the first rule whose regex is found in the prompt, in any letter case."""
     if "responses" in options and not access.dry_run:
@@ -6046,7 +7106,9 @@ def with_trace(sample: Sample, steps: list[Step]) -> Sample:
     return cast(Sample, sample | without_none(told) | without_none(sample) | own)
 
 
-@provider_type("command", {"cmd": read_command, "cwd": read_name, "env": map_of(read_text)}, "cmd")
+@provider_type(
+    "command", "command", {"cmd": read_command, "cwd": read_name, "env": map_of(read_text)}, "cmd"
+)
 def connect_command(provider: Provider, options: Options, access: Access) -> Connection:
     """Runs a program, with no shell. Unless an argument takes the prompt, stdin does."""
     import tempfile
@@ -6064,6 +7126,7 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, "trace.jsonl")
             env = {TRACE_VARIABLE: str(path)} | env
+            env |= take.variables if (take := current_take()) else {}
             printed = access.run_command(argv, stdin, cwd, env, options["timeout"])
             sample, steps = printed_sample(printed.strip()), written_steps(path)
         if steps is None:
@@ -6081,7 +7144,7 @@ def read_function_name(value: Any, place: Place) -> Any:
     return value
 
 
-@provider_type("python", {"function": read_function_name}, "function")
+@provider_type("python", "function", {"function": read_function_name}, "function")
 def connect_python(provider: Provider, options: Options, access: Access) -> Connection:
     """Calls a function, plain or async, in this process."""
     function = options["function"]
@@ -6161,7 +7224,7 @@ def plugin_decorator(
 
     def register(function: Function) -> Function:
         shape = plugin_options(function, common)
-        registry[name] = ProviderType(shape, functools.partial(connect, function))
+        registry[name] = ProviderType(shape, functools.partial(connect, function), "function")
         return function
 
     return register
@@ -6237,7 +7300,7 @@ def response_json(response: HttpResponse) -> Any:
 
 
 def service_sample(response: HttpResponse, path: str | None) -> Sample:
-    if "event-stream" in response.headers.get("content-type", ""):
+    if is_stream(response.headers):
         raise CallError("the reply is a stream of events. Ask the service for a whole one")
     if not path:
         return printed_sample(response.text)
@@ -6262,7 +7325,7 @@ HTTP_OPTIONS: dict[str, Kind] = {
 }
 
 
-@provider_type("http", HTTP_OPTIONS, "url")
+@provider_type("http", "service", HTTP_OPTIONS, "url")
 def connect_http(provider: Provider, options: Options, access: Access) -> Connection:
     """Sends the prompt to a service, and takes the reply from `response_path`."""
     access.open_url(options["url"])
@@ -6279,7 +7342,8 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
             text, headers["content-type"] = encode_body(options["body"], request, content_type)
             body = text.encode()
         method = options.get("method", "post").upper()
-        response = access.send(HttpRequest(method, url, headers, body), options["timeout"])
+        sent = HttpRequest(method, url, headers, body)
+        response = taped(sent, lambda: access.send(sent, options["timeout"]))
         return service_sample(response, options.get("response_path"))
 
     names = placeholders([options.get(key) for key in ("url", "body", "params")])
@@ -6287,7 +7351,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 
 
 # ==================================================================================================
-# 33. Model providers
+# 40. Model providers
 # ==================================================================================================
 
 
@@ -6321,7 +7385,6 @@ GOOGLE = Vendor(
 )
 OPENAI_ACCOUNT = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 ANTHROPIC_VERSION = "2023-06-01"  # the later version refuses `temperature` for every model
-OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 def same_names(names: str) -> dict[str, str]:
@@ -6569,8 +7632,7 @@ def parse_model_reply(api: Api, response: HttpResponse) -> Sample:
         sample = api.parse(body)
     except (LookupError, TypeError, AttributeError):
         raise CallError(f"not a {api.name} reply: {to_json(body)}") from None
-    usage = usage_in(body.get("usage") or body.get("usageMetadata"))
-    return cast(Sample, sample | usage) if is_counted(usage) else sample
+    return cast(Sample, sample | usage_of(body))
 
 
 def base_url(vendor: Vendor, options: Options, access: Access) -> str:
@@ -6598,7 +7660,7 @@ def key_header(vendor: Vendor, url: str, options: Options, access: Access) -> di
     for variable, header in headers.items():
         if key := access.getenv(variable, is_credential=True):
             return {header: f"Bearer {key}" if header == "authorization" else key}
-    if is_required:
+    if is_required and access.needs_keys:
         raise UnsetError(f"the environment variable {next(iter(headers))} is not set")
     return {}
 
@@ -6614,18 +7676,18 @@ def connect_model(
     """`target` has the URL and the vendor's headers."""
     target = with_json_headers(target, options, access)
     has_key = any(re.search(SECRET_NAME, name) for name in target.headers)
-    settings = request_settings(api, options)
+    settings = as_written = request_settings(api, options)
     cap = next((options[name] for name in OUTPUT_CAPS if name in options), 0)
 
-    def post(request: Request, settings: dict[str, Any]) -> HttpResponse:
+    def posting(request: Request, settings: dict[str, Any]) -> HttpRequest:
         body = merged(api.conversation(model, request) | settings, options.get("extra_body", {}))
-        return access.send(target._replace(body=to_json(body).encode()), options["timeout"])
+        return target._replace(body=to_json(body).encode())
 
-    def call(request: Request) -> Sample:
+    def send(request: Request) -> HttpResponse:
         nonlocal settings
         sent = settings  # another thread may replace them meanwhile
         try:
-            response = post(request, sent)
+            return access.send(posting(request, sent), options["timeout"])
         except HttpStatusError as error:
             if error.response.status in (401, 403) and not has_key:
                 raise CallError(f"{error} (no key was sent: see `api_key_env`)") from error
@@ -6633,7 +7695,10 @@ def connect_model(
                 raise
             others = {key: value for key, value in sent.items() if key != "max_tokens"}
             settings = others | {"max_completion_tokens": cap}
-            response = post(request, settings)
+            return access.send(posting(request, settings), options["timeout"])
+
+    def call(request: Request) -> Sample:
+        response = taped(posting(request, as_written), lambda: send(request))
         sample = parse_model_reply(api, response)
         if api is RESPONSES and cap and sample["output_tokens"] == cap:
             sample["finish_reason"] = "max_output_tokens"  # llama.cpp says `completed` even then
@@ -6653,7 +7718,7 @@ def refuses_max_tokens(response: HttpResponse) -> bool:
 OPENAI_OPTIONS = {"api": one_of("chat", "responses"), "azure_endpoint": read_name}
 
 
-@provider_type("openai", model_options(CHAT, RESPONSES) | OPENAI_OPTIONS)
+@provider_type("openai", "model", model_options(CHAT, RESPONSES) | OPENAI_OPTIONS)
 def connect_openai(provider: Provider, options: Options, access: Access) -> Connection:
     """OpenAI, Azure, or any compatible server."""
     model = provider.model or "gpt-6-luna"
@@ -6680,7 +7745,7 @@ def openai_target(path: str, model: str, options: Options, access: Access) -> Ht
     return HttpRequest("POST", url, headers)
 
 
-@provider_type("anthropic", model_options(MESSAGES))
+@provider_type("anthropic", "model", model_options(MESSAGES))
 def connect_anthropic(provider: Provider, options: Options, access: Access) -> Connection:
     model = provider.model or "claude-haiku-4-5"
     base = base_url(ANTHROPIC, options, access).rstrip("/").removesuffix("/v1")
@@ -6691,7 +7756,7 @@ def connect_anthropic(provider: Provider, options: Options, access: Access) -> C
     return connect_model(MESSAGES, model, target, required | options, access)
 
 
-@provider_type("google", model_options(GEMINI))
+@provider_type("google", "model", model_options(GEMINI))
 def connect_google(provider: Provider, options: Options, access: Access) -> Connection:
     model = provider.model.removeprefix("models/") or "gemini-3.5-flash-lite"
     base = base_url(GOOGLE, options, access)
@@ -6704,7 +7769,485 @@ def connect_google(provider: Provider, options: Options, access: Access) -> Conn
 
 
 # ==================================================================================================
-# 34. Budget
+# 41. Serving HTTP
+# ==================================================================================================
+
+MAX_BODY_BYTES = 64 * 2**20
+IDLE_CLIENT_S = 120
+NO_BOTTLE = "the proxy needs Bottle: python -m pip install bottle"
+
+WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
+
+
+class RefusalError(CanaryError):
+    """A request that is answered with this status, and the message as JSON."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def send_reply(handler: Any, status: str, headers: list[Any], body: Iterable[bytes]) -> None:
+    """A body of unknown length goes in chunks, so that a client can tell if it breaks off. It is
+    read to its end even if the client leaves."""
+
+    def write(content: bytes) -> None:
+        with contextlib.suppress(OSError):
+            handler.wfile.write(content)
+
+    is_chunked = all(name.lower() != "content-length" for name, _ in headers)
+    if is_chunked and handler.request_version == "HTTP/1.1":
+        headers = [*headers, ("Transfer-Encoding", "chunked")]
+    elif is_chunked or int(status[:3]) >= 400:  # the request's body may be unread
+        headers, is_chunked = [*headers, ("Connection", "close")], False
+        handler.close_connection = True
+    lines = [f"HTTP/1.1 {status}", *(f"{name}: {value}" for name, value in headers), "", ""]
+    write("\r\n".join(lines).encode("latin-1"))
+    for chunk in filter(None, body):
+        write(b"%x\r\n%s\r\n" % (len(chunk), chunk) if is_chunked else chunk)
+    if is_chunked:
+        write(b"0\r\n\r\n")
+
+
+def answer_with(app: WsgiApp, handler: Any) -> None:
+    head: list[Any] = []
+    streams = {"wsgi.input": handler.rfile, "wsgi.errors": sys.stderr}
+    environ = handler.get_environ() | streams | {"REQUEST_URI": handler.path}
+    body = app(environ, lambda status, headers, *_: head.extend([status, headers]))
+    try:
+        send_reply(handler, head[-2], head[-1], body)
+    except CanaryError:  # half-way through a stream
+        handler.close_connection = True
+
+
+@contextlib.contextmanager
+def serving(app: WsgiApp, host: str, port: int) -> Iterator[str]:
+    """Serve an app, and give its URL. Unlike wsgiref's own server, this keeps a connection open,
+    with a thread to itself, which in turn keeps its connection to the upstream."""
+    import socket
+    import socketserver
+    from http.server import BaseHTTPRequestHandler
+    from wsgiref.simple_server import WSGIRequestHandler
+
+    class Handler(WSGIRequestHandler):
+        protocol_version = "HTTP/1.1"
+        disable_nagle_algorithm = True
+        timeout = IDLE_CLIENT_S
+
+        def handle(self) -> None:
+            with contextlib.suppress(OSError):
+                BaseHTTPRequestHandler.handle(self)
+
+        def log_message(self, *_: Any, **__: Any) -> None:
+            """Nothing is logged: a request's line may hold a key."""
+
+        def answer(self) -> None:
+            answer_with(app, self)
+
+        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = answer
+
+    class Server(socketserver.ThreadingTCPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        allow_reuse_address = sys.platform != "win32"  # there it would share a port in use
+        daemon_threads = True
+        request_queue_size = 1024
+        base_environ: typing.ClassVar = {"SCRIPT_NAME": "", "wsgi.url_scheme": "http"}
+
+    try:
+        server = Server((host, port), Handler)
+    except OSError as error:
+        raise SpecError(f"cannot listen on {host}, port {port}: {error.strerror}") from error
+    with server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://{f'[{host}]' if ':' in host else host}:{server.server_address[1]}"
+        finally:
+            server.shutdown()
+
+
+# ==================================================================================================
+# 42. Relaying calls
+# ==================================================================================================
+
+RELAY_TIMEOUT_S = 600  # as long as the vendors' SDKs wait
+PROXY_ERROR_TYPE = "agentanvil_proxy_error"  # its clients look for this
+
+# Headers that concern one connection, or would lead a client past the proxy.
+UNRELAYED_HEADERS = (
+    *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect"),
+    *("host", "content-length", "accept-encoding", "proxy-authorization", "proxy-connection"),
+    *("location", "alt-svc"),
+)
+
+# A client may leave as soon as it has seen one of these.
+LAST_EVENT = r'(?m)^data: ?(\[DONE\]|.*"type": ?"(message_stop|response\.(in)?completed?)")'
+
+# Answers a request whose `url` is its path and query. It is given what its route matched.
+Route = Callable[..., Pieces]
+
+
+def events_of(chunks: Iterable[bytes]) -> Iterator[str]:
+    """Each event of a stream as soon as it is whole, with the blank line that ends it."""
+    rest = bytearray()
+    for chunk in chunks:
+        searched = max(0, len(rest) - 3)
+        rest += chunk
+        while end := re.compile(EVENT_END.encode()).search(rest, searched):
+            size, searched = end.end(), 0
+            yield raw_text(bytes(rest[:size]))
+            del rest[:size]
+    if rest:
+        yield raw_text(bytes(rest))
+
+
+def relayed(request: HttpRequest, timeout: float, keep: Keep) -> Pieces:
+    """Pass a request on, and its reply back as it arrives."""
+    with open_reply(request, time.monotonic() + timeout) as (status, headers, chunks):
+        head = HttpResponse(status, without(headers, ["content-encoding"]), "")
+        if not is_stream(headers):
+            whole = head._replace(text=raw_text(b"".join(chunks)))
+            keep(whole)
+            yield whole
+            return
+        seen, has_ended = [], False
+        for event in events_of(chunks):
+            seen.append(event)
+            if not has_ended and (has_ended := bool(re.search(LAST_EVENT, event))):
+                keep(head._replace(text="".join(seen)))
+            yield head._replace(text=event)
+        if not has_ended:
+            keep(head._replace(text="".join(seen)))
+        yield head
+
+
+def sent_on(request: HttpRequest, upstream: str) -> HttpRequest:
+    path, _, query = request.url.partition("?")
+    url = extend_url(upstream, path, parse_qs(query, keep_blank_values=True))
+    return request._replace(url=url, headers=without(request.headers, UNRELAYED_HEADERS))
+
+
+def json_reply(status: int, body: Any) -> HttpResponse:
+    return HttpResponse(status, {"content-type": "application/json"}, json_line(body))
+
+
+def error_reply(error: Exception, secrets: Secrets) -> HttpResponse:
+    """SDKs retry by the status, which helps only where the upstream failed."""
+    status = 502 if isinstance(error, CallError) else 500
+    if isinstance(error, RefusalError | MissError):
+        status = error.status if isinstance(error, RefusalError) else 404
+    message = secrets.hide_in_error(describe(error))
+    reply = json_reply(status, {"error": {"message": message, "type": PROXY_ERROR_TYPE}})
+    advice = {} if status == 502 else {"x-should-retry": "false"}
+    return reply._replace(headers=reply.headers | advice)
+
+
+def received(request: Any) -> HttpRequest:
+    """Bottle's request as ours. A web page can reach loopback too, so what a browser sends, or
+    what comes under a name that was pointed here, is refused."""
+    import bottle
+
+    too_large = RefusalError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MB")
+    length = request.environ.get("CONTENT_LENGTH") or "0"
+    if not re.fullmatch(r"[0-9]{1,18}", length):
+        raise RefusalError(400, "Content-Length is not a number")
+    if int(length) > MAX_BODY_BYTES:
+        raise too_large
+    try:
+        body = read_past(request.body, MAX_BODY_BYTES)
+        headers = {name.lower(): request.headers.raw(name) for name in request.headers}
+        is_local = is_loopback(f"//{headers.get('host', 'localhost')}")
+    except (bottle.HTTPError, ValueError):
+        raise RefusalError(400, "the request cannot be read") from None
+    if len(body) > MAX_BODY_BYTES:
+        raise too_large
+    if len(body) < int(length):
+        raise RefusalError(400, "the body is shorter than its Content-Length")
+    if headers.keys() & {"origin", "sec-fetch-site"} or not is_local:
+        raise RefusalError(403, "the proxy answers only programs on this machine, and no browser")
+    return HttpRequest(request.method, request.environ["REQUEST_URI"], headers, body or None)
+
+
+def proxy_app(routes: Mapping[str, Route], secrets: Secrets) -> WsgiApp:
+    """`routes` are Bottle's rules, each after its method."""
+    if not installed("bottle"):
+        raise SpecError(NO_BOTTLE)
+    import bottle
+
+    def respond(route: Route, /, **matched: str) -> Any:
+        try:
+            pieces = route(received(bottle.request), **matched)
+            first = next(pieces)
+            if not is_stream(first.headers):
+                pieces = iter(list(pieces))  # ends the call before the client can make another
+        except Exception as error:
+            first, pieces = error_reply(error, secrets), iter(())
+        texts = (raw_bytes(piece.text) for piece in itertools.chain([first], pieces))
+        body = texts if is_stream(first.headers) else b"".join(texts)
+        return bottle.HTTPResponse(body, first.status, without(first.headers, UNRELAYED_HEADERS))
+
+    def no_route(request: HttpRequest, **_: str) -> Pieces:
+        raise RefusalError(404, "there is no such route")
+
+    transport()
+    app = bottle.Bottle()
+    for rule, route in {**routes, "ANY <rest:path>": no_route}.items():
+        method, path = rule.split()
+        app.route(path, method, functools.partial(respond, route))
+    return cast(WsgiApp, app)
+
+
+# ==================================================================================================
+# 43. Tapping a provider
+# ==================================================================================================
+
+VENDORS = {"openai": OPENAI, "anthropic": ANTHROPIC, "google": GOOGLE}
+NO_KEY, NO_URL = "no-key-is-set", "http://replayed.invalid"
+URL_OPTIONS = ("url", "base_url", "azure_endpoint")
+
+
+class AppProxy:
+    """The proxy of a run. Each of its addresses leads to one tap, and to one take or to whichever
+    the tap has now."""
+
+    def __init__(self, access: Access) -> None:
+        self.lines: dict[str, tuple[AppTap, Take | None]] = {}
+        app = proxy_app({"ANY /<token>/<vendor>/<rest:path>": self.answer}, access.secrets)
+        self.url = access.cleanup.enter_context(serving(app, "127.0.0.1", 0))
+        access.cleanup.callback(self.lines.clear)
+
+    def open_line(self, tap: "AppTap", take: Take | None) -> tuple[str, dict[str, str]]:
+        """A new address, and the variables that point the vendors' SDKs at it."""
+        self.lines[token := os.urandom(12).hex()] = tap, take
+        bases = {name: f"{self.url}/{token}/{name}" for name in VENDORS}
+        bases["openai"] += "/v1"
+        return token, {VENDORS[name].base_variable: base for name, base in bases.items()}
+
+    def answer(self, request: HttpRequest, token: str, vendor: str, rest: str) -> Pieces:
+        if token not in self.lines or vendor not in VENDORS:
+            raise RefusalError(404, "the sample that this address was for has ended")
+        tap, take = self.lines[token]
+        path = request.url.removeprefix(f"/{token}/{vendor}")
+        below_base = path.removeprefix("/v1") if vendor == "openai" else path
+        onward = sent_on(request._replace(url=below_base), tap.upstreams[vendor])
+        live = functools.partial(relayed, onward, max(RELAY_TIMEOUT_S, tap.timeout))
+        return (take or tap.take_now).answer(request._replace(url=path), live)
+
+
+def stand_ins_for(provider: Provider) -> dict[str, str]:
+    """Values for the keys and addresses that a provider's options name. A replay sends neither."""
+    env = provider.options.get("env")
+    options = provider.options | (env if isinstance(env, dict) else {})
+    addresses = (*URL_OPTIONS, *(vendor.base_variable for vendor in VENDORS.values()))
+    stand_ins = {}
+    for key, text in zip(options, map(as_text, options.values()), strict=True):
+        for name in re.findall(r"\$\{?(\w+)", text):
+            if key == "headers" or re.search(SECRET_NAME, f"{key} {name}"):
+                stand_ins[name] = NO_KEY
+            elif key in addresses:
+                stand_ins[name] = NO_URL if text.startswith(f"${{{name}}}") else "replayed"
+    return stand_ins
+
+
+class Tap:
+    """How one provider's model calls reach the tape. Ours go there directly, and those of a command
+    or a function through the proxy."""
+
+    def __init__(self, tape: Tape, owner: Owner) -> None:
+        self.tape = tape
+        self.owner = owner
+        self.timeout = 0.0
+        self.was_asked = False
+        self.calls_seen = 0
+        self.streams_no_usage = False
+
+    def new_take(self) -> Take:
+        """For calls that belong to no sample."""
+        return Take(self.tape, self.owner)
+
+    @contextlib.contextmanager
+    def using(self, take: Take) -> Iterator[None]:
+        THREAD_STATE.take = take
+        try:
+            yield
+        finally:
+            THREAD_STATE.take = None
+
+    def credit(self, sample: Sample, made: list[Made]) -> Sample:
+        """The sample with the latency and cost of its call, as the cassette has them."""
+        measures = {key: each.line.get(key) for each in made for key in ("latency_ms", "cost_usd")}
+        return cast(Sample, sample | without_none(measures))
+
+    def ask(self, take: Take, call: Callable[[], Sample]) -> tuple[Sample, float | None]:
+        """The sample, and what was paid. A miss is its error, whatever the app made of it."""
+        before = len(take.made)
+        with self.using(take):
+            sample = call()
+        made = take.made_since(before, 0 if sample["error"] else self.timeout)
+        self.was_asked |= not sample["error"]
+        if made:
+            self.calls_seen += len(made)
+            try:
+                sample = self.credit(sample, made)
+            except (InvalidError, CallError) as error:
+                sample["error"] = f"a model call cannot be read: {error}"
+        if take.misses:
+            sample["error"] = well_formed(take.misses[0])
+        if not any(each.is_replayed for each in made):
+            return sample, sample["cost_usd"]
+        paid = total(each.line.get("cost_usd") for each in made if not each.is_replayed)
+        return sample | {"recorded": True}, paid
+
+
+class AppTap(Tap):
+    """A command gets an address for each call. A function shares our variables, and may have read
+    them long before, so it has one address, and its samples must be drawn one at a time."""
+
+    def __init__(
+        self, tape: Tape, owner: Owner, proxy: AppProxy, options: Options, access: Access
+    ) -> None:
+        super().__init__(tape, owner)
+        self.proxy = proxy
+        self.timeout = options["timeout"]
+        self.upstreams: dict[str, str] = {}
+        self.variables: dict[str, str] = {}
+        self.take_now = self.between_samples = self.new_take()
+        self.is_in_process = False
+        env = options.get("env") if isinstance(options.get("env"), dict) else {}
+        self.read_variables(lambda name: cast(Fields, env).get(name) or access.getenv(name))
+
+    def read_variables(self, variable: Callable[[str], str | None]) -> None:
+        for name, vendor in VENDORS.items():
+            self.upstreams[name] = variable(vendor.base_variable) or vendor.base_url
+            try:
+                check_url(self.upstreams[name])
+            except InvalidError as error:
+                raise InvalidError(f"{vendor.base_variable}: {error}") from None
+            if self.tape.replays and not any(map(variable, vendor.key_headers)):
+                keys = (key for key in vendor.key_headers if key.endswith("_API_KEY"))
+                self.variables |= dict.fromkeys(keys, NO_KEY)
+        if any(
+            os.environ.get(name) for name in ("HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
+        ):
+            direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "localhost"
+            hosts = direct if direct == "*" else f"{direct},127.0.0.1"
+            self.variables |= dict.fromkeys(["NO_PROXY", "no_proxy"], hosts)
+
+    def point_this_process(self, access: Access) -> None:
+        """Before the app is imported, which is when it may make its client, or its first calls."""
+        self.is_in_process = True
+        self.variables |= self.proxy.open_line(self, None)[1]
+        access.export(self.variables)
+
+    @contextlib.contextmanager
+    def using(self, take: Take) -> Iterator[None]:
+        token, bases = self.proxy.open_line(self, take)
+        take.variables = self.variables | bases
+        take.misses += self.between_samples.misses
+        if self.is_in_process:
+            self.take_now = take
+            os.environ.update(self.variables)  # another function's may be there
+        try:
+            with super().using(take):
+                yield
+        finally:
+            self.take_now = self.between_samples
+            self.proxy.lines.pop(token, None)
+
+    def credit(self, sample: Sample, made: list[Made]) -> Sample:
+        """What the app reported stands. The proxy tells the rest."""
+        steps = map_text(steps_of_calls(each.line for each in made), well_formed, keys_too=True)
+        seen: dict[str, Any] = {**with_trace(sample | {"steps": []}, steps), "proxied": True}
+        if sample["steps"] or "no_tool_calls" in sample:
+            seen = without(seen, ["proxied", "no_tool_calls"]) | without_none(sample)
+        if seen["latency_ms"] is not None:
+            replayed_ms = sum(waited_ms(each.line) for each in made if each.is_replayed)
+            seen["latency_ms"] = round(seen["latency_ms"] + replayed_ms, 3)
+        has_stream = any("text" in each.line for each in made)
+        self.streams_no_usage |= has_stream and seen["output_tokens"] is None
+        return cast(Sample, seen | {"model_calls": len(made)})
+
+
+class Taps:
+    """The tape of a run, and a tap for each provider that may call a model."""
+
+    def __init__(self, tape: Tape, suite: str, access: Access) -> None:
+        self.tape = tape
+        self.suite = suite
+        self.access = access
+        self.proxy = functools.cache(lambda: AppProxy(access))
+        self.all: list[Tap] = []
+        self.unseen: list[str] = []
+        self.unrecorded = 0
+        access.needs_keys = not tape.replays
+        access.cleanup.callback(tape.close)
+
+    def reaches(self, provider: Provider, role: str) -> bool:
+        """A service that is under test is never replayed: no key can see its code change."""
+        return provider.type.calls not in ("nothing", "" if role else "service")
+
+    def excuse_variables(self, provider: Provider, role: str) -> None:
+        is_offline = self.reaches(provider, role) and not self.tape.file
+        self.access.stand_ins = stand_ins_for(provider) if is_offline else {}
+
+    def tap_for(self, provider: Provider, role: str, options: Options) -> Tap | None:
+        owner = Owner(self.suite, provider.label, role=role)
+        if not self.reaches(provider, role):
+            self.unseen += [provider.label] if provider.type.calls == "service" else []
+            return None
+        tap = Tap(self.tape, owner)
+        if provider.type.calls in ("command", "function"):
+            tap = AppTap(self.tape, owner, self.proxy(), options, self.access)
+            if provider.type.calls == "function":
+                tap.point_this_process(self.access)
+        self.all.append(tap)
+        return tap
+
+    def finish(self, takes: Iterable[Take]) -> None:
+        """The takes of a sample that ended well. An app may have got over a call that failed."""
+        for take in takes if self.tape.file else ():
+            if take.unrecorded:
+                self.unrecorded += 1
+            else:
+                self.tape.finished[take.owner] = [made.line for made in take.made]
+
+    def is_serial(self) -> bool:
+        return any(isinstance(tap, AppTap) and tap.is_in_process for tap in self.all)
+
+    def bypassed(self, was_expected: bool) -> Iterator[str]:
+        """A word on each app that made no call here, whether or not the cassette has some of it."""
+        lines = self.tape.cassette.lines if self.tape.cassette else []
+        expected = {line.get("provider") for line in lines if "role" not in line}
+        for tap in self.all:
+            is_silent = isinstance(tap, AppTap) and tap.was_asked and not tap.calls_seen
+            if (
+                is_silent
+                and not tap.owner.role
+                and (tap.owner.provider in expected) == was_expected
+            ):
+                yield (
+                    f"{tap.owner.provider} made no model call through the proxy. Any that it made "
+                    "were live: its client must take its address from the usual variable"
+                )
+
+    def warnings(self) -> Iterator[str]:
+        yield from self.bypassed(was_expected=True)
+        if self.unrecorded:
+            samples = plural(self.unrecorded, "sample")
+            yield f"in {samples}, a model call failed and is not recorded, so a replay will miss it"
+
+    def notes(self) -> Iterator[str]:
+        yield from self.tape.summary()
+        yield from self.bypassed(was_expected=False)
+        for label in self.unseen:
+            yield f"{label} is a service, so it was called live. `proxy` can stand behind it"
+        for tap in self.all:
+            if tap.streams_no_usage:
+                advice = "Have it ask for stream_options.include_usage"
+                yield f"{tap.owner.provider} streams no usage, so its cost is unknown. {advice}"
+
+
+# ==================================================================================================
+# 44. Budget
 # ==================================================================================================
 
 
@@ -6772,11 +8315,10 @@ class Ledger:
 
 
 # ==================================================================================================
-# 35. Calling a provider
+# 45. Calling a provider
 # ==================================================================================================
 
 MAX_RETRY_WAIT_S = 120
-URL_OPTIONS = ("url", "base_url", "azure_endpoint")
 
 # Vendors keep adding reasons. One that is in neither list is an error, not a clean finish.
 CLEAN_FINISH = (
@@ -6882,8 +8424,11 @@ class Client:
         access: Access,
         prices: Mapping[str, Price],
         ledger: Ledger,
+        tap: Tap | None = None,
     ) -> None:
         self.label = provider.label
+        self.is_free = provider.type.calls == "nothing"
+        self.tap = tap
         self.options = options
         self.prices = prices
         self.ledger = ledger
@@ -6895,19 +8440,26 @@ class Client:
                 f"a budget cannot be kept, as {self.model!r} is unpriced. Add it to `prices`"
             )
 
-    def ask(self, request: Request) -> Sample:
+    def ask(self, request: Request, take: Take | None = None) -> Sample:
         """Never raises for a failed call: the sample's `error` tells."""
         estimate = functools.partial(self.estimate, request, self.connection.max_output_tokens)
         try:
             reserved = self.ledger.reserve(self, estimate)
         except CallError as error:
             return new_sample(error=str(error))
+        if self.tap:
+            sample, paid = self.tap.ask(take or self.tap.new_take(), lambda: self.call(request))
+            self.ledger.settle(self, reserved, sample | {"cost_usd": paid})
+        else:
+            self.ledger.settle(self, reserved, sample := self.call(request))
+        return sample
+
+    def call(self, request: Request) -> Sample:
         try:
             sample = vetted(self.call_with_retries(request), self.options)
             self.add_cost(sample, request)
         except Exception as error:
-            sample = new_sample(error=well_formed(describe(error)))
-        self.ledger.settle(self, reserved, sample)
+            return new_sample(error=well_formed(describe(error)))
         return sample
 
     def call_with_retries(self, request: Request) -> Sample:
@@ -6944,14 +8496,10 @@ class Client:
         return cost_of(self.price, len(sent.encode()) // 3, output_tokens)
 
     def add_cost(self, sample: Sample, request: Request) -> None:
-        if sample["cost_usd"] is not None:
-            return
-        tokens_in, tokens_out = sample["input_tokens"], sample["output_tokens"]
-        price = find_price(self.prices, as_text(sample["model"] or ""), self.model)
-        if price and tokens_in is not None and tokens_out is not None:
-            cached, written = sample.get("cached_tokens", 0), sample.get("cache_write_tokens", 0)
-            sample["cost_usd"] = cost_of(price, tokens_in, tokens_out, cached, written)
-        elif self.price:
+        if sample["cost_usd"] is None:
+            price = find_price(self.prices, as_text(sample["model"] or ""), self.model)
+            sample["cost_usd"] = cost_of_usage(price, sample)
+        if sample["cost_usd"] is None and self.price:
             output_tokens = estimate_tokens(sample["output"] or "")
             sample["estimated_cost_usd"] = self.estimate(request, output_tokens)
 
@@ -7008,7 +8556,7 @@ def complete(
 
 
 # ==================================================================================================
-# 36. Embedders
+# 46. Embedders
 # ==================================================================================================
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
@@ -7035,7 +8583,7 @@ def connect_openai_embedder(provider: Provider, options: Options, access: Access
     def call(request: Request) -> Sample:
         body = {"model": model, "input": texts_of(request), "encoding_format": "float"} | settings
         sent = target._replace(body=to_json(merged(body, options.get("extra_body", {}))).encode())
-        reply = response_json(access.send(sent, options["timeout"]))
+        reply = response_json(taped(sent, lambda: access.send(sent, options["timeout"])))
         try:
             items = sorted(reply["data"], key=lambda item: item.get("index", 0))
             vectors = [item["embedding"] for item in items]
@@ -7054,7 +8602,7 @@ OPENAI_EMBEDDER_OPTIONS = {
     "dimensions": number(1, whole=True),
 }
 EMBEDDERS["openai"] = ProviderType(
-    Shape(EMBEDDER_OPTIONS | OPENAI_EMBEDDER_OPTIONS), connect_openai_embedder
+    Shape(EMBEDDER_OPTIONS | OPENAI_EMBEDDER_OPTIONS), connect_openai_embedder, "model"
 )
 EMBEDDERS["hash"] = ProviderType(Shape({}), connect_echo)  # the default, which is never called
 
@@ -7110,8 +8658,9 @@ class Embeddings:
     def load(self, texts: Iterable[str]) -> None:
         """Raises CallError unless every text gets a vector."""
         new = sorted({piece for text in texts for piece in self.pieces(text)} - self.vectors.keys())
-        for start in range(0, len(new), EMBEDDING_BATCH):
-            batch = new[start : start + EMBEDDING_BATCH]
+        size = 1 if self.client.tap else EMBEDDING_BATCH  # a replay would batch them otherwise
+        for start in range(0, len(new), size):
+            batch = new[start : start + size]
             self.vectors.update(zip(batch, self.fetch(batch), strict=True))
 
     def fetch(self, texts: list[str]) -> list[list[float]]:
@@ -7145,7 +8694,7 @@ class Embeddings:
 
 
 # ==================================================================================================
-# 37. Checks
+# 47. Checks
 # ==================================================================================================
 
 Amount = Annotated[float, read_amount]
@@ -7396,11 +8945,17 @@ def against_limit(
     return Outcome(None, f"{subject} is unknown: {why_unknown}", {"lacks": "measure"})
 
 
+def measured(reply: Reply, amount: str) -> str:
+    return f"the recorded {amount}" if "recorded" in reply.sample else f"the {amount}"
+
+
 @register_check("max_latency_ms")
 def check_max_latency_ms(reply: Reply, value: Amount) -> Outcome:
     """The attempt that gave the reply took at most this long."""
     latency = reply.sample["latency_ms"]
-    return against_limit("the latency in ms", value, latency, None, "no `latency_ms` was supplied")
+    return against_limit(
+        measured(reply, "latency in ms"), value, latency, None, "no `latency_ms` was supplied"
+    )
 
 
 @register_check("max_cost_usd")
@@ -7411,7 +8966,9 @@ def check_max_cost_usd(reply: Reply, value: Amount) -> Outcome:
     if sample["input_tokens"] is not None and sample["output_tokens"] is not None:
         why_unknown = f"{sample['model'] or 'the model'} is unpriced. Add it to `prices`"
     estimate = sample.get("estimated_cost_usd")
-    return against_limit("the cost in USD", value, sample["cost_usd"], estimate, why_unknown)
+    return against_limit(
+        measured(reply, "cost in USD"), value, sample["cost_usd"], estimate, why_unknown
+    )
 
 
 @register_check("max_output_tokens")
@@ -7479,7 +9036,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 
 
 # ==================================================================================================
-# 38. Contract checks
+# 48. Contract checks
 # ==================================================================================================
 
 MAX_EVIDENCE = 100
@@ -7757,7 +9314,7 @@ def check_stable(
 
 
 # ==================================================================================================
-# 39. Reading checks and packs
+# 49. Reading checks and packs
 # ==================================================================================================
 
 
@@ -7901,7 +9458,7 @@ def layered(
 
 
 # ==================================================================================================
-# 40. Watching a trace
+# 50. Watching a trace
 # ==================================================================================================
 
 STEPS_AROUND = 2
@@ -8042,7 +9599,7 @@ def trace_rule(kind: Kind, reads_calls: bool = True) -> Callable[[Function], Fun
 
 
 # ==================================================================================================
-# 41. Rules on tools
+# 51. Rules on tools
 # ==================================================================================================
 
 
@@ -8150,7 +9707,7 @@ def watch_never_after(bans: Mapping[str, Names], tally: Tally) -> Watching:
 
 
 # ==================================================================================================
-# 42. Rules on order
+# 52. Rules on order
 # ==================================================================================================
 
 
@@ -8261,7 +9818,7 @@ def watch_required_order(names: Names, tally: Tally) -> Watching:
 
 
 # ==================================================================================================
-# 43. Rules on loops
+# 53. Rules on loops
 # ==================================================================================================
 
 
@@ -8339,7 +9896,7 @@ def watch_max_cycle_repeats(limit: int, tally: Tally) -> Watching:
 
 
 # ==================================================================================================
-# 44. Rules on amounts
+# 54. Rules on amounts
 # ==================================================================================================
 
 
@@ -8478,7 +10035,7 @@ def watch_max_duration_ms(limit: float, tally: Tally) -> Watching:
 
 
 # ==================================================================================================
-# 45. Rules on arguments
+# 55. Rules on arguments
 # ==================================================================================================
 
 # These read no text, or need more than one call's arguments.
@@ -8614,7 +10171,7 @@ def watch_arguments(rules: list[ArgumentRule], tally: Tally) -> Watching:
 
 
 # ==================================================================================================
-# 46. Trace policies
+# 56. Trace policies
 # ==================================================================================================
 
 LLM_CANARY_RULES = (
@@ -8747,7 +10304,7 @@ def leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
 
 
 # ==================================================================================================
-# 47. Suites
+# 57. Suites
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
@@ -9052,7 +10609,7 @@ def load(path_or_dict: SuiteLike) -> Suite:
 
 
 # ==================================================================================================
-# 48. What to run
+# 58. What to run
 # ==================================================================================================
 
 
@@ -9135,7 +10692,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 49. Verdicts
+# 59. Verdicts
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -9249,6 +10806,8 @@ def check_run(data: Any, name: str = "run") -> None:
     if data.get("format") != RUN_FORMAT:
         found = data.get("format")
         raise SpecError(f"{name}: its format is {found!r}; this version reads {RUN_FORMAT!r}")
+    if data.get("is_interrupted"):
+        raise SpecError(f"{name}: the run was interrupted, so it has only some of its samples")
     if not data.get("results"):
         raise SpecError(f"{name}: has no results, so nothing was checked")
 
@@ -9296,7 +10855,7 @@ def concluded(run: Run, found: Iterable[Finding]) -> Run:
 
 
 # ==================================================================================================
-# 50. Facts of an answer
+# 60. Facts of an answer
 # ==================================================================================================
 
 
@@ -9595,7 +11154,7 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
 
 
 # ==================================================================================================
-# 51. Baselines
+# 61. Baselines
 # ==================================================================================================
 
 BASELINE_FORMAT = "canary-baseline/1"
@@ -9652,6 +11211,7 @@ def answer_of(sample: Sample) -> Answer:
         "earlier": [without_thinking(turn["output"]) for turn in sample.get("turns", [])[:-1]],
         "output": without_thinking(sample["output"] or ""),
         "tools": [tool_call(step) for step in calls_among(sample["steps"]) if "hosted" not in step],
+        "proxied": sample.get("proxied"),
         "cut_off": is_cut_off(sample) or None,
         "model": sample["model"],
         **{key: sample.get(key) for key in USAGE_KINDS},
@@ -9694,6 +11254,7 @@ ANSWER_SHAPE = Shape(
         "earlier": list_of(read_text),
         "output": read_text,
         "tools": list_of(record({"tool": read_text, "args": read_data}, "tool")),
+        "proxied": read_flag,
         "cut_off": read_flag,
         "model": read_text,
         **{key: REPORTED_AMOUNTS[key] for key in USAGE_KINDS},
@@ -9874,7 +11435,7 @@ def with_cases_replaced(
 
 
 # ==================================================================================================
-# 52. Drift in a case
+# 62. Drift in a case
 # ==================================================================================================
 
 MIN_SAMPLES = 3  # on each side, for one case's change to block
@@ -10114,6 +11675,9 @@ class Pair:
         self.rules = rules
         self.key = case_key(result)
         sides = old["samples"], recorded_case(result)["samples"][:MAX_COMPARED_SAMPLES]
+        sees_calls = [any(each.keys() & {"tools", "proxied"} for each in side) for side in sides]
+        is_proxied = any("proxied" in each for side in sides for each in side)
+        self.unseen = ["proxied", "tools"] if is_proxied and not all(sees_calls) else ["proxied"]
         masks = masks_for(
             [*sides[0], *sides[1]], [*old.get("masked_by", []), *result.get("masked_by", [])]
         )
@@ -10132,7 +11696,9 @@ class Pair:
         )
 
     def comparable(self, answers: list[Answer], masks: Masks) -> list[Answer]:
-        """In an order of their own, so that the order in which they came decides nothing."""
+        """In an order of their own, so that the order in which they came decides nothing. Calls
+        that only the proxy shows are left out if the other side did not run behind it."""
+        answers = [without(each, self.unseen) for each in answers]
         if masks:
             answers = [
                 each | {key: masks.hide_in(each[key]) for key in each.keys() & SAID_KEYS}
@@ -10219,7 +11785,7 @@ class Pair:
 
 
 # ==================================================================================================
-# 53. Drift across a suite
+# 63. Drift across a suite
 # ==================================================================================================
 
 DEALS = 1000
@@ -10493,7 +12059,7 @@ def suite_shifts(pairs: list[Pair], rules: Rules) -> list[Shift]:
 
 
 # ==================================================================================================
-# 54. Gate
+# 64. Gate
 # ==================================================================================================
 
 LLM_CANARY_THRESHOLD = 0.8
@@ -10621,6 +12187,9 @@ def provider_warnings(pair: Pair) -> Iterator[tuple[str, str]]:
     elif before and now - before:
         models = f"{listing(sorted(now - before), 3)}, not {listing(sorted(before), 3)}"
         yield "model", f"{label} answered with another model: {models}"
+    if "tools" in pair.unseen and any("tools" in answer for answer in pair.recorded["samples"]):
+        advice = "The baseline saw them through --record-calls"
+        yield "unmeasured", f"{label} reports no tool calls, so they are not compared. {advice}"
     for key in USAGE_KINDS:
         if any(a.get(key) for a in pair.old) and not all(key in a for a in pair.answers):
             yield "unmeasured", f"{label} has samples with no {key}, so that is not compared"
@@ -10785,7 +12354,7 @@ def against_baseline(run: Run, baseline: BaselineLike, rules: Rules) -> Run:
 
 def regated(run: Run) -> Run:
     """A run gated afresh. What `record` or `check` found rests on a baseline, and so is kept."""
-    if "notes" in run:  # only they write any
+    if "notes" in run:  # they always write some
         return concluded(run, (each for each in run["findings"] if each["kind"] != "suite"))
     return concluded(run, run_findings(run["results"]))
 
@@ -10814,7 +12383,104 @@ def gate(
 
 
 # ==================================================================================================
-# 55. Collect and score
+# 65. The journal
+# ==================================================================================================
+
+JOURNAL_FORMAT = "canary-journal/1"
+JOURNAL_FOLDER = Path(".canary/journal")
+SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
+
+SampleId = tuple[str, str, int]  # the provider's label, the case's name and the repeat
+
+
+def has_error(sample: Sample) -> bool:
+    results = sample.get("assertions", [])
+    return bool(sample["error"]) or any(result["result"] == "error" for result in results)
+
+
+def scripts_of(suite: Suite) -> Iterator[Path]:
+    """The scripts that a suite's commands name. Any other file there may be one that they write."""
+    for provider in filter(None, [*suite.providers, suite.judge]):
+        folder = suite.folder / provider.options["cwd"] if "cwd" in provider.options else Path()
+        named = (folder / as_text(each) for each in children(provider.options.get("cmd")))
+        yield from (path for path in named if path.suffix in SCRIPT_SUFFIXES)
+
+
+def digest_of(files: Iterable[Path], flags: Any) -> str:
+    import hashlib
+
+    contents = sorted({path.read_bytes() for path in files if os.path.isfile(path)})
+    parts = [hashlib.sha256(content).hexdigest() for content in contents]
+    return hashlib.sha256(to_json([parts, flags]).encode()).hexdigest()[:16]
+
+
+class Journal:
+    """The samples that a run has paid for, each written as it arrives. It must never stop a run,
+    which may have no folder to write to. `digest` stands for all that the samples depend on."""
+
+    def __init__(self, path: Path, digest: str, resumes: bool) -> None:
+        self.path = path.absolute()
+        self.digest = digest
+        self.lock = threading.Lock()
+        self.is_open = True
+        self.kept: set[SampleId] = set()
+        self.entries = dict(self.read(path)) if resumes and path.exists() else {}
+        self.resumed = 0
+        with contextlib.suppress(OSError, SpecError):
+            if self.entries:  # without its torn line
+                write_file(path, "".join(map(json_line, self.entries.values())))
+            else:
+                path.unlink()
+
+    def read(self, path: Path) -> Iterator[tuple[SampleId, dict[str, Any]]]:
+        advice = "Run without --resume to start afresh"
+        for entry, place in read_log(path, Notes()):
+            if (found := dig(entry, "format")) != JOURNAL_FORMAT:
+                raise place.fatal(f"its format is {found!r}, not {JOURNAL_FORMAT!r}. {advice}")
+            if entry.get("digest") != self.digest:
+                changed = "the suite, a file that it names, or a flag for calls has changed"
+                raise SpecError(f"{path}: cannot be resumed: {changed} since. {advice}")
+            with damage_reported(place.location()):
+                if "assertions" in (sample := new_sample() | entry["sample"]):
+                    sample_verdict(sample)
+                key = entry["provider"], entry["case"], entry["repeat"]
+                self.kept.add(key)
+            yield key, entry | {"sample": sample}
+
+    def take(self, key: SampleId) -> dict[str, Any] | None:
+        """An entry's sample has no `assertions` if it is a reply that was still to be judged."""
+        with self.lock:
+            self.resumed += key in self.entries
+            return self.entries.pop(key, None)
+
+    def add(self, key: SampleId, sample: Sample, masked_prompt: str | None = None) -> None:
+        names = dict(zip(("provider", "case", "repeat"), key, strict=True))
+        entry = {"format": JOURNAL_FORMAT, "digest": self.digest, **names, "sample": sample}
+        with self.lock, contextlib.suppress(SpecError):
+            if self.is_open and not has_error(sample):
+                if not self.path.parent.exists():
+                    write_file(self.path.with_name(".gitignore"), "*\n")
+                append_line(self.path, entry | without_none({"prompt": masked_prompt}))
+                self.kept.add(key)
+
+    def close(self) -> None:
+        """What arrives from now on may be the effect of our shutting down."""
+        with self.lock:
+            self.is_open = False
+
+    def discard(self) -> None:
+        """Leave nothing behind, unless it is another run's."""
+        folder = self.path.parent
+        with contextlib.suppress(OSError):
+            self.path.unlink()
+            if os.listdir(folder) == [".gitignore"]:
+                (folder / ".gitignore").unlink()
+                folder.rmdir()
+                folder.parent.rmdir()
+
+
+# ==================================================================================================
+# 66. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
@@ -10833,6 +12499,8 @@ class Settings(NamedTuple):
     k: Sequence[str] = ()
     strict: bool = False
     budget: float | None = None
+    record_calls: str | os.PathLike[str] | None = None
+    replay_calls: str | os.PathLike[str] | None = None
     least_repeat: int = 1
 
 
@@ -10842,6 +12510,8 @@ SETTING_FIELDS: dict[str, Kind] = {
     "budget": read_amount,
     "k": read_texts,
     "strict": read_flag,
+    "record_calls": read_name,
+    "replay_calls": read_name,
 }
 
 
@@ -10857,6 +12527,13 @@ class Target(NamedTuple):
     def tells_calls(self) -> bool:
         return bool(self.client and self.client.connection.tells_calls)
 
+    def new_take(self, job: "Job", session_id: str) -> Take | None:
+        tap = self.client and self.client.tap
+        if not tap:
+            return None
+        whose = tap.owner._replace(provider=job.target.label, case=job.case.name, repeat=job.repeat)
+        return Take(tap.tape, whose, session_id)
+
 
 class Job(NamedTuple):
     """One sample to draw, or to take from `replies`."""
@@ -10865,10 +12542,15 @@ class Job(NamedTuple):
     case: Case
     system_prompt: str | None
     replies: list[Sample] | None
+    repeat: int = 1
 
     @property
     def key(self) -> CaseId:
         return self.target.label, self.case.name
+
+    @property
+    def sample_id(self) -> SampleId:
+        return *self.key, self.repeat
 
 
 NOT_EMPTY = Check("not_empty", "not_empty:", "high", False, bool, {}, NOWHERE)
@@ -10884,7 +12566,14 @@ def whole_conversation(turns: Sequence[Turn], replies: list[Sample]) -> Sample:
         sample["model"], sample["finish_reason"] = reply["model"], reply["finish_reason"]
         sample["error"] = reply["error"] and f"turn {position}: {reply['error']}"
     amounts = {key: total(turn[key] for turn in sample["turns"]) for key in REPORTED_AMOUNTS}
-    return cast(Sample, sample | amounts)
+    marks = {key: True for key in ("proxied", "recorded") if column_of(sample["turns"], key)}
+    calls = {"model_calls": sum(column_of(sample["turns"], "model_calls")) or None}
+    return cast(Sample, sample | amounts | marks | without_none(calls))
+
+
+def own_calls(sample: Sample) -> list[Step]:
+    """The calls that are part of a reply. Those that the proxy saw only led up to it."""
+    return [] if "proxied" in sample else calls_among(sample["steps"])
 
 
 def bare_call(step: Step) -> Step:
@@ -10939,36 +12628,34 @@ def new_case(key: CaseId, prompt: str, min_pass_rate: float, samples: list[Sampl
     }
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T], workers: int) -> Iterator[R]:
-    """Like `map`, on daemon threads, so that Ctrl-C need not wait for calls in flight."""
+def in_parallel(function: Callable[[T], None], items: Sequence[T], workers: int) -> None:
+    """Call a function on each item, on daemon threads, so that Ctrl-C need not wait for calls in
+    flight."""
     if workers == 1:
-        yield from map(function, items)
+        for item in items:
+            function(item)
         return
     import queue
 
-    waiting = deque(enumerate(items))
-    finished: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+    waiting = deque(items)
+    outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
     def work() -> None:
         with contextlib.suppress(IndexError):  # nothing is waiting
             while True:
-                index, item = waiting.popleft()
+                item = waiting.popleft()
                 try:
-                    finished.put((index, function(item), None))
+                    function(item)
+                    outcomes.put(None)
                 except BaseException as error:
-                    finished.put((index, None, error))
+                    outcomes.put(error)
 
-    early: dict[int, R] = {}
     try:
         for _ in range(min(workers, len(items))):
             threading.Thread(target=work, daemon=True).start()
-        for wanted in range(len(items)):
-            while wanted not in early:
-                index, value, error = finished.get()
-                if error:
-                    raise error
-                early[index] = value
-            yield early.pop(wanted)
+        for _ in items:
+            if error := outcomes.get():
+                raise error
     finally:
         waiting.clear()
 
@@ -10989,6 +12676,21 @@ def note_what_is_not_sent(takes: Collection[str], cases: list[Case], place: Plac
             place.warn(f"no variable fills {{{name}}}")
 
 
+def has_service(suite: Suite) -> bool:
+    return any(provider.type.calls == "service" for provider in suite.providers)
+
+
+def taps_for(suite: Suite, settings: Settings, access: Access) -> Taps | None:
+    replay, record = (
+        Path(p) if p else None for p in (settings.replay_calls, settings.record_calls)
+    )
+    if not replay and not record:
+        return None
+    tape = Tape(replay, record, access.secrets, suite.prices)
+    tape.labels = [provider.label for provider in suite.providers]
+    return Taps(tape, suite.name, access)
+
+
 class Runner:
     """One run of a suite. Making it finds all that is wrong, before any call is paid for."""
 
@@ -10999,17 +12701,23 @@ class Runner:
         self.settings = settings
         self.access = access
         self.notes = Notes()
-        self.ledger = Ledger(settings.budget)
+        self.compares = compares
+        self.journal: Journal | None = None
+        self.taps = taps_for(suite, settings, access)
+        is_free = settings.replay_calls and not settings.record_calls and not has_service(suite)
+        self.ledger = Ledger(None if is_free else settings.budget)
         pairs = select(suite, settings.k)
         check_size(sum(self.repeat_of(case) for _, case in pairs), suite.place)
         self.jobs = list(self.plan(pairs))
         self.job_of = {job.key: job for job in self.jobs}
-        self.samples: dict[CaseId, list[Sample]] = {key: [] for key in self.job_of}
+        self.samples: dict[CaseId, dict[int, Sample]] = {key: {} for key in self.job_of}
+        self.planned = 0
+        self.masked_prompts: dict[CaseId, str] = {}  # from the journal, which has no masks
         self.found: deque[tuple[CaseId, Masks]] = deque()  # by the workers, for `masks`
         self.masks: dict[CaseId, Masks] = {}
         self.is_blocked: Counter[bool] = Counter()
         used = {check.type for check in checks_of(case for _, case in pairs)}
-        self.judge = self.target(suite.judge) if suite.judge and "judge" in used else None
+        self.judge = self.target(suite.judge, "judge") if suite.judge and "judge" in used else None
         self.embeddings = self.embedder() if compares or "similarity" in used else None
         self.notes.raise_problems()
 
@@ -11017,24 +12725,27 @@ class Runner:
         return self.settings.repeat or max(case.repeat, self.settings.least_repeat)
 
     def embedder(self) -> Embeddings | None:
-        client = self.suite.embedder and self.target(self.suite.embedder).client
+        client = self.suite.embedder and self.target(self.suite.embedder, "embedder").client
         return Embeddings(client) if client else None
 
     def here(self, place: Place) -> Place:
         """A suite can be run many times, so each run keeps its own notes."""
         return place._replace(notes=self.notes)
 
-    def target(self, provider: Provider, is_called: bool = True) -> Target:
+    def target(self, provider: Provider, role: str = "", is_called: bool = True) -> Target:
         provider = provider._replace(place=self.here(provider.place))
         client, system_prompt = None, None
         options = {key: value for key, value in provider.options.items() if not is_reference(value)}
         # A provider that is not called needs no key. But any that are set must still be hidden.
         faults = noting_faults(provider.place, self.access)
         with faults if is_called else contextlib.suppress(InvalidError):
+            if self.taps:
+                self.taps.excuse_variables(provider, role)
             options = expand_options(provider, self.access)
             system_prompt = system_prompt_of(options, provider.place.at("options"), self.access)
             if is_called:
-                client = Client(provider, options, self.access, self.suite.prices, self.ledger)
+                tap = self.taps.tap_for(provider, role, options) if self.taps else None
+                client = Client(provider, options, self.access, self.suite.prices, self.ledger, tap)
         return Target(provider.label, options, system_prompt, client)
 
     def plan(self, pairs: list[tuple[Provider, Case]]) -> Iterator[Job]:
@@ -11054,97 +12765,139 @@ class Runner:
         system = (
             nearest._replace(place=self.here(nearest.place)).text(case.vars) if nearest else None
         )
-        if supplied is None:
-            return [Job(target, case, system, None)] * self.repeat_of(case)
-        missing = [new_sample(error="no output was supplied for this case")]
-        samples = supplied.get((target.label, case.name), [missing])
-        return [Job(target, case, system, replies) for replies in samples]
+        samples: Sequence[list[Sample] | None] = [None] * self.repeat_of(case)
+        if supplied is not None:
+            missing = [new_sample(error="no output was supplied for this case")]
+            samples = supplied.get((target.label, case.name), [missing])
+        return [Job(target, case, system, each, n) for n, each in enumerate(samples, start=1)]
 
-    def ask_judge(self, request: Request) -> Sample:
+    def ask_judge(self, take: Take | None, request: Request) -> Sample:
         assert self.judge and self.judge.client
         if own := self.judge.system_prompt:
             request = request._replace(system_prompt=f"{own.value}\n\n{request.system_prompt}")
-        return self.judge.client.ask(request)
+        return self.judge.client.ask(request, take)
 
     def similarity(self, left: str, right: str) -> float:
         if not self.embeddings:
             return hash_similarity(left, right)
         return self.embeddings.similarity(*map(self.access.secrets.hide, (left, right)))
 
-    def collect(self, job: Job, request: Request, turn: int) -> Sample:
+    def collect(self, job: Job, request: Request, turn: int, take: Take | None) -> Sample:
         if job.replies:
             return vetted(job.replies[turn], job.target.options)
         assert job.target.client
-        return job.target.client.ask(request)
+        return job.target.client.ask(request, take)
 
     def score(self, job: Job, checks: list[Check], reply: Reply) -> list[Result]:
         if reply.sample["error"]:
             return []
         results = [evaluate(check, reply) for check in checks]
-        is_empty = not reply.text.strip() and not calls_among(reply.sample["steps"])
+        is_empty = not reply.text.strip() and not own_calls(reply.sample)
         may_be_empty = job.case.allow_empty or job.target.options.get("allow_empty")
         if is_empty and not may_be_empty and any(checks_of([job.case])):
             advice = "the reply is empty. If that is right, set allow_empty"
             results.insert(0, new_result(NOT_EMPTY, "fail", advice))
         return results
 
-    def draw(self, job: Job) -> Sample:
+    def converse(self, job: Job, masks: Masks) -> list[Sample]:
         """Hold the case's conversation, scoring each reply, until it ends or a call fails."""
         messages: list[dict[str, str]] = []
         replies: list[Sample] = []
         session_id = os.urandom(16).hex()
-        masks, rules = Masks(), leak_rules(checks_of([job.case]))
+        take = None if job.replies else job.target.new_take(job, session_id)
+        judge_take = self.judge.new_take(job, session_id) if self.judge else None
+        helpers = functools.partial(self.ask_judge, judge_take), self.similarity, masks.hide
+        rules = leak_rules(checks_of([job.case]))
         for index, turn in enumerate(job.case.turns):
             messages.append({"role": "user", "content": turn.prompt})
             request = Request(list(messages), job.system_prompt, job.case.vars, session_id)
-            sample = self.collect(job, request, index)
+            sample = self.collect(job, request, index, take)
             text = without_thinking(sample["output"] or "")
             for said in filter(None, [sample["output"], sample["error"]]):
                 masks.learn(said, rules)
             masks.learn_steps(sample["steps"], rules)
-            helpers = self.ask_judge, self.similarity, masks.hide
+            self.journal_reply(job, sample, masks)
             reply = Reply(text, sample, request, *helpers, tuple(replies), job.target.tells_calls)
             sample["assertions"] = self.score(job, turn.checks, reply)
             replies.append(sample)
             if sample["error"]:
                 break
             # Vendors refuse an empty message, and a tool call that no result follows.
-            said = text or tool_calls_text(calls_among(sample["steps"]))
+            said = text or tool_calls_text(own_calls(sample))
             messages.append({"role": "assistant", "content": said})
+        if self.taps and not any(map(has_error, replies)):
+            self.taps.finish(filter(None, [take, judge_take]))
+        return replies
+
+    def journal_reply(self, job: Job, reply: Sample, masks: Masks) -> None:
+        """So that a judge's outage does not cost the reply too. It is scored again on resuming,
+        so it must have nothing to hide."""
+        if self.journal and (self.judge or self.embeddings) and not job.replies:
+            text = to_json(reply)
+            if not (job.case.turns[1:] or masks or self.access.secrets.hide(text) != text):
+                self.journal.add(job.sample_id, reply)
+
+    def draw(self, job: Job) -> Sample:
+        masks = Masks()
+        replies = self.converse(job, masks)
         if not policies_of(checks_of([job.case])):  # only they need results and messages stored
             for each in replies:
                 each["steps"] = list(map(bare_call, calls_among(each["steps"])))
         sample = whole_conversation(job.case.turns, replies) if job.case.turns[1:] else replies[0]
+        sample = redacted(sample, self.access.secrets, masks.hide)
         if masks:
             self.found.append((job.key, masks))
-        return redacted(sample, self.access.secrets, masks.hide)
+        if self.journal and masks:
+            masked = json.loads(to_json(sample))  # the sample itself waits for all the case's masks
+            hide_in_sample(masked, masks.hide, masks.hide_in)
+            self.journal.add(job.sample_id, masked, masks.hide(self.prompt_of(job)))
+        elif self.journal:
+            self.journal.add(job.sample_id, sample)
+        return sample
+
+    def resume_or_draw(self, job: Job) -> Sample:
+        entry = self.journal.take(job.sample_id) if self.journal else None
+        if not entry:
+            return self.draw(job)
+        if "assertions" not in entry["sample"]:
+            return self.draw(job._replace(replies=[entry["sample"]]))
+        if "prompt" in entry:
+            self.masked_prompts[job.key] = entry["prompt"]
+        return cast(Sample, entry["sample"])
+
+    def prompt_of(self, job: Job) -> str:
+        prompt = self.masked_prompts.get(job.key, job.case.turns[-1].prompt)
+        return self.access.secrets.hide(prompt)
 
     def draw_all(self, jobs: list[Job], progress: Progress) -> list[CaseResult]:
         """Draw these samples, and give the cases that they belong to."""
-        planned = self.is_blocked.total() + len(jobs)
+        self.planned += len(jobs)
         counting = threading.Lock()
 
-        def draw_and_count(job: Job) -> Sample:
-            sample = self.draw(job)
+        def draw_and_count(job: Job) -> None:
+            sample = self.resume_or_draw(job)
             with counting:
+                self.samples[job.key][job.repeat] = sample
                 self.is_blocked[sample_verdict(sample) == "block"] += 1
-                progress(self.is_blocked.total(), self.is_blocked[True], planned)
-            return sample
+                progress(self.is_blocked.total(), self.is_blocked[True], self.planned)
 
-        progress(self.is_blocked.total(), self.is_blocked[True], planned)
-        keys = [job.key for job in jobs]
-        drawn = in_parallel(draw_and_count, jobs, self.settings.max_workers)
-        for key, sample in zip(keys, drawn, strict=True):
-            self.samples[key].append(sample)
+        progress(self.is_blocked.total(), self.is_blocked[True], self.planned)
+        is_serial = self.taps and self.taps.is_serial()
+        in_parallel(draw_and_count, jobs, 1 if is_serial else self.settings.max_workers)
+        return self.case_results(job.key for job in jobs)
+
+    def case_results(self, keys: Iterable[CaseId]) -> list[CaseResult]:
+        drawn = {key: self.samples[key].copy() for key in dict.fromkeys(keys)}  # more may arrive
         while self.found:
             key, masks = self.found.popleft()
             self.masks.setdefault(key, Masks()).update(masks)
-        return [self.case_result(key) for key in dict.fromkeys(keys)]
+        ordered = ((key, [each[n] for n in sorted(each)]) for key, each in drawn.items() if each)
+        return list(itertools.starmap(self.case_result, ordered))
 
-    def case_result(self, key: CaseId) -> CaseResult:
+    def case_result(self, key: CaseId, samples: list[Sample]) -> CaseResult:
         """A case with its samples so far. `concluded` gives it its verdict."""
-        job, samples = self.job_of[key], list(self.samples[key])
-        prompt = self.access.secrets.hide(job.case.turns[-1].prompt)
+        job = self.job_of[key]
+        prompt = self.prompt_of(job)
         if masks := self.masks.get(key):  # what one sample leaked, another may say with no label
             prompt = masks.hide(prompt)
             for sample in samples:
@@ -11159,17 +12912,24 @@ class Runner:
 
     def warnings(self) -> list[str]:
         warnings = [*self.suite.warnings, *self.notes.warnings.values(), *self.ledger.warnings()]
+        warnings += self.taps.warnings() if self.taps else ()
         return [self.access.secrets.hide_in_error(warning) for warning in warnings]
 
     def unconcluded(self, results: list[CaseResult]) -> Run:
         name, strict = self.suite.name, self.settings.strict
-        run = new_run(name, results, strict, self.ledger.spend, self.warnings())
+        spend = self.ledger.spend | (self.taps.tape.replayed() if self.taps else {})
+        run = new_run(name, results, strict, cast(Spend, spend), self.warnings())
         if self.settings.k:
             run["is_selection"] = True
         return run
 
-    def located(self, run: Run) -> Run:
-        """Lines are slow to find, so only a blocked case is given its own."""
+    def annotated(self, run: Run) -> Run:
+        """A run with its notes. Lines are slow to find, so only a blocked case is given its own."""
+        notes = list(self.taps.notes()) if self.taps else []
+        if self.journal and self.journal.resumed:
+            notes.insert(0, f"resumed with {plural(self.journal.resumed, 'sample')} in hand")
+        if notes:
+            run["notes"] = [*run.get("notes", []), *notes]
         for case in run["results"]:
             if not case["passed"]:
                 case["location"] = self.job_of[case_id(case)].case.place.location()
@@ -11177,7 +12937,34 @@ class Runner:
 
     def run(self, progress: Progress, findings_of: Findings = run_findings) -> Run:
         results = self.draw_all(self.jobs, progress)
-        return self.located(concluded(self.unconcluded(results), findings_of(results)))
+        if self.compares and self.embeddings:
+            self.embed_ahead(results)
+        return self.annotated(concluded(self.unconcluded(results), findings_of(results)))
+
+    def embed_ahead(self, results: list[CaseResult]) -> None:
+        """Have the cassette hold the vectors that a replayed `check` of these answers asks for."""
+        baseline = Baseline([recorded_case(case) for case in results if not case["error"]])
+        rules = Rules(embeddings=self.embeddings)
+        try:
+            Comparison(baseline, rules, case_ids(self.suite)).update(results)
+        except CallError as error:
+            self.here(self.suite.place).warn(clip(str(error), MAX_MESSAGE_CHARS))
+
+    def so_far(self) -> Run:
+        """What an interrupted run has finished. It blocks, whatever that is."""
+        results = self.case_results(self.samples)
+        done = sum(len(case["samples"]) for case in results)
+        message = f"interrupted after {done:,} of {plural(self.planned, 'sample')}"
+        found = [finding for case in results for finding in sample_findings(case)]
+        found.append(new_finding("", "interrupted", "block", message))
+        return self.annotated(concluded(self.unconcluded(results), found)) | {
+            "is_interrupted": True
+        }
+
+    def further_jobs(self, wanted: Mapping[CaseId, int]) -> Iterator[Job]:
+        for key, count in wanted.items():
+            first = len(self.samples[key]) + 1
+            yield from (self.job_of[key]._replace(repeat=n) for n in range(first, first + count))
 
     def check(self, progress: Progress, baseline: Baseline, rules: Rules) -> Run:
         """Draw, and unless the samples were counted out for us, draw more where there is doubt."""
@@ -11187,15 +12974,14 @@ class Runner:
         try:
             comparison.update(self.draw_all(self.jobs, progress))
             while may_draw_more and (wanted := comparison.wanted()):
-                jobs = [self.job_of[key] for key, count in wanted.items() for _ in range(count)]
-                comparison.update(self.draw_all(jobs, progress))
+                comparison.update(self.draw_all(list(self.further_jobs(wanted)), progress))
             found = comparison.findings()
         except CallError as error:
             cause = clip(self.access.secrets.hide_in_error(str(error)), MAX_MESSAGE_CHARS)
-            run = self.unconcluded(list(map(self.case_result, self.samples)))
-            return self.located(not_compared(run, cause))
+            run = self.unconcluded(self.case_results(self.samples))
+            return self.annotated(not_compared(run, cause))
         run = self.unconcluded(list(comparison.results.values()))
-        return self.located(compared(run, found, comparison.notes()))
+        return self.annotated(compared(run, found, comparison.notes()))
 
 
 def run(
@@ -11207,6 +12993,8 @@ def run(
     k: str | Sequence[str] | None = None,
     strict: bool = False,
     budget: float | None = None,
+    record_calls: str | os.PathLike[str] | None = None,
+    replay_calls: str | os.PathLike[str] | None = None,
 ) -> Run:
     """Run a suite, or what `load` takes, and gate it. The options are the flags of `run`.
 
@@ -11215,6 +13003,7 @@ def run(
     place = Place(Source("run()"), Notes())
     given: dict[str, Any] = {"repeat": repeat, "max_workers": max_workers, "budget": budget}
     given |= {"k": k or None, "strict": strict}
+    given |= {"record_calls": record_calls, "replay_calls": replay_calls}
     settings = Settings(outputs, **read_fields(given, place, Shape(SETTING_FIELDS)))
     place.notes.raise_problems()
     loaded = load(suite)
@@ -11223,7 +13012,7 @@ def run(
 
 
 # ==================================================================================================
-# 56. Scoring against contracts
+# 67. Scoring against contracts
 # ==================================================================================================
 
 APP = {"name": "echo", "label": "app"}  # it stands for the supplied outputs, and is never called
@@ -11373,7 +13162,7 @@ def score_case(case: Mapping[str, Any], output: str | None, contracts: Contracts
 
 
 # ==================================================================================================
-# 57. Gating traces
+# 68. Gating traces
 # ==================================================================================================
 
 OPENING_STEPS, TRACES_WITH_OPENING = 100, 100  # what a report shows, beside what is at fault
@@ -11568,7 +13357,7 @@ def trace_files(given: str, others: Collection[Path]) -> list[str]:
 
 
 # ==================================================================================================
-# 58. Console report
+# 69. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -11695,6 +13484,8 @@ def remarks(run: Run) -> list[str]:
         notes.append("by the suite as a whole")
     if spend["usd"]:
         notes.append(f"cost {dollars(spend['usd'])}")
+    if spend.get("recorded_usd"):
+        notes.append(f"recorded cost {dollars(spend['recorded_usd'])}")
     if spend["unpriced_calls"]:
         notes.append(f"{plural(spend['unpriced_calls'], 'call')} unpriced")
     return notes
@@ -11716,6 +13507,7 @@ def measures(case: CaseResult) -> str:
         "" if case["latency_ms"] is None else f"{case['latency_ms']:,.0f} ms",
         "" if tokens is None else plural(tokens, "output token"),
         "unpriced" if case["cost_usd"] is None else dollars(case["cost_usd"]),
+        "as recorded" if any("recorded" in sample for sample in case["samples"]) else "",
     ]
     return ", ".join(filter(None, parts))
 
@@ -11850,7 +13642,7 @@ def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str
 
 
 # ==================================================================================================
-# 59. Report files
+# 70. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -11968,7 +13760,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 60. HTML page
+# 71. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -12171,7 +13963,7 @@ def render(result: Run, format: str) -> str:
 
 
 # ==================================================================================================
-# 61. Store
+# 72. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -12308,7 +14100,7 @@ class Store:
 
 
 # ==================================================================================================
-# 62. Prompt versions and their runs
+# 73. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -12506,14 +14298,473 @@ class Canary:
 
 
 # ==================================================================================================
-# 63. Command line
+# 74. Comparing calls
+# ==================================================================================================
+
+# The rules here are AgentAnvil's, so that its logs and ours can be each other's reference.
+UNCOMPARED_IN_REQUEST = "seed stream stream_options num_retries timeout user metadata"
+UNCOMPARED_IN_MESSAGE = (
+    "tool_calls[].extra_content audio.id "
+    "reasoning_details[].id reasoning_details[].signature reasoning_details[].data"
+)
+UNCOMPARED_IN_RESPONSE = (
+    "id created system_fingerprint usage service_tier timings __verbose metrics kv_transfer_params "
+    "ec_transfer_params sglext metadata stats model_info runtime x_groq usage_breakdown time_info "
+    "perf_metrics openrouter_metadata provider choices[].meta_info choices[].speculative_decoding "
+    "choices[].avg_decoded_tokens_per_iter choices[].disaggregated_params choices[].seed "
+    "choices[].mm_embedding_handle choices[].message.audio.expires_at"
+)
+
+# For each option of a normaliser, what it replaces in a message's text.
+TEXT_NORMALISERS = {
+    "timestamps": (
+        r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?",
+        "<timestamp>",
+    ),
+    "uuids": (r"(?i)\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", "<uuid>"),
+    "whitespace": (r"\s+", " "),
+}
+
+
+def sha256_of(text: str) -> bytes:
+    import hashlib
+
+    return hashlib.sha256(text.encode(errors="surrogatepass")).digest()
+
+
+def derived_seed(*parts: Any) -> int:
+    return int.from_bytes(sha256_of(":".join(map(str, parts)))[:4]) & 0x7FFFFFFF
+
+
+def seeded_order(count: int, seed: int) -> list[int]:
+    return sorted(range(count), key=lambda index: sha256_of(f"{seed}:{index}"))
+
+
+def with_results_permuted(messages: Sequence[Any], seed: int) -> Iterator[Any]:
+    """Each run of tool results in another order."""
+    runs = itertools.groupby(enumerate(messages), lambda each: dig(each[1], "role") == "tool")
+    for are_results, group in runs:
+        positions = [position for position, _ in group]
+        order = seeded_order(len(positions), derived_seed(seed, positions[0]))
+        yield from (messages[positions[n]] for n in (order if are_results else sorted(order)))
+
+
+def drop(data: Any, path: str) -> None:
+    """Delete what is at a path such as `choices[].debug`."""
+    step, _, rest = path.partition(".")
+    key = step.removesuffix("[]")
+    if not isinstance(data, dict) or key not in data:
+        return
+    if not rest:
+        del data[key]
+        return
+    for inner in [data[key]] if key == step else children(data[key]):
+        drop(inner, rest)
+
+
+class Normaliser(NamedTuple):
+    """What may differ between two calls that count as the same."""
+
+    tool_call_ids: bool = True
+    timestamps: bool = False
+    uuids: bool = False
+    whitespace: bool = False
+    ignore_request: Sequence[str] = ()
+    ignore_response: Sequence[str] = ()
+
+    def text(self, text: str) -> str:
+        for option, (pattern, stand_in) in TEXT_NORMALISERS.items():
+            text = re.sub(pattern, stand_in, text) if getattr(self, option) else text
+        return text.strip() if self.whitespace else text
+
+    def tidy(self, message: dict[str, Any], ids: dict[str, str]) -> None:
+        for path in UNCOMPARED_IN_MESSAGE.split():
+            drop(message, path)
+        for part in (message, *children(message.get("content"))):
+            for key in ("content", "text"):
+                if isinstance(dig(part, key), str):
+                    part[key] = self.text(part[key])
+        calls = list(filter(fields_of, children(message.get("tool_calls"))))
+        for holder, key in [*((call, "id") for call in calls), (message, "tool_call_id")]:
+            if self.tool_call_ids and isinstance(holder.get(key), str):
+                holder[key] = ids.setdefault(holder[key], f"call_{len(ids)}")
+        for call in calls:
+            text = dig(call, "function.arguments")
+            if isinstance(text, str) and (arguments := json_or(text, ABSENT)) is not ABSENT:
+                call["function"]["arguments"] = canonical(arguments)
+
+    def hash_of(self, body: Any, ignored: Iterable[str]) -> str:
+        body = json.loads(to_json(body))
+        for path in ignored:
+            drop(body, path)
+        replies = (dig(choice, "message") for choice in children(dig(body, "choices")))
+        ids: dict[str, str] = {}
+        for message in filter(fields_of, [*children(dig(body, "messages")), *replies]):
+            self.tidy(message, ids)
+        return f"sha256:{sha256_of(canonical(body)).hex()}"
+
+    def request_hash(self, request: Any) -> str:
+        return self.hash_of(request, [*UNCOMPARED_IN_REQUEST.split(), *self.ignore_request])
+
+    def response_hash(self, response: Any) -> str:
+        return self.hash_of(response, [*UNCOMPARED_IN_RESPONSE.split(), *self.ignore_response])
+
+
+# ==================================================================================================
+# 75. Proxy sessions
+# ==================================================================================================
+
+PROXY_LOG_FORMAT = "canary-proxy-log/1"
+
+
+def read_session_name(value: Any, place: Place) -> str:
+    if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", value):
+        raise unexpected(value, "1 to 64 letters, digits, '_' or '-'")
+    return value
+
+
+def read_url(value: Any, place: Place) -> str:
+    check_url(url := read_name(value, place))
+    return url
+
+
+def read_roles(value: Any, place: Place) -> dict[str, Any]:
+    if not expect_map(value):
+        raise InvalidError("names no role")
+    for name in value:
+        attempt(read_session_name, name, place.at(name))
+    role = record({"upstream": read_url, "seed": number(whole=True)}, "upstream")
+    return map_of(role)(value, place)
+
+
+def refuse_faults(value: Any, place: Place) -> list[Any]:
+    if value:
+        raise InvalidError("this proxy injects no faults. Leave it out")
+    return []
+
+
+NORMALISER_FIELDS: dict[str, Kind] = {
+    **dict.fromkeys(["tool_call_ids", *TEXT_NORMALISERS], read_flag),
+    **dict.fromkeys(["ignore_request", "ignore_response"], list_of(read_name)),
+}
+SESSION_FIELDS: dict[str, Kind] = {
+    "session_id": read_session_name,
+    "roles": read_roles,
+    "permute_seed": number(whole=True),
+    "permute_roles": list_of(read_session_name),
+    "reference": read_name,
+    "replay_until": read_count,
+    "on_divergence": one_of("log", "abort"),
+    "normalizer": record(NORMALISER_FIELDS),
+    "perturb": refuse_faults,
+}
+SESSION_DEFAULTS: dict[str, Any] = {
+    **dict.fromkeys(["permute_seed", "reference"]),
+    "permute_roles": ["agent"],
+    "replay_until": 0,
+    "on_divergence": "log",
+    "normalizer": {},
+    "perturb": [],
+}
+
+
+def object_in(request: HttpRequest) -> dict[str, Any]:
+    body = json_or(raw_text(request.body or b""))
+    if not isinstance(body, dict):
+        raise RefusalError(400, "the body is not a JSON object")
+    return body
+
+
+def read_session_config(body: Any) -> dict[str, Any]:
+    place = Place(Source(""), Notes())
+    config = SESSION_DEFAULTS | read_fields(
+        body, place, Shape(SESSION_FIELDS, ("session_id", "roles"))
+    )
+    if config["replay_until"] and not config["reference"]:
+        place.at("replay_until").problem("needs a `reference`")
+    if place.notes.problems:
+        raise RefusalError(422, "; ".join(place.notes.problems.values()))
+    return config
+
+
+def read_reference(path: Path) -> dict[str, list[Any]]:
+    """The calls of each role in a whole log. Raises SpecError for any other file."""
+    notes = Notes()
+    lines = [line for line, _ in read_log(path, notes)]
+    if notes.warnings or (dig(lines, "0.kind"), dig(lines, "-1.kind")) != ("session", "close"):
+        raise SpecError("it is not the log of a session that was closed")
+    if (found := lines[0].get("format", PROXY_LOG_FORMAT)) != PROXY_LOG_FORMAT:
+        raise SpecError(f"its format is {found!r}; this version reads {PROXY_LOG_FORMAT!r}")
+    by_role: dict[str, list[Any]] = {}
+    for index, line in enumerate(line for line in lines if dig(line, "kind") == "crossing"):
+        calls = by_role.setdefault(as_text(line.get("role")), [])
+        is_whole = all(isinstance(line.get(key), dict) for key in ("request", "response"))
+        if not is_whole or (line.get("index"), line.get("k")) != (index, len(calls)):
+            raise SpecError(f"call {index} is missing or damaged")
+        calls.append(line)
+    if sum(filter(is_number, children(lines[-1].get("crossings")))) > sum(
+        map(len, by_role.values())
+    ):
+        raise SpecError("it lacks calls that its last line counts")
+    return by_role
+
+
+class Session:
+    """One episode of an agent. Calls are paired with a reference's by position, one at a time."""
+
+    def __init__(
+        self,
+        config: dict[str, Any],
+        log: Path,
+        reference: dict[str, list[Any]] | None,
+        secrets: Secrets,
+    ) -> None:
+        self.config = config
+        self.log = log
+        self.reference = reference
+        self.secrets = secrets
+        self.normaliser = Normaliser(**config["normalizer"])
+        self.counts = Counter(dict.fromkeys(config["roles"], 0))
+        self.aborts = config["on_divergence"] == "abort"
+        self.has_aborted = self.is_closed = False
+        self.lock = threading.Lock()
+        roles = {
+            name: {"seed": None} | role | {"upstream": role["upstream"].partition("?")[0]}
+            for name, role in config["roles"].items()
+        }
+        shown = config | {"roles": roles, "normalizer": self.normaliser._asdict()}
+        self.write({"kind": "session", "format": PROXY_LOG_FORMAT, "config": shown})
+
+    def write(self, line: Mapping[str, Any], hide: Callable[[str], str] = str) -> None:
+        append_line(self.log, json.loads(hide(canonical(line))))
+
+    def close(self) -> dict[str, int]:
+        """For each role, how many of the reference's calls it never made."""
+        with self.lock:
+            self.is_closed = True
+            recorded = Counter({role: len(calls) for role, calls in (self.reference or {}).items()})
+            missing = dict(recorded - self.counts)
+            named = {"kind": "close", "session_id": self.config["session_id"]}
+            self.write(named | {"crossings": self.counts, "missing": missing})
+        return missing
+
+    def answer(self, request: HttpRequest, role: str, timeout: float) -> Pieces:
+        with self.lock:
+            if self.is_closed:
+                raise RefusalError(404, "the session is closed")
+            yield from Crossing(self, role, request).answer(timeout)
+
+
+class Crossing:
+    """One call in a session, and the line that it leaves in the log."""
+
+    def __init__(self, session: Session, role: str, request: HttpRequest) -> None:
+        self.session = session
+        self.role = role
+        self.request = request
+        self.body = object_in(request)
+        self.k = session.counts[role]
+        self.hide = credentials_hider(request, session.secrets)
+        self.request_hash = self.hash_as_logged(session.normaliser.request_hash, self.body)
+        self.pair = next(iter((session.reference or {}).get(role, [])[self.k :]), None)
+        self.divergence = ["extra"] if session.reference is not None and not self.pair else []
+        if self.pair and session.normaliser.request_hash(self.pair["request"]) != self.request_hash:
+            self.divergence.append("request")
+
+    def hash_as_logged(self, hash_of: Callable[[Any], str], body: Any) -> str:
+        return hash_of(json.loads(self.hide(to_json(body))))
+
+    def log(self, kind: str, response: Any, **more: Any) -> None:
+        line = {"kind": kind, "session_id": self.session.config["session_id"], "role": self.role}
+        line |= {"k": self.k, "request_hash": self.request_hash, "divergence": self.divergence}
+        self.session.write(line | {"response": response} | more, self.hide)
+
+    def complete(self, source: str, response: Any, latency_ms: int, changes: Fields) -> None:
+        self.log(
+            "crossing",
+            response,
+            index=self.session.counts.total(),
+            source=source,
+            request=self.body,
+            response_hash=self.hash_as_logged(self.session.normaliser.response_hash, response),
+            latency_ms=latency_ms,
+            seed=changes.get("seed"),
+            tools_order=changes.get("tools_order"),
+        )
+        self.session.counts[self.role] += 1
+
+    def abort_if_diverged(self, response: Any = None) -> None:
+        if self.session.has_aborted:
+            raise RefusalError(409, "the session was aborted at an earlier divergence")
+        if self.session.aborts and self.divergence:
+            self.session.has_aborted = True
+            self.log("failure", response, reason="divergence", status=409)
+            message = f"call {self.k} of {self.role} diverged: {', '.join(self.divergence)}"
+            if "request" in self.divergence and self.pair:
+                sides = (
+                    asked_as(CHAT_ENDPOINT, each) for each in (self.pair["request"], self.body)
+                )
+                message += f" ({self.hide(difference_text(*sides))})"
+            raise RefusalError(409, message)
+
+    def rewritten(self) -> tuple[dict[str, Any], Fields]:
+        """The body to send, and the seed and order of tools that it has."""
+        config, body = self.session.config, dict(self.body)
+        if (seed := config["roles"][self.role].get("seed")) is not None:
+            body["seed"] = derived_seed(seed, self.role, self.k)
+        changes = {"seed": body.get("seed")}
+        if (seed := config["permute_seed"]) is not None and self.role in config["permute_roles"]:
+            if isinstance(tools := body.get("tools"), list) and tools:
+                order = seeded_order(len(tools), derived_seed(seed, self.role, "tools"))
+                body["tools"], changes["tools_order"] = [tools[index] for index in order], order
+            if isinstance(messages := body.get("messages"), list):
+                of_results = derived_seed(seed, self.role, "results")
+                body["messages"] = list(with_results_permuted(messages, of_results))
+        return body, changes
+
+    def keep(self, changes: Fields, started: float, response: HttpResponse) -> None:
+        body = response.text if is_stream(response.headers) else json_or(response.text)
+        if not isinstance(body, str if is_stream(response.headers) else dict):
+            raise CallError(f"the upstream's reply, of status {response.status}, is no JSON object")
+        reply, normaliser = whole_reply(body), self.session.normaliser
+        if response.status // 100 != 2 or reply.get("error") or not reply:
+            return self.log("failure", reply, reason="upstream", status=response.status)
+        new_hash = self.hash_as_logged(normaliser.response_hash, reply)
+        if self.pair and normaliser.response_hash(self.pair["response"]) != new_hash:
+            self.divergence.append("response")
+        self.abort_if_diverged(reply)
+        return self.complete("live", reply, round((time.perf_counter() - started) * 1000), changes)
+
+    def answer(self, timeout: float) -> Pieces:
+        self.abort_if_diverged()
+        if self.pair and self.pair["index"] < self.session.config["replay_until"]:
+            self.complete("replay", self.pair["response"], 0, {})
+            yield from pieces_of({"response": self.pair["response"]}, self.body)
+            return
+        body, changes = self.rewritten()
+        own = self.request._replace(url="/chat/completions", body=json_line(body).encode())
+        own.headers["content-type"] = "application/json"
+        onward = sent_on(own, self.session.config["roles"][self.role]["upstream"])
+        pieces = relayed(
+            onward, timeout, functools.partial(self.keep, changes, time.perf_counter())
+        )
+        try:  # a reply that may yet be refused cannot be passed on as it arrives
+            yield from list(pieces) if self.session.aborts and self.pair else pieces
+        except CallError as error:
+            self.log("failure", {"error": {"message": str(error)}}, reason="upstream", status=502)
+            raise
+
+
+class Sessions:
+    """AgentAnvil's routes. They read and write only inside the log folder."""
+
+    def __init__(self, folder: Path, timeout: float, secrets: Secrets) -> None:
+        self.folder = folder
+        self.timeout = timeout
+        self.secrets = secrets
+        self.open: dict[str, Session] = {}
+
+    def routes(self) -> dict[str, Route]:
+        return {
+            "POST /_anvil/sessions": self.start,
+            "DELETE /_anvil/sessions/<name>": self.close,
+            "POST /s/<name>/<role>/v1/chat/completions": self.answer,
+        }
+
+    def reference(self, name: str) -> dict[str, list[Any]]:
+        """It may be named as `start` gave it, or from the folder."""
+        try:
+            paths = (Path(os.path.realpath(each)) for each in (name, self.folder / name))
+            inside = [path for path in paths if path.is_relative_to(self.folder.resolve())]
+            if not (files := list(filter(os.path.isfile, inside))):
+                raise SpecError(f"there is no such file inside the log folder, {self.folder}")
+            return read_reference(files[0])
+        except (SpecError, ValueError) as error:
+            raise RefusalError(409, f"reference: {error}") from error
+
+    def start(self, request: HttpRequest) -> Pieces:
+        config = read_session_config(object_in(request))
+        reference = self.reference(config["reference"]) if config["reference"] else None
+        name = config["session_id"]
+        log = self.folder / f"{name}.jsonl"
+        with writing(log):
+            try:
+                if name in self.open:
+                    raise FileExistsError
+                log.touch(exist_ok=False)
+            except FileExistsError:
+                raise RefusalError(409, f"the session {name} is open, or has a log") from None
+        self.open[name] = Session(config, log, reference, self.secrets)
+        yield json_reply(201, {"session_id": name, "log": str(log)})
+
+    def close(self, request: HttpRequest, name: str) -> Pieces:
+        if not (session := self.open.pop(name, None)):
+            raise RefusalError(404, f"no session {name} is open")
+        missing = session.close()
+        yield json_reply(200, {"session_id": name, "log": str(session.log), "missing": missing})
+
+    def answer(self, request: HttpRequest, name: str, role: str) -> Pieces:
+        if not (session := self.open.get(name)):
+            raise RefusalError(404, f"no session {name} is open")
+        if role not in session.config["roles"]:
+            raise RefusalError(404, unknown("role", role, session.config["roles"]))
+        return session.answer(request, role, self.timeout)
+
+
+# ==================================================================================================
+# 76. Proxying any client
+# ==================================================================================================
+
+
+def below_base(path: str, upstream: str) -> str:
+    """What to add to an upstream for a client's path. `upstream` is the base URL that the client
+    had: OpenAI's holds the version, as in `/v1`, and Anthropic's and Google's do not."""
+    base = urlsplit(upstream).path.rstrip("/")
+    path = re.sub(rf"^{API_VERSION}(?={API_VERSION})", "", path)  # the SDK added its own
+    adds_version = re.match(rf"{API_VERSION}/(messages|models/[^/]+:)", path)
+    has_version = re.search(f"{API_VERSION}$", base) or (base and not adds_version)
+    return re.sub(f"^{API_VERSION}", "", path) if has_version else path
+
+
+class CassetteRoutes:
+    """Any client's calls, recorded or replayed. Occurrences count from the proxy's start."""
+
+    def __init__(
+        self, tape: Tape, upstream: str, timeout: float, tell: Callable[[str], None]
+    ) -> None:
+        self.take = Take(tape, Owner())
+        self.upstream = upstream
+        self.timeout = timeout
+        self.tell = tell
+
+    def routes(self) -> dict[str, Route]:
+        return {"ANY /<rest:re:(?!_anvil/|s/).+>": self.answer}
+
+    def answer(self, request: HttpRequest, rest: str) -> Pieces:
+        onward = sent_on(
+            request._replace(url=below_base(request.url, self.upstream)), self.upstream
+        )
+        try:
+            yield from self.take.answer(request, functools.partial(relayed, onward, self.timeout))
+        except MissError as error:
+            self.tell(str(error))
+            raise
+        self.take.made.clear()  # nothing is credited here, and the proxy may run for days
+
+
+# ==================================================================================================
+# 77. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")
 EXIT_GRACE_S = 3
-OPEN_STREAM = r"/dev/std\w+|/(?:dev|proc/\w+)/fd/\d+"  # a link to a file that is being written
 REPORT_FLAGS = {"save": "json", "junit": "junit", "md": "md", "html": "html"}
 DEFAULT_BASELINE = Path(".canary/baseline.json")
+PROXY_FIELDS = {
+    "upstream": read_url,
+    "port": number(0, 65_535, whole=True),
+    "timeout": COMMON_OPTIONS["timeout"],
+}
 
 STARTER_YAML = """\
 name: smoke
@@ -12594,50 +14845,6 @@ def say_lines(lines: Iterable[str], stream: typing.TextIO) -> None:
 
 def is_terminal(stream: typing.TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Make a file's folder, and report a failure to write as bad input."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except OSError as error:
-        raise SpecError(f"{path}: cannot be written: {error.strerror}") from error
-
-
-def write_file(path: Path, text: str) -> None:
-    """Replace a file, or the one that a link names, whole or not at all. A device is written to."""
-    content = text.encode(errors="backslashreplace")
-    with writing(path):
-        if path.exists() and (not path.is_file() or re.fullmatch(OPEN_STREAM, str(path))):
-            path.write_bytes(content)
-            return
-        path = Path(os.path.realpath(path))
-        draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-        try:
-            with draft.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            if path.exists():
-                draft.chmod(path.stat().st_mode)
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def folder_locked(folder: Path) -> Iterator[None]:
-    """Keep two processes from updating one file at once, where the system has such locks."""
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
-
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
 
 
 def check_report_paths(reports: Iterable[Path], inputs: Iterable[Path]) -> None:
@@ -12783,6 +14990,12 @@ def validate_trace(path: Path) -> list[str]:
     return [*warnings, f"{path}: OK, a trace of {size_text(trace.length, trace.calls)}"]
 
 
+def validate_cassette(path: Path) -> list[str]:
+    calls = plural(len(Cassette(path, notes := Notes()).lines), "call")
+    warnings = [f"warning: {text}" for text in notes.warnings.values()]
+    return [*warnings, f"{path}: OK, a cassette of {calls}"]
+
+
 def is_policy(data: Any) -> bool:
     keys = list(map(str, data)) if isinstance(data, dict) else []
     if SUITE_SHAPE.kinds.keys() & keys or holds_steps(data):
@@ -12792,6 +15005,8 @@ def is_policy(data: Any) -> bool:
 
 def validate_file(path: Path) -> list[str]:
     """The lines to print for a sound file. Raises SpecError for any other."""
+    if is_cassette(path):
+        return validate_cassette(path)
     if path.suffix.lower() in LINE_SUFFIXES:
         return validate_trace(path)
     try:
@@ -12800,6 +15015,8 @@ def validate_file(path: Path) -> list[str]:
         with contextlib.suppress(SpecError):  # it may be several documents, as exporters write
             return validate_trace(path)
         raise
+    if dig(data, "recording_version"):
+        return validate_cassette(path)
     if is_run(data):
         cases = plural(len(read_sound_run(data, place)["results"]), "case")
         return [f"{path}: OK, a saved run of {cases}"]
@@ -12866,27 +15083,91 @@ def deliver(result: Run, reports: dict[str, Path], arguments: "argparse.Namespac
     return 0 if result["passed"] else 1
 
 
+def journal_for(runner: Runner, arguments: "argparse.Namespace") -> Journal | None:
+    """One for each command, suite and selection. A run that pays for nothing needs none."""
+    embedder = runner.embeddings.client if runner.embeddings else None
+    targets = [runner.judge, *(job.target for job in runner.job_of.values())]
+    clients = [embedder, *(target.client for target in filter(None, targets))]
+    if all(client.is_free for client in filter(None, clients)):
+        return None
+    suite, cassettes = runner.suite, [arguments.record_calls, arguments.replay_calls]
+    files = [arguments.suite, arguments.outputs, *suite.files, *runner.access.found]
+    digest = digest_of([*filter(None, files), *scripts_of(suite)], cassettes)
+    which = zlib.crc32(json.dumps([os.path.relpath(arguments.suite), *arguments.k]).encode())
+    name = f"{arguments.command}-{which:08x}.jsonl"
+    return Journal(JOURNAL_FOLDER / name, digest, arguments.resume)
+
+
+class Starter:
+    """Makes the runner that an action asks for, and keeps it in reach for an interruption."""
+
+    def __init__(self, suite: Suite, access: Access, arguments: "argparse.Namespace") -> None:
+        self.suite = suite
+        self.access = access
+        self.arguments = arguments
+        self.runner: Runner | None = None
+        self.journal: Journal | None = None
+
+    def __call__(self, compares: bool = False) -> Runner:
+        settings = Settings(**{name: getattr(self.arguments, name) for name in Settings._fields})
+        self.runner = Runner(self.suite, settings, self.access, compares)
+        self.journal = self.runner.journal = journal_for(self.runner, self.arguments)
+        if self.journal and self.arguments.resume and not self.journal.kept:
+            say_lines(["note: there is nothing to resume, so this run starts afresh"], sys.stderr)
+        return self.runner
+
+    def outcome(self, progress: Progress) -> Run:
+        """The action's run, or what it had finished when it was interrupted."""
+        try:
+            return cast(Run, self.arguments.action(self.suite, self, progress, self.arguments))
+        except KeyboardInterrupt:
+            if not self.runner or not self.runner.is_blocked.total():
+                raise
+            return self.runner.so_far()
+        finally:
+            if self.journal:
+                self.journal.close()
+
+    def settle_journal(self, result: Run) -> None:
+        if not self.journal:
+            return
+        kinds = {finding["kind"] for finding in result["findings"]}
+        if not kinds & {"error", "interrupted"}:
+            self.journal.discard()
+        elif self.journal.kept:
+            kept = plural(len(self.journal.kept), "sample")
+            say_lines([f"note: with --resume, the same command reuses {kept}"], sys.stderr)
+
+
+def check_run_paths(suite: Suite, reports: Iterable[Path], arguments: "argparse.Namespace") -> None:
+    inputs = [arguments.suite, arguments.outputs, arguments.dotenv, *suite.files]
+    if arguments.record_calls:
+        check_report_paths([arguments.record_calls], filter(None, [*inputs, arguments.baseline]))
+    inputs += [arguments.record_calls, arguments.replay_calls]
+    if arguments.action is record_action:
+        check_report_paths([arguments.baseline], filter(None, inputs))
+    check_report_paths(reports, filter(None, [*inputs, arguments.baseline]))
+
+
 def suite_command(arguments: "argparse.Namespace") -> int:
     """`run`, `record` and `check`, which differ in their `action`."""
     arguments.suite = arguments.suite or default_suite()
-    settings = Settings(**{name: getattr(arguments, name) for name in Settings._fields})
     reports = report_files(arguments)
     with stdout_kept_clean(), sigterm_as_interrupt(), progress_line() as progress:
         suite = load(arguments.suite)
-        inputs = [arguments.suite, arguments.outputs, arguments.dotenv, *suite.files]
-        if arguments.action is record_action:
-            check_report_paths([arguments.baseline], filter(None, inputs))
-        check_report_paths(reports.values(), filter(None, [*inputs, arguments.baseline]))
+        check_run_paths(suite, reports.values(), arguments)
         with contextlib.closing(Access(suite.folder)) as access:
-            start = functools.partial(Runner, suite, settings, access)
-            result = arguments.action(suite, start, progress, arguments)
-    return deliver(result, reports, arguments)
+            starter = Starter(suite, access, arguments)
+            result = starter.outcome(progress)
+    is_interrupted = "is_interrupted" in result
+    status = deliver(result, {} if is_interrupted else reports, arguments)
+    starter.settle_journal(result)
+    if is_interrupted:
+        raise KeyboardInterrupt
+    return status
 
 
-Start = Callable[..., Runner]
-
-
-def run_action(suite: Suite, start: Start, progress: Progress, _: "argparse.Namespace") -> Run:
+def run_action(suite: Suite, start: Starter, progress: Progress, _: "argparse.Namespace") -> Run:
     return start().run(progress)
 
 
@@ -12907,19 +15188,23 @@ def baselines_to_keep(path: Path, suite: Suite, suite_file: Path) -> dict[str, B
     return suites
 
 
+def with_notes(result: Run, *first: str) -> Run:
+    return result | {"notes": [*first, *result.get("notes", [])]}
+
+
 def record_action(
-    suite: Suite, start: Start, progress: Progress, arguments: "argparse.Namespace"
+    suite: Suite, start: Starter, progress: Progress, arguments: "argparse.Namespace"
 ) -> Run:
     path, suite_file = arguments.baseline.absolute(), arguments.suite.resolve()
     file = Path(os.path.relpath(suite_file, path.parent.resolve())).as_posix()
     baselines_to_keep(arguments.baseline, suite, suite_file)  # before any call is paid for
-    runner = start()
+    runner = start(compares=bool(arguments.record_calls))
     most = max(Counter(job.key for job in runner.jobs).values())
     if most > MAX_COMPARED_SAMPLES:
         raise SpecError(f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}")
     result = runner.run(progress, recording_findings)
     if not result["passed"]:
-        return result | {"notes": [f"nothing was recorded: {arguments.baseline} is as it was"]}
+        return with_notes(result, f"nothing was recorded: {arguments.baseline} is as it was")
     cases = fresh = [recorded_case(case) for case in result["results"]]
     with folder_locked(path.parent):
         suites = baselines_to_keep(path, suite, suite_file)
@@ -12933,7 +15218,7 @@ def record_action(
     notes = [note + kept]
     if any(len(case["samples"]) < MIN_SAMPLES for case in fresh):
         notes.append(f"with fewer than {MIN_SAMPLES} samples, one case's change can only warn")
-    return result | {"notes": notes}
+    return with_notes(result, *notes)
 
 
 def rules_of(arguments: "argparse.Namespace") -> Rules:
@@ -12944,11 +15229,11 @@ def with_summary(result: Run, baseline: Path) -> Run:
     drawn = (sample for case in result["results"] for sample in case["samples"])
     samples = plural(sum(not sample["error"] for sample in drawn), "sample")
     opening = "compared with" if result["drifts"] else "no drift from"
-    return result | {"notes": [f"{opening} {baseline}, in {samples}", *result["notes"]]}
+    return with_notes(result, f"{opening} {baseline}, in {samples}")
 
 
 def check_action(
-    suite: Suite, start: Start, progress: Progress, arguments: "argparse.Namespace"
+    suite: Suite, start: Starter, progress: Progress, arguments: "argparse.Namespace"
 ) -> Run:
     baseline = load_baseline(arguments.baseline, suite.name)
     origin = other_origin(baseline, arguments.baseline, arguments.suite)
@@ -12984,6 +15269,47 @@ def trace_command(arguments: "argparse.Namespace") -> int:
     return deliver(result, reports, arguments)
 
 
+def check_proxy_flags(arguments: "argparse.Namespace") -> None:
+    if not is_loopback(
+        f"//[{arguments.host}]" if arguments.host == "::1" else f"//{arguments.host}"
+    ):
+        raise SpecError("--host: the proxy has no authentication, so it listens only on loopback")
+    if arguments.record_calls and not arguments.upstream:
+        raise SpecError("--record-calls needs --upstream, the base URL that the client had before")
+    if arguments.upstream and not (arguments.record_calls or arguments.replay_calls):
+        raise SpecError("--upstream needs --record-calls or --replay-calls")
+    if not installed("bottle"):
+        raise SpecError(NO_BOTTLE)
+
+
+def proxy_command(arguments: "argparse.Namespace") -> int:
+    """Serves until it is stopped. The status is then 1 if a replay missed a call."""
+
+    def tell(line: str) -> None:
+        say_lines([line], sys.stderr)
+
+    check_proxy_flags(arguments)
+    secrets = Access(Path()).secrets
+    routes = Sessions(arguments.log_dir, arguments.timeout, secrets).routes()
+    tape = Tape(arguments.replay_calls, arguments.record_calls, secrets, {})
+    cassette = CassetteRoutes(tape, arguments.upstream or NO_URL, arguments.timeout, tell)
+    if arguments.replay_calls or arguments.record_calls:
+        routes |= cassette.routes()
+    with (
+        contextlib.closing(tape),
+        serving(proxy_app(routes, secrets), arguments.host, arguments.port) as url,
+        contextlib.suppress(KeyboardInterrupt),
+        sigterm_as_interrupt(),
+    ):
+        say_lines([f"listening on {url}"], sys.stdout)
+        while True:
+            time.sleep(60)
+    say_lines(tape.summary(), sys.stdout)
+    if misses := len(cassette.take.misses):
+        say_lines([f"missed {plural(misses, 'call')}"], sys.stdout)
+    return 1 if misses else 0
+
+
 def program_name() -> str:
     return "python canary.py" if __name__ == "__main__" else "canary"
 
@@ -12994,7 +15320,7 @@ def flag_type(name: str) -> Callable[[str], Any]:
 
     def read(text: str) -> Any:
         try:
-            return (SETTING_FIELDS | RULE_FIELDS)[name](text, NOWHERE)
+            return (SETTING_FIELDS | RULE_FIELDS | PROXY_FIELDS)[name](text, NOWHERE)
         except InvalidError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -13011,7 +15337,33 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     )
     add("--budget", type=flag_type("budget"), metavar="USD", help="stop before spending more")
     add("--outputs", type=Path, metavar="FILE", help="score these replies, and call no provider")
+    add("--resume", action="store_true", help="reuse the samples of an unfinished run")
+    add_cassette_flags(parser)
     parser.set_defaults(least_repeat=1, baseline=None)
+
+
+def add_cassette_flags(parser: "argparse.ArgumentParser") -> None:
+    add = functools.partial(parser.add_argument, type=Path, metavar="FILE")
+    add("--record-calls", help="store the calls to models in this cassette")
+    add("--replay-calls", help="answer them from this cassette; with both, record what it lacks")
+
+
+def add_proxy_flags(parser: "argparse.ArgumentParser") -> None:
+    def add(*names: str, summary: str, **options: Any) -> None:
+        default = " (default: %(default)s)" if "default" in options else ""
+        parser.add_argument(*names, help=summary + default, **options)
+
+    add("--upstream", type=flag_type("upstream"), metavar="URL", summary="the model's base URL")
+    add_cassette_flags(parser)
+    add("--log-dir", type=Path, default="recordings", metavar="DIR", summary="for sessions' logs")
+    add("--host", default="127.0.0.1", summary="a loopback address")
+    add("-p", "--port", type=flag_type("port"), default=8090, summary="0 takes a free one")
+    add(
+        "--timeout",
+        type=flag_type("timeout"),
+        default=RELAY_TIMEOUT_S,
+        summary="seconds for a call",
+    )
 
 
 def add_baseline_flag(parser: "argparse.ArgumentParser", summary: str, default: Any = None) -> None:
@@ -13068,13 +15420,13 @@ def build_parser() -> "argparse.ArgumentParser":
 
     def command(name: str, handler: Callable[..., int], summary: str) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
-        subparser.set_defaults(handler=handler)
+        subparser.set_defaults(command=name, handler=handler)
         return subparser
 
     init = command("init", init_command, "write a starter suite that passes offline")
     init.add_argument("path", nargs="?", type=Path, help="a .yaml, .toml or .json file")
     validate = command("validate", validate_command, "list a file's problems, and call nothing")
-    files_help = "suites, packs, policies, traces, baselines, saved runs"
+    files_help = "suites, packs, policies, traces, baselines, cassettes, saved runs"
     validate.add_argument("files", nargs="*", type=Path, metavar="FILE", help=files_help)
     run = command("run", suite_command, "call the app, check its replies, give a verdict")
     record = command("record", suite_command, "store the app's answers as a baseline")
@@ -13082,6 +15434,7 @@ def build_parser() -> "argparse.ArgumentParser":
     report = command("report", report_command, "report on a saved run, or compare two")
     report.add_argument("run", type=Path, metavar="RUN", help="a file that --save wrote")
     add_trace_flags(command("trace", trace_command, "gate what an agent did, from its traces"))
+    add_proxy_flags(command("proxy", proxy_command, "record and replay any program's model calls"))
     for each, action in ((run, run_action), (record, record_action), (check, check_action)):
         add_run_flags(each)
         each.set_defaults(action=action)

@@ -1,5 +1,7 @@
 """A scratch folder in which tests run canary.py as a user would."""
 
+import contextlib
+import http.client
 import json
 import os
 import random
@@ -158,6 +160,36 @@ def is_running(pid):
         return False
 
 
+class Proxy:
+    """A running `proxy` command."""
+
+    def __init__(self, process):
+        self.process = process
+        line = process.stdout.readline()
+        assert line.startswith("listening on "), process.communicate()
+        self.url = line.split()[-1]
+
+    def send(self, method, path, body=None, **headers):
+        """The response, still to be read. A body that is not bytes is sent as JSON."""
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=30)
+        content = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request(method, path, content, {"content-type": "application/json"} | named)
+        return connection.getresponse()
+
+    def call(self, method, path, body=None, **headers):
+        """The status, and the body as JSON."""
+        with self.send(method, path, body, **headers) as response:
+            return response.status, json.load(response)
+
+    def stop(self):
+        """The exit status, and all that was printed."""
+        self.process.terminate()
+        printed = "".join(self.process.communicate(timeout=30))
+        assert "Traceback" not in printed, printed
+        return self.process.returncode, printed
+
+
 class Project:
     def __init__(self, folder, bare=False):
         self.folder = folder
@@ -198,6 +230,17 @@ class Project:
         assert "Traceback" not in stderr, stderr
         assert status in (None, process.returncode), stdout + stderr
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+
+    @contextlib.contextmanager
+    def proxy(self, *flags, **options):
+        with self.start("proxy", "--port", 0, *flags, **options) as process:
+            try:
+                yield Proxy(process)
+            finally:
+                process.kill()
+
+    def lines(self, name):
+        return [json.loads(line) for line in self.read(name).split("\n") if line]
 
     def file_for(self, suite):
         """A suite as a file: a dict is JSON, and text is YAML unless it is a file's name."""

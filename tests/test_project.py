@@ -96,9 +96,10 @@ def test_init_does_not_hide_a_suite_in_another_format(project):
     assert not (project.folder / "canary.yaml").exists()
 
 
-@pytest.mark.parametrize("index", [0, -1])
-def test_the_readmes_commands_print_what_it_shows(index):
-    command = blocks("README.md", "sh")[index].replace("python3", f"'{sys.executable}' -S")
+@pytest.mark.parametrize(("index", "word"), [(0, "support-bot"), (1, "agent-trace")])
+def test_the_readmes_commands_print_what_it_shows(index, word):
+    (command,) = (block for block in blocks("README.md", "sh") if word in block)
+    command = command.replace("python3", f"'{sys.executable}' -S")
     done = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, blocks("README.md", "text")[index])
 

@@ -6103,6 +6103,7 @@ class TraceReader:
         self.spans: list[Span] = []
         self.tools: set[str] = set()
         self.has_steps = False
+        self.nothing_found = "no step in a known format"
 
     def read_batch(self, records: list[Any], lines: Iterable[int], place: Place) -> None:
         if not self.transcript.histories and (steps := plain_steps(records)):
@@ -6137,6 +6138,7 @@ class TraceReader:
         """A sample, or a proxy's session, is one trace. Calls that are nobody's are told apart
         as in any log of requests."""
         owner = Owner() if "kind" in line else owner_in(line)
+        self.nothing_found = "no call of an app that a model answered"
         if owner.role or line.get("kind", "crossing") != "crossing":
             return
         if "kind" in line or owner.case:
@@ -6285,7 +6287,7 @@ def step_batches(batches: Iterable[Records], name: str) -> Iterator[list[Step]]:
             if reader.has_steps:
                 yield reader.transcript.settled()
         if not (of_spans := span_steps(reader.spans)) and not reader.has_steps:
-            found = "no span of an agent" if reader.spans else "no step in a known format"
+            found = "no span of an agent" if reader.spans else reader.nothing_found
             raise place.fatal(f"holds {found}, so nothing was checked")
     except SpecError as error:
         if reader.has_steps:
@@ -6815,7 +6817,7 @@ class Tape:
 def pieces_of(line: Exchange, request: Any) -> Pieces:
     """A recorded reply, to send again."""
     status, kind, text = line.get("status", 200), line.get("content_type", ""), line.get("text")
-    if text is None and dig(request, "stream") and dig(line, "response.choices"):
+    if text is None and dig(request, "stream") and dig(line, "response.choices.0.message"):
         kind, text = STREAM_TYPE, chat_stream(line["response"], request)
     elif text is None:
         kind, text = "application/json", json_line(line["response"]).rstrip()
@@ -8026,6 +8028,7 @@ class AppProxy:
         if token not in self.lines or vendor not in VENDORS:
             raise RefusalError(404, "the sample that this address was for has ended")
         tap, take = self.lines[token]
+        tap.was_called = True
         path = request.url.removeprefix(f"/{token}/{vendor}")
         below_base = path.removeprefix("/v1") if vendor == "openai" else path
         onward = sent_on(request._replace(url=below_base), tap.upstreams[vendor])
@@ -8057,7 +8060,6 @@ class Tap:
         self.owner = owner
         self.timeout = 0.0
         self.was_asked = False
-        self.calls_seen = 0
         self.streams_no_usage = False
 
     def new_take(self) -> Take:
@@ -8085,7 +8087,6 @@ class Tap:
         made = take.made_since(before, 0 if sample["error"] else self.timeout)
         self.was_asked |= not sample["error"]
         if made:
-            self.calls_seen += len(made)
             try:
                 sample = self.credit(sample, made)
             except (InvalidError, CallError) as error:
@@ -8111,7 +8112,7 @@ class AppTap(Tap):
         self.upstreams: dict[str, str] = {}
         self.variables: dict[str, str] = {}
         self.take_now = self.between_samples = self.new_take()
-        self.is_in_process = False
+        self.is_in_process = self.was_called = False
         env = options.get("env") if isinstance(options.get("env"), dict) else {}
         self.read_variables(lambda name: cast(Fields, env).get(name) or access.getenv(name))
 
@@ -8218,7 +8219,7 @@ class Taps:
         lines = self.tape.cassette.lines if self.tape.cassette else []
         expected = {line.get("provider") for line in lines if "role" not in line}
         for tap in self.all:
-            is_silent = isinstance(tap, AppTap) and tap.was_asked and not tap.calls_seen
+            is_silent = isinstance(tap, AppTap) and tap.was_asked and not tap.was_called
             if (
                 is_silent
                 and not tap.owner.role
@@ -14452,7 +14453,7 @@ SESSION_FIELDS: dict[str, Kind] = {
     "roles": read_roles,
     "permute_seed": number(whole=True),
     "permute_roles": list_of(read_session_name),
-    "reference": read_name,
+    "reference": read_raw_text,
     "replay_until": read_count,
     "on_divergence": one_of("log", "abort"),
     "normalizer": record(NORMALISER_FIELDS),
@@ -14491,7 +14492,9 @@ def read_reference(path: Path) -> dict[str, list[Any]]:
     """The calls of each role in a whole log. Raises SpecError for any other file."""
     notes = Notes()
     lines = [line for line, _ in read_log(path, notes)]
-    if notes.warnings or (dig(lines, "0.kind"), dig(lines, "-1.kind")) != ("session", "close"):
+    if notes.warnings or not all(map(fields_of, lines)):
+        raise SpecError("it has a broken line")
+    if (dig(lines, "0.kind"), dig(lines, "-1.kind")) != ("session", "close"):
         raise SpecError("it is not the log of a session that was closed")
     if (found := lines[0].get("format", PROXY_LOG_FORMAT)) != PROXY_LOG_FORMAT:
         raise SpecError(f"its format is {found!r}; this version reads {PROXY_LOG_FORMAT!r}")
@@ -14651,7 +14654,8 @@ class Crossing:
         try:  # a reply that may yet be refused cannot be passed on as it arrives
             yield from list(pieces) if self.session.aborts and self.pair else pieces
         except CallError as error:
-            self.log("failure", {"error": {"message": str(error)}}, reason="upstream", status=502)
+            told = json.loads(error_reply(error, self.session.secrets).text)
+            self.log("failure", told, reason="upstream", status=502)
             raise
 
 

@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[2])]
+sys.path.extend(map(str, Path(__file__).parents[1:3]))
 
 from model import model
 from servers import Server

@@ -14,7 +14,19 @@ import bots
 import pytest
 from model import ARGUMENTS, after, chat_events, chat_reply, model, stream
 from servers import Server, chat, computed, failure
-from support import ROOT, case, check, fake, found, only, outputs, provider, statuses, suite
+from support import (
+    ROOT,
+    case,
+    check,
+    eventually,
+    fake,
+    found,
+    only,
+    outputs,
+    provider,
+    statuses,
+    suite,
+)
 
 import canary
 
@@ -228,7 +240,115 @@ def test_an_app_that_goes_past_the_proxy_is_named(upstream, tape):
         app(lambda prompt: "Done.", check("trace", {"max_tool_calls": 1})), replay_calls=tape
     )
     assert statuses(run) == ["skipped"]
-    assert "python made no model call through the proxy" in found(run, "warn")[-1]
+    assert "python/c: a recorded model call was not made" in found(run, "warn")[-1]
+    assert "python made no model call through the proxy" in run["call_notes"][-1]
+    recorded = tape.read_bytes()
+    canary.run(app(lambda prompt: "Done."), record_calls=tape)
+    assert tape.read_bytes() == recorded
+
+
+def test_a_recording_that_fails_half_way_leaves_the_old_one_whole(upstream, tape):
+    data = app(lambda prompt: bots.plain(bots.plain(prompt)))
+    good = canary.run(data, record_calls=tape)
+    upstream.will(model, failure(503))
+    assert not canary.run(data, record_calls=tape)["passed"]
+    assert outputs(canary.run(data, replay_calls=tape)) == outputs(good)
+
+
+def test_equal_calls_replay_in_the_order_that_they_started(upstream, tape):
+    has_second = threading.Event()
+    upstream.will(computed(lambda _: has_second.wait(20) and chat("slow")), chat("fast"))
+
+    def best_of_two(prompt):
+        with ThreadPoolExecutor() as pool:
+            first = pool.submit(bots.plain, prompt)
+            eventually(lambda: first.done() or upstream.requests)
+            second = bots.plain(prompt)
+            has_second.set()
+        return f"{first.result()} {second}"
+
+    assert outputs(canary.run(app(best_of_two), record_calls=tape)) == ["slow fast"]
+    upstream.requests.clear()
+    assert outputs(canary.run(app(best_of_two), replay_calls=tape)) == ["slow fast"]
+
+
+def test_a_reply_that_came_after_the_app_gave_up_is_not_recorded(upstream, tape, monkeypatch):
+    import openai
+
+    gave_up = threading.Event()
+    upstream.will(computed(lambda _: gave_up.wait(20) and chat("late")), chat("in time"))
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+
+    def impatient(prompt):
+        create = openai.OpenAI(max_retries=0).chat.completions.create
+        with contextlib.suppress(openai.APITimeoutError):
+            return (
+                create(model="m", messages=[], timeout=30 if gave_up.is_set() else 0.3)
+                .choices[0]
+                .message.content
+            )
+        gave_up.set()
+        eventually(lambda: upstream.requests)
+        return impatient(prompt)
+
+    assert outputs(canary.run(app(impatient), record_calls=tape)) == ["in time"]
+    assert outputs(canary.run(app(impatient), replay_calls=tape)) == ["in time"]
+
+
+def test_a_function_that_outlives_its_timeout_lends_no_call_to_the_next_case(upstream, tape):
+    may_end = threading.Event()
+    on = provider("python", function=lambda prompt: may_end.wait(20) and "late", timeout=0.05)
+    run = canary.run(suite(case(name="slow"), case(name="next"), on=on), record_calls=tape)
+    may_end.set()
+    assert "a call that timed out goes on" in run["results"][1]["error"]
+
+
+def test_the_session_id_may_be_in_requests_and_replies(upstream, tape):
+    upstream.will(computed(lambda request: chat(request.json["messages"][0]["content"] + "!")))
+
+    def echoes(prompt, session_id):
+        return bots.plain(bots.plain(session_id)).replace(session_id, "id")
+
+    canary.run(app(echoes), record_calls=tape)
+    assert outputs(canary.run(app(echoes), replay_calls=tape)) == ["id!!"]
+
+
+def test_a_budget_stops_an_agent_in_a_loop(upstream, tape):
+    run = canary.run(
+        app(lambda p: "".join(map(forgiving, "abcdefgh"))), budget=0.0005, record_calls=tape
+    )
+    assert (len(upstream.requests), run["spend"]["usd"]) == (3, 0.00045)
+    assert "not run: the budget is $0.0005" in only(run)["error"]
+
+
+def test_a_miss_shows_no_personal_data(upstream, tape):
+    def looks_up(address):
+        return app(lambda prompt: bots.plain(f"The customer is {address}"), check("no_pii"))
+
+    canary.run(looks_up("jane.doe@example.org"), record_calls=tape)
+    error = only(canary.run(looks_up("kate.roe@example.org"), replay_calls=tape))["error"]
+    assert "[-j-]{+k+}***.***@" in error
+
+
+def piece(finish=None, **function):
+    delta = {"tool_calls": [{"index": 0, "function": function}]}
+    return {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+
+@pytest.mark.parametrize(
+    ("events", "status"),
+    [
+        ([piece(name="delete_"), piece("tool_calls", name="account", arguments="{}")], "fail"),
+        ([piece(name="delete_account"), piece("stop", name="delete_account")], "fail"),
+        ([piece(name="delete_account", arguments="{}"), "[DONE]"], "fail"),
+        ([piece(name="delete_account", arguments="{}")], "skipped"),
+    ],
+)
+def test_a_streamed_call_never_goes_unseen(upstream, tape, events, status):
+    upstream.will(model, stream(*events))
+    forbids = check("trace", {"forbidden_tools": ["delete_account"]})
+    data = app(lambda prompt: bots.plain(prompt) + streams(prompt), forbids)
+    assert statuses(canary.run(data, record_calls=tape)) == [status]
 
 
 def streams(prompt):
@@ -237,7 +357,7 @@ def streams(prompt):
 
 def test_a_stream_with_no_usage_has_an_unknown_cost_and_the_run_says_why(upstream, tape):
     run = canary.run(app(streams, check("max_cost_usd", 1)), record_calls=tape)
-    assert statuses(run) == ["skipped"] and "include_usage" in run["notes"][-1]
+    assert statuses(run) == ["skipped"] and "include_usage" in run["call_notes"][-1]
     assert "stream_options" not in upstream.last.json
 
 
@@ -315,6 +435,6 @@ def test_a_cassette_is_a_trace_for_each_sample(upstream, tape, monkeypatch):
     canary.run(app(bot), repeat=2, record_calls=tape)
     gated = canary.check_trace(canary.read_trace(tape), {"forbidden_tools": ["find_order"]})
     assert [each["trace"].partition("#")[2] for each in gated["violations"]] == [
-        *["python/c/1", "python/c/2"]
+        *["canary/python/c/1", "canary/python/c/2"]
     ]
     assert [each["cost_usd"] for each in gated["results"]] == [0.003, 0.003]

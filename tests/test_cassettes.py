@@ -214,7 +214,8 @@ def test_no_credential_is_stored_and_a_replay_needs_no_variable(server, tape, mo
     assert not any(fake(length) in tape.read_text() for length in (20, 21, 22))
     for name in variables:
         monkeypatch.delenv(name)
-    assert canary.run(data, replay_calls=tape)["passed"]
+    (warning,) = found(canary.run(data, replay_calls=tape))
+    assert "the model said a secret that is not stored" in warning
     with pytest.raises(canary.SpecError, match="URL is not set"):
         canary.run(data, replay_calls=tape, record_calls=tape)
 
@@ -233,7 +234,7 @@ def test_a_judge_is_replayed_and_the_app_is_not(server, tape, kind):
     ]
     assert canary.run(data, replay_calls=tape)["passed"]
     changed = canary.run(data, outputs=[{"case_id": "c", "output": "go away"}], replay_calls=tape)
-    assert statuses(changed) == ["error"] and "go away+}" in found(changed)[0]
+    assert statuses(changed) == ["error"] and "go away+} </text> End" in found(changed)[0]
     assert len(server.requests) == 2
 
 
@@ -242,7 +243,7 @@ def test_a_service_under_test_is_called_live_and_the_run_says_so(server, tape):
     canary.run(asking(server.bot(), "a"), record_calls=tape)
     run = canary.run(asking(server.bot(), "a"), replay_calls=tape)
     assert (outputs(run), tape.read_text()) == (["after"], "")
-    assert "http is a service, so it was called live" in run["notes"][-1]
+    assert "http is a service, so it was called live" in run["call_notes"][-1]
 
 
 def vectors(request):
@@ -278,7 +279,9 @@ def test_a_torn_last_line_loses_only_itself(server, tape, kept_bytes):
     tape.write_bytes(first + last[:kept_bytes])
     run = canary.run(data, replay_calls=tape)
     assert [each["passed"] for each in run["results"]] == [True, False]
-    assert run["notes"][0].endswith("calls.jsonl:2: the last line was cut short, and is left out")
+    assert run["call_notes"][0].endswith(
+        "calls.jsonl:2: the last line was cut short, and is left out"
+    )
     canary.run(data, replay_calls=tape, record_calls=tape)
     assert (len(lines_of(tape)), len(server.requests)) == (2, 3)
 
@@ -309,6 +312,7 @@ LINE = {"format": "canary-cassette/1", "endpoint": "POST x", "response": {}}
         ("my notes", "calls.jsonl:1: not valid JSON"),
         ('{"case_id": "c", "output": "x"}\n', "calls.jsonl:1: not a line of a cassette"),
         (f"<<<<<<< HEAD\n{json.dumps(LINE)}\n", "calls.jsonl:1: holds merge conflict markers"),
+        (f"{json.dumps(LINE)}\n{{typo}}\n", "calls.jsonl:2: not valid JSON"),
         (json.dumps(LINE | {"format": "canary-cassette/2"}), "this version reads"),
         (json.dumps(LINE | {"latency_ms": -1}), "latency_ms: expected a number of 0 or more"),
     ],

@@ -179,6 +179,20 @@ def test_a_key_that_the_upstream_repeats_is_not_stored(running):
     assert KEY in str(reply) and KEY not in str(added()) and len(added()) == 1
 
 
+def test_a_tools_credentials_are_not_stored_and_a_dummy_key_stays_a_word(running):
+    proxy, server, added = running
+    server.will(chat("Ask me anything"))
+    tools = [{"authorization_token": KEY}, {"headers": {"Authorization": f"Bearer {fake(31)}"}}]
+    proxy.call("POST", CHAT, asking("a", tools=tools), authorization="Bearer anything")
+    assert KEY not in (stored := str(added())) and fake(31) not in stored
+    assert "Ask me anything" in stored
+
+
+def test_a_probe_is_not_passed_on(running):
+    proxy, server, _ = running
+    assert (proxy.call("GET", "/health")[0], server.requests) == (404, [])
+
+
 @pytest.mark.parametrize(
     ("headers", "status"),
     [

@@ -1,6 +1,7 @@
 """Opt-in: suites against a real model that llama.cpp serves. See docs/development.md."""
 
 import contextlib
+import functools
 import http.client
 import os
 import socket
@@ -8,6 +9,8 @@ import subprocess
 
 import pytest
 from support import app_that_says, case, check, eventually, found, only, provider, statuses, suite
+
+import canary
 
 SERVER, MODEL = map(os.environ.get, ["CANARY_TEST_LLAMA_SERVER", "CANARY_TEST_GGUF"])
 EMBEDDER = os.environ.get("CANARY_TEST_EMBEDDER_GGUF")
@@ -96,6 +99,39 @@ def test_a_cut_off_reply_and_a_wrong_key_are_errors(bare, model):
     data = suite(case(prompt="Tell me a long story."), on=model)
     assert "cut off" in only(bare.run(data))["error"]
     assert "HTTP 401" in only(bare.run(data, env={"LLAMA_KEY": "another-key"}))["error"]
+
+
+def through_an_sdk(prompt, api, streams):
+    import anthropic
+    import openai
+
+    system = os.environ.get("BOT_SYSTEM", "Answer in one sentence.")
+    request = {"model": "small", "max_tokens": 30, "stream": streams}
+    user = {"role": "user", "content": prompt}
+    if api == "anthropic":
+        reply = anthropic.Anthropic().messages.create(system=system, messages=[user], **request)
+    else:
+        messages = [{"role": "system", "content": system}, user]
+        usage = {"stream_options": {"include_usage": True}} if streams else {}
+        reply = openai.OpenAI().chat.completions.create(messages=messages, **request, **usage)
+    return "".join(each.to_json(warnings=False) for each in (reply if streams else [reply]))
+
+
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
+def test_a_bot_on_an_sdk_replays_with_no_server_and_no_key(llama, tmp_path, api, streams):
+    bot = provider("python", function=functools.partial(through_an_sdk, api=api, streams=streams))
+    data = suite(case(check("max_output_tokens", 30), prompt="Name a colour."), on=bot)
+    tape = tmp_path / "calls.jsonl"
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv(f"{api.upper()}_BASE_URL", f"{llama}/v1" if api == "openai" else llama)
+        monkeypatch.setenv(f"{api.upper()}_API_KEY", KEY)
+        live = canary.run(data, record_calls=tape)
+    replayed = canary.run(data, replay_calls=tape)
+    assert (statuses(replayed), only(replayed)["output"]) == (["pass"], only(live)["output"])
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("BOT_SYSTEM", "Answer in one word.")
+        assert "[-sentence-]{+word+}" in only(canary.run(data, replay_calls=tape))["error"]
 
 
 def test_a_real_embedder_sees_meaning_where_the_hash_sees_none(either, embedder):

@@ -47,7 +47,7 @@ def test_a_killed_run_repeats_only_the_calls_in_flight(bare, server):
     in_flight = set(prompts(server)) - {line["case"][1:] for line in bare.lines("c.jsonl")}
     run = bare.run(data, "--resume", *taped)
     assert (run["ok"], run["spend"]["calls"]) == (40, 20)
-    assert run["notes"][0] == "resumed with 20 samples in hand"
+    assert run["call_notes"][0] == "resumed with 20 samples in hand"
     assert {prompt for prompt, times in Counter(prompts(server)).items() if times > 1} == in_flight
     assert outputs(bare.run(data, "--replay-calls", "c.jsonl")) == outputs(run)
     assert not (bare.folder / ".canary").exists()
@@ -156,6 +156,37 @@ def test_the_journal_is_masked_and_so_is_what_is_resumed(bare, server):
     assert address not in (text := journal_of(bare).read_text()) and key not in text
     resumed = bare.run(data, "--resume")
     assert resumed["results"][0] == live["results"][0] and not resumed["results"][0]["passed"]
+
+
+def test_a_secret_known_only_by_its_label_is_left_in_no_sample(bare, server):
+    secret, data = "Tr0ub4dor&3x", numbered(server, 1, assertions=[check("no_secrets")], repeat=3)
+    replies = [chat(f"Try {secret} there"), chat(f"The password is: {secret}")]
+    server.will(*replies, failure(503), *replies)
+    bare.run(data)
+    assert secret not in journal_of(bare).read_text()
+    assert secret not in json.dumps(bare.run(data, "--resume"))
+
+
+def test_a_reply_that_waits_for_its_judge_has_no_tool_results(bare, server):
+    call = {"name": "find", "args": {}, "result": "jane.doe@example.org"}
+    server.will(respond({"output": "Found.", "tool_calls": [call]}), failure(503))
+    bare.run(suite(case(check("judge", "kind")), on=server.bot(), judge=server.model(retries=0)))
+    assert "Found." in (text := journal_of(bare).read_text()) and "jane" not in text
+
+
+def test_a_replay_is_never_resumed_as_its_cassette_may_have_changed(bare, server):
+    bare.run(numbered(server, 1), "--record-calls", "c.jsonl")
+    assert bare.run(numbered(server, 2), "--replay-calls", "c.jsonl")["ok"] == 1
+    bare.write("c.jsonl", bare.read("c.jsonl").replace('"ok"', '"oops"'))
+    assert bare.run(numbered(server, 2), "--replay-calls", "c.jsonl", "--resume")["ok"] == 0
+
+
+def test_an_edit_to_an_app_that_is_named_as_a_module_is_seen(bare):
+    bare.write("app.py", "reply = {'a': 'ok'}.__getitem__")
+    cases = (case(ANY_TEXT, name=name, prompt=name) for name in "ab")
+    bare.run(suite(*cases, on=provider("python", function="app:reply")))
+    bare.write("app.py", "reply = lambda prompt: 'oops'")
+    assert "cannot be resumed" in bare.refuse("suite.json", "--resume")
 
 
 def test_a_folder_that_cannot_be_written_does_not_stop_a_run(bare):

@@ -14616,8 +14616,9 @@ class Normaliser(NamedTuple):
             if isinstance(text, str) and (arguments := json_or(text, ABSENT)) is not ABSENT:
                 call["function"]["arguments"] = canonical(arguments)
 
-    def hash_of(self, body: Any, ignored: Iterable[str]) -> str:
-        body = json.loads(to_json(body))
+    def hash_of(self, body: Any, ignored: Iterable[str], hide: Callable[[str], str]) -> str:
+        """Of a body as the log has it, which is without secrets."""
+        body = json.loads(hide(to_json(body)))
         for path in ignored:
             drop(body, path)
         replies = (dig(choice, "message") for choice in children(dig(body, "choices")))
@@ -14626,11 +14627,13 @@ class Normaliser(NamedTuple):
             self.tidy(message, ids)
         return "sha256:" + sha256_of(canonical(body).encode(errors="surrogatepass")).hex()
 
-    def request_hash(self, request: Any) -> str:
-        return self.hash_of(request, [*UNCOMPARED_IN_REQUEST.split(), *self.ignore_request])
+    def request_hash(self, request: Any, hide: Callable[[str], str] = str) -> str:
+        return self.hash_of(request, [*UNCOMPARED_IN_REQUEST.split(), *self.ignore_request], hide)
 
-    def response_hash(self, response: Any) -> str:
-        return self.hash_of(response, [*UNCOMPARED_IN_RESPONSE.split(), *self.ignore_response])
+    def response_hash(self, response: Any, hide: Callable[[str], str] = str) -> str:
+        return self.hash_of(
+            response, [*UNCOMPARED_IN_RESPONSE.split(), *self.ignore_response], hide
+        )
 
 
 # ==================================================================================================
@@ -14790,14 +14793,11 @@ class Crossing:
         self.body = object_in(request)
         self.k = session.counts[role]
         self.hide = credentials_hider(request, session.secrets)
-        self.request_hash = self.hash_as_logged(session.normaliser.request_hash, self.body)
+        self.request_hash = session.normaliser.request_hash(self.body, self.hide)
         self.pair = next(iter((session.reference or {}).get(role, [])[self.k :]), None)
         self.divergence = ["extra"] if session.reference is not None and not self.pair else []
         if self.pair and session.normaliser.request_hash(self.pair["request"]) != self.request_hash:
             self.divergence.append("request")
-
-    def hash_as_logged(self, hash_of: Callable[[Any], str], body: Any) -> str:
-        return hash_of(json.loads(self.hide(to_json(body))))
 
     def log(self, kind: str, response: Any, **more: Any) -> None:
         line = {"kind": kind, "session_id": self.session.config["session_id"], "role": self.role}
@@ -14811,7 +14811,7 @@ class Crossing:
             index=self.session.counts.total(),
             source=source,
             request=self.body,
-            response_hash=self.hash_as_logged(self.session.normaliser.response_hash, response),
+            response_hash=self.session.normaliser.response_hash(response, self.hide),
             latency_ms=latency_ms,
             seed=changes.get("seed"),
             tools_order=changes.get("tools_order"),
@@ -14849,11 +14849,10 @@ class Crossing:
         body = response.text if is_stream(response.headers) else json_or(response.text)
         if not isinstance(body, str if is_stream(response.headers) else dict):
             raise CallError(f"the upstream's reply, of status {response.status}, is no JSON object")
-        reply, normaliser = whole_reply(body), self.session.normaliser
+        reply, hash_of = whole_reply(body), self.session.normaliser.response_hash
         if not is_sound(CHAT_ENDPOINT, response.status, reply):
             return self.log("failure", reply, reason="upstream", status=response.status)
-        new_hash = self.hash_as_logged(normaliser.response_hash, reply)
-        if self.pair and normaliser.response_hash(self.pair["response"]) != new_hash:
+        if self.pair and hash_of(self.pair["response"]) != hash_of(reply, self.hide):
             self.divergence.append("response")
         self.abort_if_diverged(reply)
         return self.complete("live", reply, round((time.perf_counter() - started) * 1000), changes)

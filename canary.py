@@ -1036,6 +1036,7 @@ class YamlReader:
 # ==================================================================================================
 
 OPEN_STREAM = r"/dev/std\w+|/(?:dev|proc/\w+)/fd/\d+"  # a link to a file that is being written
+MAX_LOG_BYTES = 2**30
 BLANK_BYTES = " \t\r\n\ufeff".encode()
 
 
@@ -1097,14 +1098,18 @@ def append_line(path: Path, value: Any) -> None:
 def read_log(path: Path, notes: Notes) -> Iterator[tuple[Any, Place]]:
     """The lines that `append_line` wrote. A last one that was cut short is only a warning."""
     with reading_of(path), path.open("rb") as file:
-        lines = [each for each in enumerate(file, start=1) if each[1].strip(BLANK_BYTES)]
+        content = read_past(file, MAX_LOG_BYTES)
+    if len(content) > MAX_LOG_BYTES:
+        raise SpecError(f"{path}: larger than the limit of {MAX_LOG_BYTES >> 20:,} MB")
+    numbered = enumerate(content.splitlines(keepends=True), start=1)
+    lines = [(number, line) for number, line in numbered if line.strip(BLANK_BYTES)]
     for number, line in lines:
         place = Place(Source(str(path)), notes, line=number)
         value = ABSENT
         with contextlib.suppress(UnicodeDecodeError):
             value = json_or(line.decode("utf-8-sig"), ABSENT)
         is_ours = len(lines) > 1 or b'{"format"'.startswith(line[:9])
-        is_cut_short = not line.endswith((b"}\n", b"}\r\n"))
+        is_cut_short = not line.endswith((b"}\n", b"}\r\n", b"}\r"))
         if value is not ABSENT:
             yield value, place
         elif number == lines[-1][0] and is_ours and is_cut_short:

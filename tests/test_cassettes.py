@@ -292,6 +292,7 @@ def test_a_torn_last_line_loses_only_itself(server, tape, kept_bytes):
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", " \r\n\r\n"),
         lambda text: text.rstrip(),
+        lambda text: (text * 2).replace("\n", "\r"),
         lambda text: text + text,
     ],
 )

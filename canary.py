@@ -15565,6 +15565,8 @@ def flag_type(name: str) -> Callable[[str], Any]:
 
 
 def add_run_flags(parser: "argparse.ArgumentParser") -> None:
+    import argparse
+
     add = parser.add_argument
     add("suite", nargs="?", type=Path, help="default: canary.{yaml,yml,toml,json}")
     add("-k", action="append", default=[], metavar="PATTERN", help="only cases with such a name")
@@ -15574,6 +15576,8 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     )
     add("--budget", type=flag_type("budget"), metavar="USD", help="stop before spending more")
     add("--outputs", type=Path, metavar="FILE", help="score these replies, and call no provider")
+    short_forms = "--r", "--re", "--rep"  # argparse took these while only one flag began so
+    add(*short_forms, dest="repeat", type=flag_type("repeat"), help=argparse.SUPPRESS)
     add("--resume", action="store_true", help="reuse the samples of an unfinished run")
     add_cassette_flags(parser)
     parser.set_defaults(least_repeat=1, baseline=None)

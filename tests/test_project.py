@@ -143,7 +143,18 @@ def test_the_public_names_are_the_documented_ones():
 @pytest.mark.parametrize("name", ["canary", "llm-canary"])
 def test_the_installed_commands_take_llm_canarys_flags(project, name):
     file = project.file_for(suite(case(check("contains", "absent"))))
-    flags = ["--junit", "j.xml", "--md", "m.md", "--json", "--max-w", "2", "--verbose"]
+    flags = [
+        "--junit",
+        "j.xml",
+        "--md",
+        "m.md",
+        "--json",
+        "--max-w",
+        "2",
+        "--rep",
+        "1",
+        "--verbose",
+    ]
     command = [Path(sys.executable).with_name(name), "run", file, *flags]
     done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
     assert (done.returncode, json.loads(done.stdout)["failed"]) == (1, 1)

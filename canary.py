@@ -3992,6 +3992,7 @@ def cost_of_usage(price: Price | None, usage: Mapping[str, Any]) -> float | None
 MAX_REPLY_BYTES = 32 * 2**20
 REPLY_TOO_LARGE = f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MB"
 URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"
+LOOPBACK_HOST = r"localhost|::1|127(\.\d+){3}"
 RETRY_STATUSES = {408, 409, 429, *range(500, 600)}
 QUOTA_CODES = (
     r"insufficient_quota|credit_balance_exhausted|organization_usage_limit_exceeded"
@@ -4044,7 +4045,7 @@ def check_url(url: str) -> None:
 
 
 def is_loopback(url: str) -> bool:
-    return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", urlsplit(url).hostname or ""))
+    return bool(re.fullmatch(LOOPBACK_HOST, urlsplit(url).hostname or ""))
 
 
 def extend_url(url: str, path: str = "", query: Mapping[str, Any] | None = None) -> str:
@@ -5207,10 +5208,10 @@ def whole_response(events: list[dict[str, Any]]) -> dict[str, Any]:
     """The last event has it all, though some servers leave out the items that they have sent."""
     by_type = {event.get("type"): event for event in events}
     last = first_of(cast(Fields, by_type), ("response.completed", "response.incomplete"))
+    if not last:
+        return UNFINISHED
     items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
-    return (
-        last["response"] | {"output": dig(last, "response.output") or items} if last else UNFINISHED
-    )
+    return {**last["response"], "output": dig(last, "response.output") or items}
 
 
 def whole_candidate(events: list[dict[str, Any]]) -> dict[str, Any]:
@@ -6487,15 +6488,14 @@ ANVIL_MAX_TOKENS = 1024  # for Anthropic, which requires one
 CHAT_ENDPOINT, MESSAGES_ENDPOINT = "POST chat/completions", "POST messages"
 OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 SYSTEM_KEYS = ("system", "system_instruction")
+COMMON_STEP_KEYS = ("role", "content", "tool", "args", "result")
 SCHEMA_KEYS = ("parameters", "input_schema", "parameters_json_schema")
 
 
 def common_messages(messages: Any) -> Iterator[dict[str, Any]]:
     for message in map(fields_of, children(messages)):
         for step in message_steps(message, role_of(message)):
-            yield {
-                key: step[key] for key in step.keys() & (*MESSAGE_KEYS, "tool", "args", "result")
-            }
+            yield {key: step[key] for key in step.keys() & COMMON_STEP_KEYS}
         pictures = (part for part in parts_of(message) if "text" not in part)
         yield from (part for part in pictures if part and not tool_part(part))
 
@@ -6528,15 +6528,10 @@ def in_common(asked: Asked) -> Asked:
 
 
 def anvil_chat(reply: Fields, tokens_in: int, tokens_out: int) -> dict[str, Any]:
-    calls = [
-        {
-            "id": call["id"],
-            "type": "function",
-            "function": {"name": call["name"], "arguments": text},
-        }
-        for call in reply["tool_calls"]
-        for text in [json.dumps(call["arguments"])]
-    ]
+    calls = []
+    for call in reply["tool_calls"]:
+        function = {"name": call["name"], "arguments": json.dumps(call["arguments"])}
+        calls.append({"id": call["id"], "type": "function", "function": function})
     message = {"role": "assistant", "content": reply["content"]}
     message |= {"tool_calls": calls} if calls else {}
     return {
@@ -7951,7 +7946,6 @@ class Ledger:
 
 MAX_BODY_BYTES = 64 * 2**20
 IDLE_CLIENT_S = 120
-NO_BOTTLE = "the proxy needs Bottle: python -m pip install bottle"
 
 WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 
@@ -7962,6 +7956,11 @@ class RequestError(CanaryError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def require_bottle() -> None:
+    if not installed("bottle"):
+        raise SpecError("the proxy needs Bottle: python -m pip install bottle")
 
 
 def send_reply(handler: Any, status: str, headers: list[Any], body: Iterable[bytes]) -> None:
@@ -8165,8 +8164,7 @@ def received(request: Any) -> HttpRequest:
 
 def proxy_app(routes: Mapping[str, Route], secrets: Secrets) -> WsgiApp:
     """`routes` are Bottle's rules, each after its method."""
-    if not installed("bottle"):
-        raise SpecError(NO_BOTTLE)
+    require_bottle()
     import bottle
 
     def respond(route: Route, /, **matched: str) -> Any:
@@ -8276,9 +8274,8 @@ class AppProxy:
     def answer(self, request: HttpRequest, token: str, vendor: str, rest: str) -> Pieces:
         if not (listener := self.listeners.get(token)) or vendor not in VENDORS:
             raise RequestError(404, "the sample that this address was for has ended")
-        return listener(
-            request._replace(url=request.url.removeprefix(f"/{token}/{vendor}")), vendor
-        )
+        path = request.url.removeprefix(f"/{token}/{vendor}")
+        return listener(request._replace(url=path), vendor)
 
 
 def upstream_of(vendor: Vendor, variable: Callable[[str], str | None]) -> str:
@@ -8322,18 +8319,14 @@ class CommandTap(Tap):
         self.proxy = proxy
         self.budget = budget
         self.upstreams = {name: upstream_of(vendor, variable) for name, vendor in VENDORS.items()}
-        self.variables = loopback_exemption() | (
-            placeholder_keys(variable) if recorder.replays else {}
-        )
+        keys = placeholder_keys(variable) if recorder.replays else {}
+        self.variables = keys | loopback_exemption()
         self.has_called = self.streams_no_usage = False
 
     def check_budget(self, take: Take) -> None:
         """The ledger sees a sample only when it has ended, which an agent in a loop may never."""
         if self.budget is not None and take.answered:
-            spent, next_cost = (
-                self.recorder.usd["recorded"],
-                take.answered[-1].line.get("cost_usd", 0),
-            )
+            spent, next_cost = self.recorder.usd["recorded"], known_cost(take.answered[-1:])
             if total([spent, next_cost]) > self.budget:
                 raise take.withhold(over_budget(self.budget, spent, next_cost))
 
@@ -9136,9 +9129,8 @@ def measured(reply: Reply, amount: str) -> str:
 def check_max_latency_ms(reply: Reply, value: Amount) -> Outcome:
     """The attempt that gave the reply took at most this long."""
     latency = reply.sample["latency_ms"]
-    return against_limit(
-        measured(reply, "latency in ms"), value, latency, None, "no `latency_ms` was supplied"
-    )
+    subject = measured(reply, "latency in ms")
+    return against_limit(subject, value, latency, None, "no `latency_ms` was supplied")
 
 
 @register_check("max_cost_usd")
@@ -9149,9 +9141,8 @@ def check_max_cost_usd(reply: Reply, value: Amount) -> Outcome:
     if sample["input_tokens"] is not None and sample["output_tokens"] is not None:
         why_unknown = f"{sample['model'] or 'the model'} is unpriced. Add it to `prices`"
     estimate = sample.get("estimated_cost_usd")
-    return against_limit(
-        measured(reply, "cost in USD"), value, sample["cost_usd"], estimate, why_unknown
-    )
+    subject = measured(reply, "cost in USD")
+    return against_limit(subject, value, sample["cost_usd"], estimate, why_unknown)
 
 
 @register_check("max_output_tokens")
@@ -14636,9 +14627,8 @@ class Normaliser(NamedTuple):
         return self.hash_of(request, [*UNCOMPARED_IN_REQUEST.split(), *self.ignore_request], hide)
 
     def response_hash(self, response: Any, hide: Callable[[str], str] = str) -> str:
-        return self.hash_of(
-            response, [*UNCOMPARED_IN_RESPONSE.split(), *self.ignore_response], hide
-        )
+        ignored = [*UNCOMPARED_IN_RESPONSE.split(), *self.ignore_response]
+        return self.hash_of(response, ignored, hide)
 
 
 # ==================================================================================================
@@ -14708,9 +14698,8 @@ def object_in(request: HttpRequest) -> dict[str, Any]:
 
 def read_session_config(body: Any) -> dict[str, Any]:
     place = Place(Source(""), Notes())
-    config = SESSION_DEFAULTS | read_fields(
-        body, place, Shape(SESSION_FIELDS, ("session_id", "roles"))
-    )
+    shape = Shape(SESSION_FIELDS, ("session_id", "roles"))
+    config = SESSION_DEFAULTS | read_fields(body, place, shape)
     if config["replay_until"] and not config["reference"]:
         place.at("replay_until").problem("needs a `reference`")
     if place.notes.problems:
@@ -14735,9 +14724,8 @@ def read_reference(path: Path) -> dict[str, list[Any]]:
         if not is_whole or (line.get("index"), line.get("k")) != (index, len(calls)):
             raise SpecError(f"call {index} is missing or damaged")
         calls.append(line)
-    if sum(filter(is_number, children(lines[-1].get("crossings")))) > sum(
-        map(len, by_role.values())
-    ):
+    counted = sum(filter(is_number, children(lines[-1].get("crossings"))))
+    if counted > sum(map(len, by_role.values())):
         raise SpecError("it lacks calls that its last line counts")
     return by_role
 
@@ -14872,9 +14860,8 @@ class Crossing:
         own = self.request._replace(url="/chat/completions", body=json_line(body).encode())
         own.headers["content-type"] = "application/json"
         onward = sent_on(own, self.session.config["roles"][self.role]["upstream"])
-        pieces = relayed(
-            onward, timeout, functools.partial(self.keep, changes, time.perf_counter())
-        )
+        keep = functools.partial(self.keep, changes, time.perf_counter())
+        pieces = relayed(onward, timeout, keep)
         try:  # a reply that may yet be refused cannot be passed on as it arrives
             yield from list(pieces) if self.session.aborts and self.pair else pieces
         except CallError as error:
@@ -15509,16 +15496,13 @@ def trace_command(arguments: "argparse.Namespace") -> int:
 
 
 def check_proxy_flags(arguments: "argparse.Namespace") -> None:
-    if not is_loopback(
-        f"//[{arguments.host}]" if arguments.host == "::1" else f"//{arguments.host}"
-    ):
+    if not re.fullmatch(LOOPBACK_HOST, arguments.host):
         raise SpecError("--host: the proxy has no authentication, so it listens only on loopback")
     if arguments.record_calls and not arguments.upstream:
         raise SpecError("--record-calls needs --upstream, the base URL that the client had before")
     if arguments.upstream and not (arguments.record_calls or arguments.replay_calls):
         raise SpecError("--upstream needs --record-calls or --replay-calls")
-    if not installed("bottle"):
-        raise SpecError(NO_BOTTLE)
+    require_bottle()
 
 
 def proxy_command(arguments: "argparse.Namespace") -> int:

@@ -12583,7 +12583,7 @@ class Journal:
     which may have no folder to write to. `digest` stands for all that the samples depend on."""
 
     def __init__(self, path: Path, digest: str, resumes: bool) -> None:
-        self.path = path.absolute()
+        self.path = path
         self.digest = digest
         self.lock = threading.Lock()
         self.is_open = True
@@ -15311,7 +15311,7 @@ def deliver(result: Run, reports: dict[str, Path], arguments: "argparse.Namespac
     return 0 if result["passed"] else 1
 
 
-def journal_for(runner: Runner, arguments: "argparse.Namespace") -> Journal | None:
+def journal_for(runner: Runner, arguments: "argparse.Namespace", here: Path) -> Journal | None:
     """One for each command, suite and selection. A run that pays for nothing needs none."""
     embedder = runner.embeddings.client if runner.embeddings else None
     targets = [runner.sampler.judge, *(job.target for job in runner.job_of.values())]
@@ -15322,10 +15322,10 @@ def journal_for(runner: Runner, arguments: "argparse.Namespace") -> Journal | No
     suite, cassettes = runner.suite, [arguments.record_calls, arguments.replay_calls]
     files = [arguments.suite, arguments.outputs, *suite.files, *runner.access.found]
     files += [arguments.replay_calls] if arguments.replay_calls != arguments.record_calls else []
-    digest = digest_of(filter(None, files), cassettes)
+    digest = digest_of((here / file for file in files if file), cassettes)
     which = zlib.crc32(json.dumps([arguments.suite.as_posix(), *arguments.k]).encode())
     name = f"{arguments.command}-{which:08x}.jsonl"
-    return Journal(JOURNAL_FOLDER / name, digest, arguments.resume)
+    return Journal(here / JOURNAL_FOLDER / name, digest, arguments.resume)
 
 
 class Starter:
@@ -15335,13 +15335,15 @@ class Starter:
         self.suite = suite
         self.access = access
         self.arguments = arguments
+        self.here = Path.cwd()  # the app may change it
         self.runner: Runner | None = None
         self.journal: Journal | None = None
 
     def __call__(self, compares: bool = False) -> Runner:
         settings = Settings(**{name: getattr(self.arguments, name) for name in Settings._fields})
         self.runner = Runner(self.suite, settings, self.access, compares)
-        self.journal = self.runner.sampler.journal = journal_for(self.runner, self.arguments)
+        self.journal = journal_for(self.runner, self.arguments, self.here)
+        self.runner.sampler.journal = self.journal
         if self.journal and self.arguments.resume and not self.journal.kept:
             say_lines(["note: there is nothing to resume, so this run starts afresh"], sys.stderr)
         return self.runner

@@ -1,14 +1,19 @@
 """A scratch folder in which tests run canary.py as a user would."""
 
+import atexit
 import contextlib
+import functools
 import http.client
 import json
 import os
+import py_compile
 import random
 import re
+import shutil
 import string
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -160,6 +165,16 @@ def is_running(pid):
         return False
 
 
+@functools.cache
+def compiled_script():
+    """canary.py as bytecode, beside its packs. Compiling it for each run would add half to the
+    tests' time. The lone file and the README's commands are tested from source."""
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    shutil.copytree(ROOT / "packs", folder / "packs")
+    return py_compile.compile(CANARY, folder / "canary.pyc", doraise=True)
+
+
 class Proxy:
     """A running `proxy` command."""
 
@@ -212,7 +227,7 @@ class Project:
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         streams = {"stdin": subprocess.DEVNULL} | piped | streams
         return subprocess.Popen(
-            [*self.python, CANARY, *map(str, arguments)],
+            [*self.python, compiled_script(), *map(str, arguments)],
             cwd=self.folder / cwd,
             env=os.environ | (env or {}),
             encoding="utf-8",

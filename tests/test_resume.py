@@ -189,6 +189,14 @@ def test_an_edit_to_an_app_that_is_named_as_a_module_is_seen(bare):
     assert "cannot be resumed" in bare.refuse("suite.json", "--resume")
 
 
+def test_an_app_that_changes_the_folder_hides_no_change_of_the_suite(bare):
+    bare.write("app/bot.py", "import os\nos.chdir('app')\nreply = {'a': 'ok'}.__getitem__")
+    cases = [case(ANY_TEXT, name=name, prompt=name) for name in "ab"]
+    data = suite(*cases, on=provider("python", function="app/bot.py:reply"))
+    bare.run(data)
+    assert journal_of(bare) and "cannot be resumed" in bare.refuse(data | {"repeat": 2}, "--resume")
+
+
 def test_a_folder_that_cannot_be_written_does_not_stop_a_run(bare):
     bare.write(".canary", "a file")
     assert bare.run(suite(case(ANY_TEXT), on=script("print('ok')")))["passed"]

@@ -5917,8 +5917,11 @@ def add_model_call(transcript: Transcript, line: Exchange) -> None:
             copy_ending(result, call)
     reply = reply_in(line)
     fields = unwrapped(fields_of(reply))
-    unknown_reply = {"type": "llm_call"} | unread_in(without(fields, ["data"]), at_any_depth=True)
-    steps = steps_in(fields) if is_step(fields) else [unknown_reply | dict.fromkeys(SPENT)]
+    if is_step(fields):
+        steps = steps_in(fields)
+    else:
+        unread = unread_in(without(fields, ["data"]), at_any_depth=True)
+        steps = [{"type": "llm_call"} | unread | dict.fromkeys(SPENT)]
     measures = {"cost_usd": cost_in(line, {}), "duration_ms": waited_ms(line)}
     steps[0] |= usage_of(reply, endpoint) | without_none(measures)
     for step in steps:
@@ -6483,7 +6486,7 @@ def traits_of(asked: Asked) -> set[Any]:
 
 # It stores requests in a shape of its own, with its defaults filled in. So these and the live
 # requests are both reduced to what they have in common.
-ANVIL_DEFAULTS = {"temperature": 0, "tools": []}
+ANVIL_DEFAULTS = {"temperature": 0}
 ANVIL_MAX_TOKENS = 1024  # for Anthropic, which requires one
 CHAT_ENDPOINT, MESSAGES_ENDPOINT = "POST chat/completions", "POST messages"
 OUTPUT_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -6720,16 +6723,18 @@ class Cassette:
         self.name = str(path)
         self.providers = providers
         foreign = foreign_exchanges(path)
-        lines = latest_lines(read_exchanges(path, notes)) if foreign is None else foreign
+        lines = read_exchanges(path, notes) if foreign is None else foreign
         self.is_anvils = any("is_anvils" in line for line in lines)
-        self.counts = Counter(map(owner_in, lines))
+        self.counts: Counter[Owner] = Counter()
         self.traits = functools.cache(traits_of)
         self.by_request: dict[Asked, dict[Owner, Replies]] = {}
         self.by_case: dict[Owner, list[Asked]] = defaultdict(list)
         for line in lines:
             asked, owner = self.key(asked_in(line)), owner_in(line)
             replies = self.by_request.setdefault(asked, {}).setdefault(whatever_repeat(owner), {})
-            replies[owner.repeat, len(replies) + 1 if foreign else line.get("occurrence", 1)] = line
+            position = owner.repeat, len(replies) + 1 if foreign else line.get("occurrence", 1)
+            self.counts[owner] += position not in replies  # of two lines, the later counts
+            replies[position] = line
             self.by_case[whatever_repeat(owner)].append(asked)
 
     def key(self, asked: Asked) -> Asked:
@@ -7096,6 +7101,16 @@ def printed_sample(text: str) -> Sample:
     return new_sample(output=text)
 
 
+def returned_sample(answer: Any) -> Sample:
+    """The sample for what a function returned."""
+    if answer is None or isinstance(answer, str):
+        return new_sample(output=answer)
+    if isinstance(answer, dict) and answer.keys() & {"output", "tool_calls"}:
+        return reported_sample(answer)
+    returned = f"the function returned a value of type {type(answer).__name__}"
+    raise CallError(f"{returned}. Return text, or a dict with the key `output`")
+
+
 def free_sample(request: Request, output: str) -> Sample:
     tokens_in, tokens_out = estimate_tokens(request.prompt), estimate_tokens(output)
     return new_sample(output=output, input_tokens=tokens_in, output_tokens=tokens_out, cost_usd=0.0)
@@ -7294,13 +7309,8 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
             return invoke(request)
 
     def call(request: Request) -> Sample:
-        answer = within(timeout, functools.partial(invoke_in, current_take(), request))
-        if answer is None or isinstance(answer, str):
-            return new_sample(output=answer)
-        if isinstance(answer, dict) and answer.keys() & {"output", "tool_calls"}:
-            return reported_sample(answer)
-        returned = f"the function returned a value of type {type(answer).__name__}"
-        raise CallError(f"{returned}. Return text, or a dict with the key `output`")
+        take = current_take()  # the helper thread has none
+        return returned_sample(within(timeout, lambda: invoke_in(take, request)))
 
     return Connection(call, ["prompt", *wanted])
 
@@ -7783,22 +7793,23 @@ def connect_model(
         body = merged(api.conversation(model, request) | settings, options.get("extra_body", {}))
         return target._replace(body=to_json(body).encode())
 
-    def send(request: Request) -> HttpResponse:
+    def send(request: Request, written: HttpRequest) -> HttpResponse:
         nonlocal settings
         sent = settings  # another thread may replace them meanwhile
+        first = written if sent is as_written else posting(request, sent)
         try:
-            return access.send(posting(request, sent), options["timeout"])
+            return access.send(first, options["timeout"])
         except HttpStatusError as error:
             if error.response.status in (401, 403) and not has_key:
                 raise CallError(f"{error} (no key was sent: see `api_key_env`)") from error
             if not (api is CHAT and "max_tokens" in sent and refuses_max_tokens(error.response)):
                 raise
-            others = {key: value for key, value in sent.items() if key != "max_tokens"}
-            settings = others | {"max_completion_tokens": cap}
+            settings = without(sent, ["max_tokens"]) | {"max_completion_tokens": cap}
             return access.send(posting(request, settings), options["timeout"])
 
     def call(request: Request) -> Sample:
-        response = through_recorder(posting(request, as_written), lambda: send(request))
+        written = posting(request, as_written)  # a cassette has it so, whatever was then sent
+        response = through_recorder(written, lambda: send(request, written))
         sample = parse_model_reply(api, response)
         if api is RESPONSES and cap and sample["output_tokens"] == cap:
             sample["finish_reason"] = "max_output_tokens"  # llama.cpp says `completed` even then
@@ -8405,7 +8416,8 @@ def stand_ins_for(provider: Provider) -> dict[str, str]:
     options = provider.options | (env if isinstance(env, dict) else {})
     addresses = (*URL_OPTIONS, *(vendor.base_variable for vendor in VENDORS.values()))
     stand_ins = {}
-    for key, text in zip(options, map(as_text, options.values()), strict=True):
+    for key, value in options.items():
+        text = as_text(value)
         for name in re.findall(r"\$\{?(\w+)", text):
             if key == "headers" or re.search(SECRET_NAME, f"{key} {name}"):
                 stand_ins[name] = NO_KEY
@@ -14564,8 +14576,10 @@ def with_results_permuted(messages: Sequence[Any], seed: int) -> Iterator[Any]:
     runs = itertools.groupby(enumerate(messages), lambda each: dig(each[1], "role") == "tool")
     for are_results, group in runs:
         positions = [position for position, _ in group]
-        order = seeded_order(len(positions), derived_seed(seed, positions[0]))
-        yield from (messages[positions[n]] for n in (order if are_results else sorted(order)))
+        if are_results:
+            order = seeded_order(len(positions), derived_seed(seed, positions[0]))
+            positions = [positions[index] for index in order]
+        yield from (messages[position] for position in positions)
 
 
 def drop(data: Any, path: str) -> None:
@@ -14787,7 +14801,7 @@ class Crossing:
         self.k = session.counts[role]
         self.hide = credentials_hider(request, session.secrets)
         self.request_hash = session.normaliser.request_hash(self.body, self.hide)
-        self.pair = next(iter((session.reference or {}).get(role, [])[self.k :]), None)
+        self.pair = dig(session.reference, f"{role}.{self.k}")
         self.divergence = ["extra"] if session.reference is not None and not self.pair else []
         if self.pair and session.normaliser.request_hash(self.pair["request"]) != self.request_hash:
             self.divergence.append("request")

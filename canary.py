@@ -92,11 +92,26 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     72. Report files
     73. HTML page
     74. Store
-    75. Prompt versions and their runs
-    76. Comparing calls
-    77. Proxy sessions
-    78. Proxying any client
-    79. Command line
+    75. llm-canary's history
+    76. History
+    77. Shared baselines
+    78. Prompt versions and their runs
+    79. Comparing calls
+    80. Proxy sessions
+    81. Proxying any client
+    82. Posted suites
+    83. Who may ask
+    84. Routes of the server
+    85. The server's API
+    86. The API's description
+    87. Parts of the dashboard
+    88. Comparing two runs
+    89. Unstable cases
+    90. Pages of the dashboard
+    91. The team server
+    92. Using a team server
+    93. Where a baseline is kept
+    94. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -143,6 +158,7 @@ if TYPE_CHECKING:
     import argparse
     import asyncio
     import queue
+    import socket
     import sqlite3
     import ssl
     import subprocess
@@ -159,6 +175,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "render",
     "complete",
     "main",
+    "make_app",
     # Traces
     "read_trace",
     "check_trace",
@@ -668,6 +685,12 @@ class Unquoted(str):
     """A scalar as it was typed. Its field decides whether `1.10` is text or a number."""
 
 
+class Problem(str):
+    """A message about input, which knows the path of the field that it names."""
+
+    path: KeyPath = ()
+
+
 class Notes:
     """What is wrong with the input, gathered so that one run shows all of it."""
 
@@ -718,9 +741,14 @@ class Place(NamedTuple):
         parts = (self.location(), "".join(steps).removeprefix("."), message)
         return ": ".join(part for part in parts if part)
 
+    def worded(self, text: str) -> Problem:
+        problem = Problem(text)
+        problem.path = self.path
+        return problem
+
     def problem(self, message: str) -> None:
         said = self.say(message)
-        self.notes.problems.setdefault(said, said + self.aside)
+        self.notes.problems.setdefault(said, self.worded(said + self.aside))
 
     def warn(self, message: str) -> None:
         said = self.say(message)
@@ -728,7 +756,7 @@ class Place(NamedTuple):
 
     def fatal(self, message: str) -> SpecError:
         """The error for a problem after which nothing more can be read."""
-        return SpecError(*self.notes.problems.values(), self.say(message))
+        return SpecError(*self.notes.problems.values(), self.worded(self.say(message)))
 
 
 NOWHERE = Place(Source(""), Notes())
@@ -1274,6 +1302,11 @@ def resolve(text: str) -> Any:
     if len(text) < 100 and re.fullmatch(DECIMAL, text) and math.isfinite(float(text)):
         return int(text) if text.lstrip("+-").isdigit() else float(text)
     return CONSTANTS.get(text.lower(), str(text))
+
+
+def resolve_if_lossless(text: str) -> Any:
+    """An unquoted `3` is stored as a number, but `1.10` as text, which may be what was meant."""
+    return resolve(text) if as_text(resolve(text)) == text.lower() else str(text)
 
 
 def is_null(value: Any) -> bool:
@@ -4044,6 +4077,11 @@ def check_url(url: str) -> None:
         raise InvalidError("a URL cannot hold a password. Send an Authorization header")
 
 
+def read_url(value: Any, place: Place) -> str:
+    check_url(url := read_name(value, place))
+    return url
+
+
 def is_loopback(url: str) -> bool:
     return bool(re.fullmatch(LOOPBACK_HOST, urlsplit(url).hostname or ""))
 
@@ -4473,20 +4511,27 @@ class Access:
                 raise InvalidError(f"{path} does not exist")
             place.warn(f"{name} was found only from the working directory, not from the suite")
             path = Path(name).absolute()
+        return self.noted(path)
+
+    def noted(self, path: Path) -> Path:
+        """Count a file among the suite's, and give the path by which messages name it."""
         self.found.add(path)
         return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
     def read(self, name: str, place: Place) -> str:
         return read_file(self.find(name, place))
 
+    def pack_folders(self) -> list[Path]:
+        return [self.folder / "packs", *bundled_pack_folders()]
+
     def find_pack(self, name: str, place: Place) -> Path:
         """A pack's file, by its path or by its name."""
         if not re.fullmatch(r"[\w-]+", name):
             return self.find(name, place)
-        folders = [self.folder / "packs", *bundled_pack_folders()]
-        by_name = {path.stem: path for folder in folders[::-1] for path in folder.glob("*.json")}
+        folders = reversed(self.pack_folders())
+        by_name = {path.stem: path for folder in folders for path in folder.glob("*.json")}
         if name in by_name:
-            return self.find(str(by_name[name].absolute()), place)
+            return self.noted(by_name[name].absolute())
         if near_miss(name, by_name):
             raise InvalidError(unknown("pack", name, by_name))
         others = f" (found: {listing(sorted(by_name), 20)})" if by_name else ""
@@ -4565,6 +4610,9 @@ class Access:
         check_url(PLACEHOLDER.sub("1", url))
         if not self.dry_run:
             transport()
+
+    def may_send_key(self, variable: str, url: str) -> bool:
+        return True
 
     def send(self, request: HttpRequest, timeout: float) -> HttpResponse:
         check_url(request.url)
@@ -7767,10 +7815,11 @@ def key_header(vendor: Vendor, url: str, options: Options, access: Access) -> di
             raise InvalidError("api_key_env takes the name of a variable, not the key itself")
         headers = {variable: vendor.key_headers.get(variable, usual_header)} if variable else {}
         is_required = bool(variable)
+    headers = {name: header for name, header in headers.items() if access.may_send_key(name, url)}
     for variable, header in headers.items():
         if key := access.getenv(variable, is_credential=True):
             return {header: f"Bearer {key}" if header == "authorization" else key}
-    if is_required and access.needs_keys:
+    if headers and is_required and access.needs_keys:
         raise UnsetError(f"the environment variable {next(iter(headers))} is not set")
     return {}
 
@@ -7957,6 +8006,7 @@ class Ledger:
 
 MAX_BODY_BYTES = 64 * 2**20
 IDLE_CLIENT_S = 120
+LINGER_S = 5
 
 WsgiApp = Callable[[dict[str, Any], Callable[..., Any]], Iterable[bytes]]
 
@@ -7969,9 +8019,52 @@ class RequestError(CanaryError):
         self.status = status
 
 
-def require_bottle() -> None:
+def require_bottle(user: str) -> None:
     if not installed("bottle"):
-        raise SpecError("the proxy needs Bottle: python -m pip install bottle")
+        raise SpecError(f"{user} needs Bottle: python -m pip install bottle")
+
+
+def headers_of(request: Any) -> dict[str, str]:
+    """Those of Bottle's request, as they were sent, under names in lower case."""
+    return {name.lower(): request.headers.raw(name) for name in request.headers}
+
+
+def names_loopback(headers: Mapping[str, str]) -> bool:
+    """Whether a request asks for this machine, and not for a name that was pointed at it."""
+    host = re.sub(r":[0-9]*$", "", headers.get("host", "localhost").lower())
+    return bool(re.fullmatch(LOOPBACK_HOST, host.strip("[]")))
+
+
+def body_of(request: Any, limit: int) -> bytes:
+    """That of Bottle's request, read no further than the limit. Bottle would store any amount."""
+    import bottle
+
+    too_large = RequestError(413, f"the body is larger than the limit of {limit >> 20} MB")
+    environ, stream, left = request.environ, request.environ["wsgi.input"], limit
+    length = environ.get("CONTENT_LENGTH") or "0"
+    if not re.fullmatch(r"[0-9]{1,18}", length):
+        raise RequestError(400, "Content-Length is not a number")
+    if int(length) > limit:
+        raise too_large
+
+    def read(size: int) -> bytes:
+        nonlocal left
+        left -= len(piece := stream.read(size))
+        if left < 0:
+            raise too_large
+        return cast(bytes, piece)
+
+    environ["wsgi.input"] = types.SimpleNamespace(read=read)
+    try:
+        if environ.get("wsgi.input_terminated"):  # the server has undone any chunks
+            body = read_past(environ["wsgi.input"], limit)
+        else:
+            body = request.body.read()
+    except (bottle.HTTPError, ValueError, OSError):
+        raise RequestError(400, "the request cannot be read") from None
+    if len(body) < int(length):
+        raise RequestError(400, "the body is shorter than its Content-Length")
+    return body
 
 
 def send_reply(handler: Any, status: str, headers: list[Any], body: Iterable[bytes]) -> None:
@@ -7983,9 +8076,10 @@ def send_reply(handler: Any, status: str, headers: list[Any], body: Iterable[byt
             handler.wfile.write(content)
 
     is_chunked = all(name.lower() != "content-length" for name, _ in headers)
+    may_be_unread = int(status[:3]) >= 400 or "transfer-encoding" in handler.headers
     if is_chunked and handler.request_version == "HTTP/1.1":
         headers = [*headers, ("Transfer-Encoding", "chunked")]
-    elif is_chunked or int(status[:3]) >= 400:  # the request's body may be unread
+    elif is_chunked or may_be_unread:  # the rest of a request must not pass for another
         headers, is_chunked = [*headers, ("Connection", "close")], False
         handler.close_connection = True
     lines = [f"HTTP/1.1 {status}", *(f"{name}: {value}" for name, value in headers), "", ""]
@@ -8008,6 +8102,17 @@ def client_has_left() -> bool:
         return not isinstance(error, BlockingIOError)
     finally:
         client.settimeout(IDLE_CLIENT_S)
+
+
+def linger(client: "socket.socket") -> None:
+    """Let a client finish sending. A close would reset it before it has read why it is refused."""
+    import socket
+
+    client.shutdown(socket.SHUT_WR)
+    client.settimeout(LINGER_S)
+    deadline = time.monotonic() + LINGER_S
+    while time.monotonic() < deadline and client.recv(2**16):
+        pass
 
 
 def answer_with(app: WsgiApp, handler: Any) -> None:
@@ -8035,10 +8140,13 @@ def serving(app: WsgiApp, host: str, port: int) -> Iterator[str]:
         protocol_version = "HTTP/1.1"
         disable_nagle_algorithm = True
         timeout = IDLE_CLIENT_S
+        error_content_type = "application/json"
+        error_message_format = '{"detail": "not a request that this server can read"}\n'
 
         def handle(self) -> None:
             with contextlib.suppress(OSError):
                 BaseHTTPRequestHandler.handle(self)
+                linger(self.connection)
 
         def log_message(self, *_: Any, **__: Any) -> None:
             """Nothing is logged: a request's line may hold a key."""
@@ -8046,7 +8154,7 @@ def serving(app: WsgiApp, host: str, port: int) -> Iterator[str]:
         def answer(self) -> None:
             answer_with(app, self)
 
-        do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = answer
+        do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = answer
 
     class Server(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -8150,32 +8258,15 @@ def error_reply(error: Exception, secrets: Secrets) -> HttpResponse:
 def received(request: Any) -> HttpRequest:
     """Bottle's request as ours. A web page can reach loopback too, so what a browser sends, or
     what comes under a name that was pointed here, is refused."""
-    import bottle
-
-    too_large = RequestError(413, f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MB")
-    length = request.environ.get("CONTENT_LENGTH") or "0"
-    if not re.fullmatch(r"[0-9]{1,18}", length):
-        raise RequestError(400, "Content-Length is not a number")
-    if int(length) > MAX_BODY_BYTES:
-        raise too_large
-    try:
-        body = read_past(request.body, MAX_BODY_BYTES)
-        headers = {name.lower(): request.headers.raw(name) for name in request.headers}
-        is_local = is_loopback(f"//{headers.get('host', 'localhost')}")
-    except (bottle.HTTPError, ValueError):
-        raise RequestError(400, "the request cannot be read") from None
-    if len(body) > MAX_BODY_BYTES:
-        raise too_large
-    if len(body) < int(length):
-        raise RequestError(400, "the body is shorter than its Content-Length")
-    if headers.keys() & {"origin", "sec-fetch-site"} or not is_local:
+    body, headers = body_of(request, MAX_BODY_BYTES), headers_of(request)
+    if headers.keys() & {"origin", "sec-fetch-site"} or not names_loopback(headers):
         raise RequestError(403, "the proxy answers only programs on this machine, and no browser")
     return HttpRequest(request.method, request.environ["REQUEST_URI"], headers, body or None)
 
 
 def proxy_app(routes: Mapping[str, Route], secrets: Secrets) -> WsgiApp:
     """`routes` are Bottle's rules, each after its method."""
-    require_bottle()
+    require_bottle("the proxy")
     import bottle
 
     def respond(route: Route, /, **matched: str) -> Any:
@@ -10739,11 +10830,10 @@ def checks_of(cases: Iterable[Case]) -> Iterator[Check]:
     return (check for case in cases for turn in case.turns for check in turn.checks)
 
 
-def read_suite(data: Any, place: Place, folder: Path) -> Suite:
+def read_suite(data: Any, place: Place, access: Access) -> Suite:
     """Read all of a suite, noting its problems at `place`."""
     if not isinstance(data, dict):
         raise place.fatal(f"not a suite: {unexpected(data, 'a map with `cases`')}")
-    access = Access(folder)
     # Plugins come first, since they add to the checks and providers that the rest may name.
     if not is_null(data.get("plugins")):
         import_plugin = list_of(lambda name, at: access.import_module(read_name(name, at), at))
@@ -10768,7 +10858,7 @@ def read_suite(data: Any, place: Place, folder: Path) -> Suite:
         cases=cases,
         system_prompt=fields["system_prompt"],
         prices=fields.get("prices", {}),
-        folder=folder,
+        folder=access.folder,
         files=access.found,
         warnings=list(place.notes.warnings.values()),
         place=place,
@@ -10787,9 +10877,9 @@ def load(path_or_dict: SuiteLike) -> Suite:
         return path_or_dict
     if isinstance(path_or_dict, str | os.PathLike):
         path = Path(path_or_dict)
-        suite = read_suite(*read_document(path, Notes()), path.parent.absolute())
+        suite = read_suite(*read_document(path, Notes()), Access(path.parent.absolute()))
     else:
-        suite = read_suite(path_or_dict, Place(Source("suite"), Notes()), Path.cwd())
+        suite = read_suite(path_or_dict, Place(Source("suite"), Notes()), Access(Path.cwd()))
     suite.place.notes.raise_problems()
     return suite
 
@@ -11532,8 +11622,10 @@ def read_run(data: Any, place: Place) -> Run:
 BaselineLike = Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_baseline(given: BaselineLike, suite_name: str) -> Baseline:
+def load_baseline(given: Baseline | BaselineLike, suite_name: str) -> Baseline:
     """What to compare a suite with, from a baseline or a saved run, as a file or as its data."""
+    if isinstance(given, Baseline):
+        return given
     if not isinstance(given, str | os.PathLike):
         data, place = given, Place(Source("baseline"), Notes())
     elif os.path.exists(given):
@@ -12525,7 +12617,7 @@ def not_compared(run: Run, cause: str) -> Run:
     return compared(run, found, [])
 
 
-def against_baseline(run: Run, baseline: BaselineLike, rules: Rules) -> Run:
+def against_baseline(run: Run, baseline: Baseline | BaselineLike, rules: Rules) -> Run:
     if "violations" in run:
         raise SpecError("a run of `trace` holds no answers to compare with a baseline")
     in_run = [case_id(case) for case in run["results"]]
@@ -12537,6 +12629,13 @@ def against_baseline(run: Run, baseline: BaselineLike, rules: Rules) -> Run:
     except CallError as error:
         return not_compared(run, str(error))
     return compared(run, comparison.findings(), comparison.notes())
+
+
+def with_summary(result: Run, baseline: str | Path) -> Run:
+    drawn = (sample for case in result["results"] for sample in case["samples"])
+    samples = plural(sum(not sample["error"] for sample in drawn), "sample")
+    opening = "compared with" if result["drifts"] else "no drift from"
+    return result | {"notes": [f"{opening} {baseline}, in {samples}", *result["notes"]]}
 
 
 def regated(run: Run) -> Run:
@@ -12915,6 +13014,10 @@ SETTING_FIELDS: dict[str, Kind] = {
 }
 
 
+def no_progress(done: int, failed: int, samples: int) -> None:
+    """For a run that nobody watches."""
+
+
 def repeats_of(case: Case, samples: list[Sample], turn: int) -> list[str]:
     """What a case's samples said at a turn. Its other samples may include these, or not."""
     replies: list[Any] = [dig(sample.get("turns", [sample]), str(turn)) for sample in samples]
@@ -13176,6 +13279,11 @@ class Runner:
             self.embed_ahead(results)
         return self.annotated(concluded(self.unconcluded(results), findings_of(results)))
 
+    def check_recordable(self) -> None:
+        most = max(Counter(job.key for job in self.jobs).values())
+        if most > MAX_COMPARED_SAMPLES:
+            raise SpecError(f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}")
+
     def embed_ahead(self, results: list[CaseResult]) -> None:
         """Have the cassette hold the vectors that a replayed `check` of these answers asks for."""
         baseline = Baseline([recorded_case(case) for case in results if not case["error"]])
@@ -13242,7 +13350,7 @@ def run(
     place.notes.raise_problems()
     loaded = load(suite)
     with contextlib.closing(Access(loaded.folder)) as access:
-        return Runner(loaded, settings, access).run(lambda *_: None)
+        return Runner(loaded, settings, access).run(no_progress)
 
 
 # ==================================================================================================
@@ -13411,6 +13519,7 @@ class TraceRun(Run):
 
     steps: int
     violations: list[Violation]
+    policy: dict[str, Any]
 
 
 def step_text(step: Step) -> str:
@@ -13524,6 +13633,7 @@ def gated_traces(
             for case in cases
             for violation in violations_in(case["assertions"])
         ],
+        "policy": map_text(jsonable(map_text(policy.written, resolve_if_lossless)), secrets.hide),
     }
 
 
@@ -13738,6 +13848,11 @@ def trace_size(cases: Iterable[CaseResult]) -> str:
     return size_text(sum(column_of(traces, "steps")), sum(column_of(traces, "tool_calls")))
 
 
+def violation_count(cases: Iterable[CaseResult]) -> int:
+    results = (result for case in cases for result in case["assertions"])
+    return sum(result["evidence"].get("count", 0) for result in results)
+
+
 def measures(case: CaseResult) -> str:
     tokens = total(sample["output_tokens"] for sample in case["samples"])
     parts = [
@@ -13850,7 +13965,7 @@ class TraceConsole(Console):
     def title(self) -> str:
         cases = self.run["results"]
         results = [result for case in cases for result in case["assertions"]]
-        count = sum(result["evidence"].get("count", 0) for result in results)
+        count = violation_count(cases)
         size = (f"{len(cases):,} traces, " if cases[1:] else "") + trace_size(cases)
         if count:
             return f"{plural(count, 'policy violation')} ({size})"
@@ -14023,7 +14138,8 @@ ul { padding-left: 1.2rem }
 small, .faint, dt { color: var(--faint); font-weight: normal }
 .pass { --tone: var(--pass) } .warn { --tone: var(--warn) } .block { --tone: var(--block) }
 header, article, details { margin-bottom: .6rem; padding: .7rem 1rem; background: var(--card);
-  border: 1px solid var(--line); border-left: 4px solid var(--tone); border-radius: 6px }
+  border: 1px solid var(--line); border-left: 4px solid var(--tone, var(--line));
+  border-radius: 6px }
 details { margin-bottom: .3rem; padding: .4rem 1rem }
 summary, label { cursor: pointer }
 li::marker, .badge { color: var(--tone) }
@@ -14070,7 +14186,7 @@ def tag(name: str, /, *content: str | Iterable[str], **attributes: str) -> Marku
 
     parts = itertools.chain(*([each] if isinstance(each, str) else each for each in content))
     opening = "".join(f' {key.rstrip("_")}="{escaped(value)}"' for key, value in attributes.items())
-    closing = "" if name in ("meta", "input") else f"</{name}>"
+    closing = "" if name in ("base", "input", "link", "meta") else f"</{name}>"
     return Markup(f"<{name}{opening}>{''.join(map(escaped, parts))}{closing}")
 
 
@@ -14082,12 +14198,12 @@ def html_text(*content: str | Iterable[str]) -> Markup:
     return tag("pre", *content, dir="auto")
 
 
-def html_sides(old: str, new: str) -> Markup:
+def html_sides(old: str, new: str, labels: Sequence[str] = ("Baseline", "Now")) -> Markup:
     pieces = word_diff(clip(old, PAGE_TEXT_CHARS), clip(new, PAGE_TEXT_CHARS))
     before = [was if was == now else tag("del", was) for was, now in pieces if was]
     after = [now if was == now else tag("ins", now) for was, now in pieces if now]
-    sides = {"Baseline": before, "Now": after}
-    columns = (tag("div", tag("small", k), html_text(v or "(empty)")) for k, v in sides.items())
+    sides = zip(labels, (before, after), strict=True)
+    columns = (tag("div", tag("small", k), html_text(v or "(empty)")) for k, v in sides)
     return tag("div", columns, class_="sides")
 
 
@@ -14155,31 +14271,54 @@ def html_cases(cases: list[CaseResult]) -> Iterator[Markup]:
         yield tag("p", f"Samples are shown for {PAGE_DETAILED_CASES:,} cases. `--save` keeps all.")
 
 
-def html_report(run: Run) -> str:
-    """One page that loads nothing. Its policy lets only our own style and script act."""
+def html_headline(run: Run, summary: str, *more: str | Iterable[str]) -> Markup:
+    notes = (tag("p", note, class_="faint") for note in notes_of(run))
+    title = tag("h1", HEADLINES[run["verdict"]])
+    return tag("header", title, tag("p", summary), notes, *more, class_=run["verdict"])
+
+
+def html_details(run: Run) -> Iterator[Markup]:
+    if findings := html_findings(run):
+        yield from (tag("h2", "Findings"), *findings)
+    if policy := dig(run, "policy"):
+        yield from (tag("h2", "Policy"), tag("article", html_text(json_text(policy))))
+    if run["results"]:
+        yield from (tag("h2", "Cases"), *html_cases(run["results"]))
+        yield tag("script", Markup(PAGE_SCRIPT))
+
+
+def content_policy(style: str) -> str:
+    """Nothing may load, and only our own style and script act."""
     import base64
 
     def allowed(source: str) -> str:
         return f"'sha256-{base64.b64encode(sha256_of(source.encode())).decode()}'"
 
-    policy = (
-        f"default-src 'none'; style-src {allowed(PAGE_STYLE)}; script-src {allowed(PAGE_SCRIPT)}"
-    )
-    headline = HEADLINES[run["verdict"]]
-    head = [
+    return f"default-src 'none'; style-src {allowed(style)}; script-src {allowed(PAGE_SCRIPT)}"
+
+
+def html_page(title: str, style: str, head: Iterable[Markup], body: Iterable[Markup]) -> str:
+    whole_head = [
         tag("meta", charset="utf-8"),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("meta", content=policy, **{"http-equiv": "Content-Security-Policy"}),
-        tag("title", f"{headline}: {run['suite']}"),
-        tag("style", Markup(PAGE_STYLE)),
+        *head,
+        tag("title", title),
+        tag("style", Markup(style)),
     ]
-    summary = " · ".join([run["suite"], totals(run), *remarks(run)])
-    notes = (tag("p", note, class_="faint") for note in notes_of(run))
-    body = [tag("header", tag("h1", headline), tag("p", summary), notes, class_=run["verdict"])]
-    if findings := html_findings(run):
-        body += [tag("h2", "Findings"), *findings]
-    body += [tag("h2", "Cases"), *html_cases(run["results"]), tag("script", Markup(PAGE_SCRIPT))]
-    return f"<!doctype html>\n{tag('html', tag('head', head), tag('body', body), lang='en')}\n"
+    page = tag("html", tag("head", whole_head), tag("body", body), lang="en")
+    return f"<!doctype html>\n{page}\n"
+
+
+def summary_line(run: Run) -> str:
+    return " · ".join([run["suite"], totals(run), *remarks(run)])
+
+
+def html_report(run: Run) -> str:
+    """One page that loads nothing."""
+    policy = {"http-equiv": "Content-Security-Policy", "content": content_policy(PAGE_STYLE)}
+    title = f"{HEADLINES[run['verdict']]}: {run['suite']}"
+    body = [html_headline(run, summary_line(run)), *html_details(run)]
+    return html_page(title, PAGE_STYLE, [tag("meta", **policy)], body)
 
 
 REPORTS: dict[str, Callable[[Run], str]] = {
@@ -14225,13 +14364,45 @@ MIGRATIONS = [
     CREATE TABLE golden_cases (
         position INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, payload TEXT NOT NULL)
     """,
+    # What lists and charts read of a run stands apart from its payload, which may be large.
+    """
+    CREATE TABLE history (
+        id INTEGER PRIMARY KEY, created_at TEXT NOT NULL, kind TEXT NOT NULL, baseline TEXT,
+        name TEXT NOT NULL, passed INTEGER NOT NULL, verdict TEXT NOT NULL, summary TEXT NOT NULL,
+        branch TEXT, "commit" TEXT, pass_rate REAL, mean_cost_usd REAL, median_latency_ms REAL);
+    CREATE INDEX history_by_time ON history (created_at);
+    CREATE INDEX history_by_kind ON history (kind);
+    CREATE INDEX history_by_baseline ON history (baseline);
+    CREATE INDEX history_by_name ON history (name);
+    CREATE INDEX history_by_verdict ON history (verdict);
+    CREATE INDEX history_by_branch ON history (branch);
+    CREATE INDEX history_by_name_and_branch ON history (name, branch);
+    CREATE INDEX history_by_commit ON history ("commit");
+    CREATE TABLE outcomes (id INTEGER PRIMARY KEY, payload TEXT NOT NULL);
+    CREATE TABLE baseline_versions (
+        name TEXT NOT NULL, version INTEGER NOT NULL, created_at TEXT NOT NULL, note TEXT NOT NULL,
+        run_id INTEGER, cases INTEGER, thin_cases INTEGER, payload TEXT,
+        PRIMARY KEY (name, version))
+    """,
 ]
 
 ListTable = Literal["contracts", "golden_cases"]
 
 
-def timestamp() -> str:
-    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime())
+class StoreError(SpecError):
+    """The database failed, which a server must not blame on its client."""
+
+
+def timestamp(days_ago: float = 0) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S+00:00", time.gmtime(time.time() - days_ago * 86_400))
+
+
+def insert(database: "sqlite3.Connection", table: str, row: Mapping[str, Any]) -> int:
+    """Gives the row's id. A row whose key is taken is left out, and gives 0."""
+    columns, marks = ", ".join(f'"{name}"' for name in row), ", ".join("?" * len(row))
+    statement = f"INSERT INTO {table} ({columns}) VALUES ({marks}) ON CONFLICT DO NOTHING"
+    cursor = database.execute(statement, map_text(list(row.values()), well_formed))
+    return cursor.rowcount and cast(int, cursor.lastrowid)
 
 
 class Store:
@@ -14265,14 +14436,14 @@ class Store:
 
         try:
             with contextlib.ExitStack() as stack:
-                if self.memory:
+                if self.memory or writes:  # SQLite has writers sleep and retry, in no order
                     stack.enter_context(self.lock)
                 database = self.memory or stack.enter_context(contextlib.closing(self.connect()))
                 if writes:
                     stack.enter_context(database).execute("BEGIN IMMEDIATE")
                 yield database
         except (sqlite3.Error, OSError) as error:
-            raise SpecError(
+            raise StoreError(
                 f"{self.path or 'memory'}: cannot be used as the store: {error}"
             ) from error
 
@@ -14296,19 +14467,12 @@ class Store:
         with self.opened() as database:
             return database.execute(query, parameters).fetchall()
 
-    def add_run(self, kind: str, run: Run) -> int:
-        columns = "created_at, kind, name, passed, summary, payload"
-        row = timestamp(), kind, run["suite"], run["passed"], totals(run), json.dumps(run)
-        with self.opened(writes=True) as database:
-            cursor = database.execute(
-                f"INSERT INTO runs ({columns}) VALUES (?, ?, ?, ?, ?, ?)", row
-            )
-        return cast(int, cursor.lastrowid)
-
-    def run(self, run_id: Any) -> Any:
-        """A run's payload, or None."""
-        found = self.rows("SELECT payload FROM runs WHERE id = ?", well_formed(str(run_id)))
-        return json_or(found[0][0], found[0][0]) if found else None
+    def records(self, query: str, *parameters: Any) -> list[dict[str, Any]]:
+        """Rows by the names of their columns."""
+        with self.opened() as database:
+            cursor = database.execute(query, parameters)
+            names = [column[0] for column in cursor.description]
+            return [dict(zip(names, row, strict=True)) for row in cursor]
 
     def add_prompt(self, name: str, version: str, template: str) -> str:
         """The template that this version has now, which is an earlier one if it had one."""
@@ -14323,13 +14487,13 @@ class Store:
 
     def save(self, table: ListTable, items: Mapping[str, Any], replace: bool) -> None:
         """An item whose name is known keeps its position."""
-        insert = f"INSERT INTO {table} (name, payload) VALUES (?, ?)"
+        add = f"INSERT INTO {table} (name, payload) VALUES (?, ?)"
         update = "ON CONFLICT (name) DO UPDATE SET payload = excluded.payload"
         rows = [(name, json.dumps(item, default=str)) for name, item in items.items()]
         with self.opened(writes=True) as database:
             if replace:
                 database.execute(f"DELETE FROM {table}")
-            database.executemany(f"{insert} {update}", rows)
+            database.executemany(f"{add} {update}", rows)
 
     def saved(self, table: ListTable) -> list[Any]:
         rows = self.rows(f"SELECT payload FROM {table} ORDER BY position")
@@ -14337,7 +14501,393 @@ class Store:
 
 
 # ==================================================================================================
-# 75. Prompt versions and their runs
+# 75. llm-canary's history
+# ==================================================================================================
+
+
+def llm_canary_case(row: Mapping[str, Any]) -> CaseResult:
+    results = []
+    for position, each in enumerate(row["assertions"]):
+        check = Check(each["type"], f"{each['type']}:{position}", "", False, bool, {}, NOWHERE)
+        results.append(new_result(check, "pass" if each["passed"] else "fail", each["message"]))
+    told = {key: row[key] for key in ("output", "error", "cost_usd", "latency_ms")}
+    sample = new_sample(**told, assertions=results)
+    return new_case((row["provider"], row["case"]), "", 1.0, [sample])
+
+
+def llm_canary_findings(payload: Mapping[str, Any]) -> Iterator[Finding]:
+    for each in payload.get("violations", []):
+        yield new_finding("", "fail", "block", f"[{each['rule']}] {each['message']}")
+    for each in payload.get("drifts", []):
+        yield new_finding("", each["kind"], "block", f"{each['key']}: {each['message']}")
+
+
+def as_run(name: str, passed: bool, payload: Any) -> Run:
+    """A stored payload as a run. Of a trace or a comparison, llm-canary kept only the findings,
+    so that run has no cases."""
+    if is_run(payload):
+        return cast(Run, payload)
+    try:
+        with damage_reported(name):
+            cases = [llm_canary_case(row) for row in payload.get("results", [])]
+            found = [*run_findings(cases), *llm_canary_findings(payload)]
+            if not cases and "results" in payload:
+                found.append(new_finding("", "unchecked", "warn", "no case was run"))
+    except SpecError as error:
+        cases, found = [], [new_finding("", "error", "warn" if passed else "block", str(error))]
+    run = concluded(new_run(name, cases, False, Ledger().spend, []), found)
+    return run | {"call_notes": ["stored by llm-canary, which kept no prompts and no steps"]}
+
+
+# ==================================================================================================
+# 76. History
+# ==================================================================================================
+
+MAX_NAME_CHARS = 200
+RUNS_AT_ONCE = 200  # in one transaction, for which other writers must wait
+
+# Each filter of the history, as a condition on its value. The last three take a prefix.
+HISTORY_FILTERS = {
+    "name": "name = ?",
+    "kind": "kind = ?",
+    "baseline": "baseline = ?",
+    "verdict": "verdict = ?",
+    "passed": "passed = ?",
+    "branch": "branch = ?",
+    "before": "id < ?",
+    "commit": "[commit] BETWEEN ? AND ? || '~'",
+    "since": "created_at >= ?",
+    "until": "created_at <= ? || '~'",
+}
+
+
+class Entry(TypedDict):
+    """A run, as the history lists it."""
+
+    id: int
+    created_at: str
+    kind: str  # `suite`, `trace`, `baseline` or `record`; the last two end in `:` and a baseline
+    baseline: str | None
+    name: str
+    passed: bool
+    verdict: Verdict
+    summary: str
+    branch: str | None
+    commit: str | None
+    pass_rate: float | None
+    mean_cost_usd: float | None
+    median_latency_ms: float | None
+
+
+def kind_of_run(run: Run) -> str:
+    if "violations" in run:
+        return "trace"
+    if "drifts" in run:
+        return "baseline"
+    return "record" if "notes" in run else "suite"
+
+
+def full_kind(kind: str, baseline: str | None) -> str:
+    return f"{kind}:{baseline}" if baseline else kind
+
+
+def history_summary(run: Run) -> str:
+    """In llm-canary's words."""
+    if "violations" in run:
+        count = violation_count(run["results"])
+        return f"{count} violation(s)" if count else "no violations"
+    if "drifts" in run:
+        return f"{len(run['drifts'])} drift(s)" if run["drifts"] else "no drift"
+    return totals(run)
+
+
+def measures_in(run: Run) -> dict[str, Any]:
+    """Cost and latency are those of one sample, since `check` draws as many as it needs."""
+    import statistics
+
+    samples = [sample for case in run["results"] for sample in case["samples"]]
+    costs, latencies = (
+        [amount for sample in samples if is_number(amount := dig(sample, key))]
+        for key in ("cost_usd", "latency_ms")
+    )
+    return {
+        "verdict": run["verdict"],
+        "pass_rate": run["ok"] / len(run["results"]) if samples else None,
+        "mean_cost_usd": round(mean(costs), 12) if costs else None,
+        "median_latency_ms": round(float(statistics.median(latencies)), 3) if latencies else None,
+    }
+
+
+def outcomes_in(run: Run) -> str:
+    """For each case, whether it passed, and whether its samples disagreed."""
+    cases = run["results"]
+    return json.dumps({case_key(c): [c["passed"], 0 < c["pass_rate"] < 1] for c in cases})
+
+
+class History:
+    """The runs in a store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def add(
+        self,
+        run: Run,
+        baseline: str | None = None,
+        branch: str | None = None,
+        commit: str | None = None,
+    ) -> int:
+        """The run's id, once it is on disk."""
+        kind = kind_of_run(run)
+        baseline = baseline if kind in ("baseline", "record") else None
+        name = shortened(run["suite"].strip(), MAX_NAME_CHARS)
+        shared = {"name": name, "passed": run["passed"], "summary": history_summary(run)}
+        whole = {"kind": full_kind(kind, baseline), "payload": json.dumps(run)}
+        entry = {"kind": kind, "baseline": baseline, "branch": branch, "commit": commit}
+        entry |= measures_in(run)
+        outcomes = outcomes_in(run)
+        with self.store.opened(writes=True) as database:
+            shared["created_at"] = timestamp()
+            run_id = insert(database, "runs", shared | whole)
+            insert(database, "history", {"id": run_id, **shared, **entry})
+            insert(database, "outcomes", {"id": run_id, "payload": outcomes})
+        return run_id
+
+    def adopt(self) -> None:
+        """List the runs that llm-canary, or an earlier version, stored."""
+        unlisted = "SELECT id FROM runs WHERE id NOT IN (SELECT id FROM history) ORDER BY id"
+        ids = [run_id for (run_id,) in self.store.rows(unlisted)]
+        for start in range(0, len(ids), RUNS_AT_ONCE):
+            batch = ids[start : start + RUNS_AT_ONCE]
+            query = f"SELECT * FROM runs WHERE id IN ({', '.join('?' * len(batch))})"
+            rows = self.store.records(query, *batch)
+            with self.store.opened(writes=True) as database:
+                for row in rows:
+                    run = as_run(row["name"], row["passed"], json_or(row.pop("payload")))
+                    kind, _, baseline = row["kind"].partition(":")
+                    entry = row | measures_in(run) | {"kind": kind, "baseline": baseline or None}
+                    insert(database, "history", entry)
+                    insert(database, "outcomes", {"id": row["id"], "payload": outcomes_in(run)})
+
+    def prune(self, cutoff: str) -> None:
+        query = f"SELECT id FROM history WHERE created_at < ? LIMIT {RUNS_AT_ONCE}"
+        while old := self.store.rows(query, cutoff):
+            with self.store.opened(writes=True) as database:
+                for table in ("runs", "history", "outcomes"):
+                    database.executemany(f"DELETE FROM {table} WHERE id = ?", old)
+
+    def select(self, conditions: Iterable[str], values: list[Any], limit: int) -> list[Entry]:
+        where = " AND ".join(conditions) or "TRUE"
+        query = f"SELECT * FROM history WHERE {where} ORDER BY id DESC LIMIT ?"
+        rows = self.store.records(query, *values, limit)
+        for row in rows:
+            row.update(kind=full_kind(row["kind"], row["baseline"]), passed=bool(row["passed"]))
+        return cast(list[Entry], rows)
+
+    def entries(self, filters: Mapping[str, Any], limit: int, gated: bool = False) -> list[Entry]:
+        """Newest first. `gated` leaves out recordings, which a failed check does not block."""
+        kind, _, baseline = filters.get("kind", "").partition(":")
+        filters = {**filters, "kind": kind} | ({"baseline": baseline} if baseline else {})
+        given = [(HISTORY_FILTERS[key], value) for key, value in filters.items() if value != ""]
+        given += [("kind != ?", "record")] if gated else []
+        values = [value for condition, value in given for _ in range(condition.count("?"))]
+        return self.select((condition for condition, _ in given), values, limit)
+
+    def entry(self, run_id: int) -> Entry | None:
+        return next(iter(self.select(["id = ?"], [run_id], 1)), None)
+
+    def payload(self, run_id: Any) -> Any:
+        found = self.store.rows("SELECT payload FROM runs WHERE id = ?", well_formed(str(run_id)))
+        return json_or(found[0][0], found[0][0]) if found else None
+
+    def run(self, entry: Entry) -> Run:
+        return as_run(entry["name"], entry["passed"], self.payload(entry["id"]))
+
+    def outcomes(self, entries: Sequence[Entry]) -> dict[int, dict[str, list[bool]]]:
+        query = f"SELECT * FROM outcomes WHERE id IN ({', '.join('?' * len(entries))})"
+        rows = self.store.rows(query, *(entry["id"] for entry in entries))
+        return {run_id: json.loads(payload) for run_id, payload in rows}
+
+    def recent(self, column: Literal["name", "branch"]) -> list[str]:
+        """The values in the latest runs, so that a long history costs nothing."""
+        rows = self.store.rows(f"SELECT {column} FROM history ORDER BY id DESC LIMIT 1000")
+        return list(dict.fromkeys(value for (value,) in rows if value))
+
+    def suites(self, limit: int, before: int) -> list[tuple[str, int]]:
+        """Each name with the id of its latest run, newest first."""
+        query = "SELECT name, max(id) AS latest FROM history GROUP BY name HAVING latest < ?"
+        return self.store.rows(f"{query} ORDER BY latest DESC LIMIT ?", before, limit)
+
+
+# ==================================================================================================
+# 77. Shared baselines
+# ==================================================================================================
+
+VERSION_COLUMNS = "name, version, created_at, note, run_id, cases, thin_cases"
+LATEST_VERSION = "(SELECT max(version) FROM baseline_versions WHERE name = this.name)"
+
+
+class Version(TypedDict):
+    """One state of a shared baseline. One that records its deletion has no `cases`."""
+
+    name: str
+    version: int
+    created_at: str
+    note: str
+    run_id: int | None
+    cases: int | None
+    thin_cases: int | None  # those with too few samples for a change to block
+
+
+def read_baseline_name(value: Any, place: Place) -> str:
+    """A name may have slashes, as a branch's does, so it must not read as another route."""
+    name = read_name(value, place)
+    if len(name) > MAX_NAME_CHARS or name != one_line(name):
+        raise unexpected(name, f"one line of at most {MAX_NAME_CHARS} characters")
+    if name.endswith("/versions") or {"", ".", ".."} & set(name.split("/")):
+        raise InvalidError(f"{name!r} cannot be part of a URL. Choose another name")
+    return name
+
+
+def version_label(name: str, number: int) -> str:
+    return f"baseline {name!r} (version {number})"
+
+
+def baseline_in(payload: Any, name: str) -> Baseline:
+    """A shared baseline is a file's data with one suite, whose own name does not matter."""
+    suites = read_baselines(payload, Place(Source(f"baseline {name!r}"), Notes()))
+    return next(iter(suites.values()), Baseline([]))
+
+
+def why_no_baseline(run: Run) -> str:
+    """Why `record` would not have stored a run, if it would not."""
+    if not run["results"] or "violations" in run:
+        return "it holds no answers"
+    for finding in recording_findings(run["results"]):
+        if finding["verdict"] == "block":
+            return f"{finding['key']}: {finding['message']}"
+    most = max(len(case["samples"]) for case in run["results"])
+    too_many = f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}"
+    return too_many if most > MAX_COMPARED_SAMPLES else ""
+
+
+def with_noise_kept(run: Run, fresh: list[Recorded], baseline: Baseline) -> list[Recorded]:
+    """`check` draws one sample of a case that looks as it did. In the place of five, that would
+    forget the case's noise, and no change of it could block any more."""
+    drifts = against_baseline(run, baseline, Rules())["drifts"]
+    changed = {finding["key"] for finding in drifts}
+    if "" in changed:  # the suite as a whole
+        return fresh
+    recorded = {case_id(case): case for case in baseline.cases}
+
+    def fuller(new: Recorded) -> Recorded:
+        old = recorded.get(case_id(new), new)
+        is_same = old.get("prompt") == new["prompt"] and old.get("checks", []) == new["checks"]
+        is_settled = is_same and "/".join(case_id(new)) not in changed
+        return old if is_settled and len(old["samples"]) > len(new["samples"]) else new
+
+    return list(map(fuller, fresh))
+
+
+def accepted_cases(run: Run, baseline: Baseline, in_suite: Collection[CaseId]) -> list[Recorded]:
+    """A baseline's cases once a run is accepted. A selection replaces only its own."""
+    fresh = [recorded_case(case) for case in run["results"]]
+    if baseline.cases and kind_of_run(run) != "record":
+        fresh = with_noise_kept(run, fresh, baseline)
+    if not run.get("is_selection"):
+        return fresh
+    in_suite = in_suite or [case_id(case) for case in baseline.cases + fresh]
+    return with_cases_replaced(baseline, fresh, in_suite)
+
+
+def version_content(payload: str, name: str) -> dict[str, Any]:
+    """Raises SpecError for a baseline that could not be fetched or read back."""
+    if len(payload.encode()) >= MAX_REPLY_BYTES:
+        raise SpecError(f"the baseline is larger than the limit of {MAX_REPLY_BYTES >> 20} MB")
+    cases = baseline_in(json_or(payload), name).cases
+    thin = sum(len(case["samples"]) < MIN_SAMPLES for case in cases)
+    return {"cases": len(cases), "thin_cases": thin, "payload": payload}
+
+
+class SharedBaselines:
+    """The baselines in a store. A change only ever adds a version, and so does a deletion."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def select(self, condition: str, *values: Any) -> list[Version]:
+        query = f"SELECT {VERSION_COLUMNS} FROM baseline_versions AS this WHERE {condition}"
+        return cast(list[Version], self.store.records(query, *values))
+
+    def current(self) -> list[Version]:
+        return self.select(f"version = {LATEST_VERSION} ORDER BY name")
+
+    def versions(self, name: str) -> list[Version]:
+        """Newest first."""
+        return self.select("name = ? ORDER BY version DESC", name)
+
+    def text(self, version: Version) -> str:
+        query = "SELECT payload FROM baseline_versions WHERE name = ? AND version = ?"
+        return cast(str, self.store.rows(query, version["name"], version["version"])[0][0])
+
+    def baseline(self, version: Version) -> Baseline:
+        if version["cases"] is None:
+            return Baseline([])
+        return baseline_in(json_or(self.text(version)), version["name"])
+
+    def add(self, name: str, revise: Callable[[Version | None], dict[str, Any]]) -> Version:
+        """Add what `revise` makes of the latest version. It may be slow, so it holds no lock, and
+        is called again if another version came meanwhile."""
+        while True:
+            latest = next(iter(self.select(f"name = ? AND version = {LATEST_VERSION}", name)), None)
+            key = {"name": name, "version": latest["version"] + 1 if latest else 1}
+            row = revise(latest) | key | {"created_at": timestamp()}
+            with self.store.opened(writes=True) as database:
+                is_added = insert(database, "baseline_versions", row)
+            if is_added:
+                return self.select("name = ? AND version = ?", *key.values())[0]
+
+    def accept(
+        self, name: str, run: Run, run_id: int | None = None, in_suite: Collection[CaseId] = ()
+    ) -> Version:
+        is_recording = kind_of_run(run) == "record"
+
+        def revise(latest: Version | None) -> dict[str, Any]:
+            builds_on_it = latest and (not is_recording or run.get("is_selection"))
+            before = self.baseline(latest) if latest and builds_on_it else Baseline([])
+            text = baseline_text({run["suite"]: Baseline(accepted_cases(run, before, in_suite))})
+            note = "recorded" if is_recording else "accepted"
+            return version_content(text, name) | {"note": note, "run_id": run_id}
+
+        return self.add(name, revise)
+
+    def restore(self, old: Version) -> Version:
+        kept = {key: dig(old, key) for key in ("run_id", "cases", "thin_cases")}
+        row = kept | {"note": f"restored version {old['version']}", "payload": self.text(old)}
+        return self.add(old["name"], lambda _: row)
+
+    def delete(self, name: str) -> Version:
+        return self.add(name, lambda _: {"note": "deleted"})
+
+    def adopt(self) -> None:
+        """Take in llm-canary's baselines. Its own table is left as it is."""
+        query = "SELECT * FROM baselines WHERE name NOT IN (SELECT name FROM baseline_versions)"
+        for old in self.store.records(query):
+            cases = len(list(children(dig(json_or(old["payload"]), "cases"))))
+            row = {"version": 1, "created_at": old.pop("updated_at"), "cases": cases, **old}
+            with self.store.opened(writes=True) as database:
+                insert(database, "baseline_versions", row | {"note": "recorded by llm-canary"})
+
+    def prune(self, cutoff: str) -> None:
+        """A version's age counts from when the next took its place."""
+        replaced = """EXISTS (SELECT 1 FROM baseline_versions
+            WHERE name = this.name AND version > this.version AND created_at < ?)"""
+        with self.store.opened(writes=True) as database:
+            database.execute(f"DELETE FROM baseline_versions AS this WHERE {replaced}", [cutoff])
+
+
+# ==================================================================================================
+# 78. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -14406,11 +14956,6 @@ class Registry:
 
         old, new = (self.get(ref).split("\n") for ref in (old_ref, new_ref))
         return "\n".join(difflib.unified_diff(old, new, old_ref, new_ref, lineterm=""))
-
-
-def resolve_if_lossless(text: str) -> Any:
-    """An unquoted `3` is stored as a number, but `1.10` as text, which may be what was meant."""
-    return resolve(text) if as_text(resolve(text)) == text.lower() else str(text)
 
 
 class SavedContracts:
@@ -14513,7 +15058,7 @@ class Canary:
         drafts = [read_golden(case, place.at(case["case_id"])) for case in cases]
         suite = golden_suite(ref, drafts, self._store.saved("contracts"), place)
         scored = run(suite, outputs=outputs)
-        run_id = self._store.add_run("suite", scored)
+        run_id = History(self._store).add(scored)
         return {"run_id": run_id, **scored, "blind_spots": list(blind_spots(scored))}
 
     def gate(self, base_run_id: int, candidate_run_id: int) -> VersionGate:
@@ -14528,14 +15073,14 @@ class Canary:
         }
 
     def _run(self, run_id: int) -> Run:
-        if (payload := self._store.run(run_id)) is None:
+        if (payload := History(self._store).payload(run_id)) is None:
             raise SpecError(f"there is no run {run_id!r}")
         check_run(payload, f"run {run_id}")
         return cast(Run, payload)
 
 
 # ==================================================================================================
-# 76. Comparing calls
+# 79. Comparing calls
 # ==================================================================================================
 
 # The rules here are AgentAnvil's, so that its logs and ours can be each other's reference.
@@ -14646,7 +15191,7 @@ class Normaliser(NamedTuple):
 
 
 # ==================================================================================================
-# 77. Proxy sessions
+# 80. Proxy sessions
 # ==================================================================================================
 
 PROXY_LOG_FORMAT = "canary-proxy-log/1"
@@ -14656,11 +15201,6 @@ def read_session_name(value: Any, place: Place) -> str:
     if not isinstance(value, str) or not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", value):
         raise unexpected(value, "1 to 64 letters, digits, '_' or '-'")
     return value
-
-
-def read_url(value: Any, place: Place) -> str:
-    check_url(url := read_name(value, place))
-    return url
 
 
 def read_roles(value: Any, place: Place) -> dict[str, Any]:
@@ -14941,7 +15481,7 @@ class Sessions:
 
 
 # ==================================================================================================
-# 78. Proxying any client
+# 81. Proxying any client
 # ==================================================================================================
 
 
@@ -14995,13 +15535,1814 @@ class CassetteRoutes:
 
 
 # ==================================================================================================
-# 79. Command line
+# 82. Posted suites
+# ==================================================================================================
+
+MAX_POSTED_CALLS = 10_000
+MAX_POSTED_CHARS = 200_000_000  # of cases, once each has been copied for its every call
+AZURE = Vendor("", "AZURE_OPENAI_ENDPOINT", AZURE_KEYS)
+
+
+class Permissions(NamedTuple):
+    """What a server lets posted suites do: run code, and call these origins."""
+
+    code: bool
+    origins: Collection[str]
+
+
+def origin_of(url: str) -> str:
+    """Its scheme, host and port; or nothing, if it is no URL."""
+    try:
+        check_url(url)
+    except InvalidError:
+        return ""
+    parts = urlsplit(url)
+    port = parts.port or (443 if parts.scheme == "https" else 80)
+    return f"{parts.scheme}://{parts.hostname}:{port}"
+
+
+def key_homes() -> dict[str, set[str]]:
+    """For each variable that holds a vendor's key, the origins of that vendor. The server's own
+    environment may name a gateway; a suite cannot."""
+    return {
+        variable: {origin_of(vendor.base_url), origin_of(os.getenv(vendor.base_variable, ""))}
+        for vendor in (OPENAI, AZURE, ANTHROPIC, GOOGLE)
+        for variable in vendor.key_headers
+    }
+
+
+def filled_urls(url: str, cases: Iterable[Case]) -> set[str]:
+    """A URL for each case. What changes from call to call stays unfilled, and so fits no origin."""
+    if "{" not in url:
+        return {url}
+    variables = (without(case.vars, ["prompt", *REQUEST_PARAMETERS]) for case in cases)
+    return {fill(url, percent_encoded(each)) for each in variables}
+
+
+class PostedAccess(Access):
+    """A local suite is code, but a posted one is data. This is all that it may do."""
+
+    importing = threading.Lock()  # there is one `sys.modules` for all requests
+
+    def __init__(self, permissions: Permissions) -> None:
+        super().__init__(Path.cwd())
+        self.permissions = permissions
+        self.homes = key_homes()
+        self.has_refused = False
+
+    def refusal(self, message: str) -> InvalidError:
+        self.has_refused = True
+        return InvalidError(message)
+
+    def require_code(self, what: str) -> None:
+        if not self.permissions.code:
+            raise self.refusal(f"{what} runs code, so the server needs --allow-command")
+
+    def close(self) -> None:
+        with self.importing:
+            super().close()
+
+    def expand(
+        self, text: str, unset: list[str], is_sent: bool = False, encode: Callable[[str], str] = str
+    ) -> str:
+        for reference in re.finditer(ENV_REFERENCE, text):
+            if not reference["escape"]:
+                raise self.refusal(f"a posted suite cannot read the server's {reference[0]}")
+        return super().expand(text, unset, is_sent, encode)
+
+    def find(self, name: str, place: Place) -> Path:
+        """Code that may run may also be found, and so may the folder that it runs in."""
+        if self.permissions.code and (name.endswith(".py") or os.path.isdir(name)):
+            return super().find(name, place)
+        raise self.refusal("a posted suite cannot read the server's files. Post the content")
+
+    def pack_folders(self) -> list[Path]:
+        return bundled_pack_folders()
+
+    def import_module(self, name: str, place: Place) -> types.ModuleType:
+        self.require_code("a plugin")
+        with self.importing:
+            return super().import_module(name, place)
+
+    def may_send_key(self, variable: str, url: str) -> bool:
+        return origin_of(url) in self.homes.get(variable, ())
+
+    def send(self, request: HttpRequest, timeout: float) -> HttpResponse:
+        """The last word on where a request goes. `admit` has refused all that it could foresee."""
+        if origin_of(request.url) not in set(self.permissions.origins).union(*self.homes.values()):
+            raise CallError("the server does not allow this URL")
+        return super().send(request, timeout)
+
+    def admit_option(self, key: str, cases: Iterable[Case], value: Any, _: Place) -> None:
+        expand_option(key, value, self, [])
+        if key == "api_key_env" and value:
+            raise self.refusal("a posted suite cannot choose among the server's keys")
+        if key == "headers" and "host" in map(str.lower, value):
+            raise self.refusal("a Host header could lead to another origin")
+        for url in sorted(filled_urls(value, cases)) if key in URL_OPTIONS else ():
+            if origin_of(url) not in self.permissions.origins:
+                origin = shortened("/".join(url.split("/")[:3]), 100)
+                raise self.refusal(f"{origin} is not among the server's --allow-url origins")
+
+    def admit(self, provider: Provider, cases: list[Case]) -> None:
+        """Note all that is refused of a provider, whether or not a case would call it."""
+        if provider.type.calls in ("command", "function"):
+            with noting_faults(provider.place, self):
+                self.require_code(f"the `{provider.name}` provider")
+        own = [case for case in cases if provider.label in case.providers] or cases
+        for key, value in provider.options.items():
+            admit = functools.partial(self.admit_option, key, own)
+            attempt(admit, value, provider.place.at("options").at(key))
+
+
+def calls_of(case: Any, suite: Mapping[str, Any], least_repeat: int) -> int:
+    """The most calls that a case could make, from its data alone. What is not valid counts once."""
+
+    def size(value: Any) -> int:
+        return len(value) or 1 if isinstance(value, list) else 1
+
+    def own_or_shared(key: str) -> Any:
+        return suite.get(key) if is_null(dig(case, key)) else case[key]
+
+    matrices = (suite.get("matrix"), dig(case, "matrix"))
+    axes = {k: axis for each in matrices if isinstance(each, dict) for k, axis in each.items()}
+    repeat = 1
+    with contextlib.suppress(InvalidError):
+        repeat = read_repeat(own_or_shared("repeat"), NOWHERE)
+    factors = [*axes.values(), suite.get("providers"), own_or_shared("turns")]
+    calls = max(repeat, least_repeat)
+    for factor in factors:
+        calls = min(calls * size(factor), MAX_POSTED_CHARS)
+    return calls
+
+
+def check_posted_size(suite: Mapping[str, Any], place: Place, least_repeat: int) -> None:
+    """Before anything is expanded."""
+    shared_chars = len(to_json(without(suite, ["cases"])))
+    calls = chars = 0
+    for case in children(suite.get("cases")):
+        calls += (own := calls_of(case, suite, least_repeat))
+        chars += own * (shared_chars + len(to_json(case)))
+        if calls > MAX_POSTED_CALLS or chars > MAX_POSTED_CHARS:
+            limit = (
+                f"{MAX_POSTED_CALLS:,} calls"
+                if calls > MAX_POSTED_CALLS
+                else f"{MAX_POSTED_CHARS:,} characters"
+            )
+            counted = f"matrix, providers, turns and repeats come to more than {limit}"
+            raise place.at("cases").fatal(f"{counted}, the limit. Run it with --server")
+
+
+def read_posted_suite(data: Any, place: Place, access: PostedAccess, least_repeat: int) -> Suite:
+    if isinstance(data, dict):
+        if isinstance(data.get("suite"), dict):
+            raise place.at("suite").fatal("this takes the suite itself, with no wrapper around it")
+        check_posted_size(data, place, least_repeat)
+    suite = read_suite(data, place, access)
+    for provider in filter(None, [*suite.providers, suite.judge, suite.embedder]):
+        access.admit(provider, suite.cases)
+    place.notes.raise_problems()
+    return suite
+
+
+@contextlib.contextmanager
+def posted_access(permissions: Permissions) -> Iterator[PostedAccess]:
+    """A suite that asks for what is forbidden gets the status 400, as from llm-canary."""
+    access = PostedAccess(permissions)
+    atexit.register(access.close)  # a server that stops must leave no command running
+    try:
+        yield access
+    except SpecError as error:
+        if access.has_refused:
+            raise RequestError(400, listing(error.problems, 20)) from error
+        raise
+    finally:
+        atexit.unregister(access.close)
+        access.close()
+
+
+# ==================================================================================================
+# 83. Who may ask
+# ==================================================================================================
+
+SESSION_COOKIE = "canary_session"
+SESSION_S = 30 * 86_400
+FORWARDING_HEADERS = {"forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"}
+
+
+def read_token(value: Any, place: Place) -> str:
+    """A message never shows it."""
+    token = as_text(value).strip()
+    if not re.fullmatch(r"[ -~]*", token):
+        raise InvalidError("a token must be one line of ASCII, to fit in a header")
+    return token
+
+
+def kept_token(db: Path) -> tuple[str, Path]:
+    """A generated token, and the file that keeps it. It is not in the database, or every backup
+    would hold it."""
+    path = db.with_name(f"{db.name}.token")
+    with writing(path), folder_locked(path.parent):
+        path.touch(mode=0o600)
+        if not read_file(path).strip():
+            path.write_text(os.urandom(24).hex() + "\n")
+        return read_file(path).strip(), path
+
+
+def is_foreign(headers: Mapping[str, str]) -> bool:
+    """Whether a page of another origin had a browser send this. Behind a reverse proxy the Host
+    may not be the one that the browser asked for, so the browser's own word counts first."""
+    if "origin" not in headers or headers.get("sec-fetch-site") == "same-origin":
+        return False
+    return headers["origin"].partition("://")[2].lower() != headers.get("host", "/").lower()
+
+
+def is_local(headers: Mapping[str, str], peer: str) -> bool:
+    """Whether a request began on this machine. Over a Unix socket, the peer has no address."""
+    is_near = not peer or re.fullmatch(LOOPBACK_HOST, peer.removeprefix("::ffff:"))
+    return bool(is_near) and names_loopback(headers) and not headers.keys() & FORWARDING_HEADERS
+
+
+class Door:
+    """Lets in whoever has the token or, if there is none, whoever is on this machine.
+
+    A browser's cookie is its expiry, signed with the token. So any worker can check it, it does
+    not hold the token, and a new token ends every session.
+    """
+
+    def __init__(self, token: str) -> None:
+        self.token = token
+
+    def signed(self, text: str) -> bytes:
+        import hmac
+
+        return hmac.digest(self.token.encode(), text.encode(errors="replace"), "sha256")
+
+    def is_same(self, given: str, wanted: str) -> bool:
+        """In constant time. Digests are compared, so that not even a length shows."""
+        import hmac
+
+        return hmac.compare_digest(self.signed(given), self.signed(wanted))
+
+    def session_until(self, expiry: int) -> str:
+        return f"{expiry}.{self.signed(f'session until {expiry}').hex()}"
+
+    def has_session(self, cookies: str) -> bool:
+        pattern = rf"(?:^|; *){SESSION_COOKIE}=(([0-9]{{1,12}})\.[0-9a-f]+)"
+        return any(
+            int(expiry) > time.time() and self.is_same(session, self.session_until(int(expiry)))
+            for session, expiry in re.findall(pattern, cookies)
+        )
+
+    def cookie(self, seconds: int, is_secure: bool) -> str:
+        """`Lax`, so that a link in a CI log opens. `is_foreign` guards the forms."""
+        session = self.session_until(int(time.time()) + seconds) if seconds else ""
+        flags = f"Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax" + "; Secure" * is_secure
+        return f"{SESSION_COOKIE}={session}; {flags}"
+
+    def check_source(self, headers: Mapping[str, str], peer: str) -> None:
+        if is_foreign(headers):
+            raise RequestError(403, "Origin: a page of another origin cannot use this server")
+        if not self.token and not is_local(headers, peer):
+            reach = "answers only this machine, and only as localhost or by its loopback address"
+            raise RequestError(403, f"Host: with no token, this server {reach}")
+
+    def check_token(self, headers: Mapping[str, str]) -> None:
+        if not self.token or self.has_session(headers.get("cookie", "")):
+            return
+        if not self.is_same(headers.get("authorization", ""), f"Bearer {self.token}"):
+            raise RequestError(401, "unauthorized")
+
+
+# ==================================================================================================
+# 84. Routes of the server
+# ==================================================================================================
+
+MAX_POSTED_BYTES = 10 * 2**20
+MAX_FORM_BYTES = 2**20
+MAX_BODY_DEPTH = 128  # a run's own levels, around data as deep as a suite's may be
+MAX_LISTED_RUNS = 100_000
+MAX_ID = 2**53  # JavaScript holds no larger one
+PRUNE_EVERY_S = 3600
+
+
+class Team:
+    """All that a server holds."""
+
+    def __init__(
+        self, store: Store, door: Door, permissions: Permissions, keep_days: int | None
+    ) -> None:
+        self.history = History(store)
+        self.baselines = SharedBaselines(store)
+        self.door = door
+        self.permissions = permissions
+        self.keep_days = keep_days
+        self.next_pruning = 0.0
+        self.history.adopt()
+        self.baselines.adopt()
+        self.prune()
+
+    def prune(self) -> None:
+        """The store grows only by a write, so a write calls this, and no thread need wait."""
+        if self.keep_days and time.time() >= self.next_pruning:
+            self.next_pruning = time.time() + PRUNE_EVERY_S
+            self.history.prune(timestamp(self.keep_days))
+            self.baselines.prune(timestamp(self.keep_days))
+
+    def entry(self, run_id: int) -> Entry:
+        if not (entry := self.history.entry(run_id)):
+            raise RequestError(404, f"run {run_id} not found")
+        return entry
+
+    def versions(self, name: str) -> list[Version]:
+        if not (versions := self.baselines.versions(name)):
+            raise RequestError(404, f"baseline {name!r} not found")
+        return versions
+
+    def version(self, name: str, number: int | None = None) -> Version:
+        """That one, or the current one. It has cases."""
+        found = next((v for v in self.versions(name) if number in (None, v["version"])), None)
+        if not found:
+            raise RequestError(404, f"baseline {name!r} has no version {number}")
+        if found["cases"] is None:
+            raise RequestError(404, f"baseline {name!r} was deleted in version {found['version']}")
+        return found
+
+    def accept(self, name: str, run_id: int, in_suite: Collection[CaseId] = ()) -> Version:
+        run = self.history.run(self.entry(run_id))
+        with damage_reported(f"run {run_id}"):
+            if reason := why_no_baseline(run):
+                raise RequestError(409, f"run {run_id} cannot be a baseline: {reason}")
+            return self.baselines.accept(name, run, run_id, in_suite)
+
+
+class FieldsError(RequestError):
+    """Fields that cannot be used, listed as llm-canary's framework lists them."""
+
+    def __init__(self, part: str, problems: Sequence[str]) -> None:
+        super().__init__(422, listing(problems, 20))
+        self.detail = [
+            {"loc": [part, *getattr(problem, "path", ())], "msg": problem, "type": "value_error"}
+            for problem in problems[:100]
+        ]
+
+
+def read_moment(value: Any, place: Place) -> str:
+    """A day, or a time as the store writes them. With no zone it is in UTC."""
+    from datetime import UTC, datetime
+
+    text = read_name(value, place)
+    try:
+        moment = datetime.fromisoformat(re.sub(r"(:\d\d) (\d\d:\d\d)$", r"\1+\2", text))
+        in_utc = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise unexpected(value, "a date or time, such as 2026-01-31 or 2026-01-31T09:00Z") from None
+    return in_utc.isoformat(timespec="seconds") if ":" in text else in_utc.date().isoformat()
+
+
+def read_run_kind(value: Any, place: Place) -> str:
+    kind, colon, baseline = read_name(value, place).partition(":")
+    return f"{one_of('suite', 'trace', 'baseline', 'record')(kind, place)}{colon}{baseline}"
+
+
+def read_label(value: Any, place: Place) -> str:
+    return shortened(read_name(value, place), MAX_NAME_CHARS)
+
+
+read_id = number(1, MAX_ID, whole=True)
+
+# What a path, a query or a form can hold. Each has its kind, and its JSON type and meaning.
+PARAMETERS: dict[str, tuple[Kind, str, str]] = {
+    "id": (read_id, "integer", "A run's id"),
+    "run": (one_or_more(read_id), "array", "The ids of runs"),
+    "name": (read_label, "string", "The name of a suite, or in a path that of a baseline"),
+    "baseline": (read_label, "string", "The baseline that the run checked or recorded"),
+    "version": (read_id, "integer", "A baseline's version; by default, the current one"),
+    "kind": (read_run_kind, "string", "suite, trace, baseline, record, or as in baseline:main"),
+    "verdict": (one_of(*VERDICTS), "string", "pass, warn or block"),
+    "passed": (read_flag, "boolean", "Whether the run was not blocked"),
+    "branch": (read_label, "string", "A git branch"),
+    "commit": (read_label, "string", "A git commit; as a filter, its first characters will do"),
+    "since": (read_moment, "string", "The first date or time, by default in UTC"),
+    "until": (read_moment, "string", "The last date or time, by default in UTC"),
+    "before": (read_id, "integer", "Only runs with a lower id: the last of the page before"),
+    "limit": (number(0, MAX_LISTED_RUNS, whole=True), "integer", "How many; by default 50"),
+    "token": (read_text, "string", "The server's token"),
+    "next": (read_text, "string", "The page to open after signing in"),
+}
+
+
+class Endpoint(NamedTuple):
+    """A route. Its handler is given the team, any `body`, and the parameters by name."""
+
+    method: str
+    path: str
+    handler: Callable[..., Any]
+    parameters: Sequence[str] = ()  # beside those in the path
+    required: tuple[str, ...] = ()
+    takes: str = ""  # the schema of its JSON body, and
+    gives: str = ""  # that of its reply. A page has neither
+    is_open: bool = False  # it needs no token
+
+    @property
+    def body_limit(self) -> int:
+        return {"": MAX_FORM_BYTES, "Run": MAX_BODY_BYTES}.get(self.takes, MAX_POSTED_BYTES)
+
+
+ENDPOINTS: list[Endpoint] = []
+
+
+def endpoint(rule: str, *parameters: str, **more: Any) -> Callable[[Function], Function]:
+    def register(handler: Function) -> Function:
+        method, path = rule.split()
+        ENDPOINTS.append(Endpoint(method, path, handler, parameters, **more))
+        return handler
+
+    return register
+
+
+def top_place() -> Place:
+    return Place(Source(""), Notes())
+
+
+def read_parameters(
+    part: str, given: Mapping[str, Any], names: Iterable[str], required: tuple[str, ...] = ()
+) -> dict[str, Any]:
+    place = top_place()
+    fields = read_fields(given, place, Shape({n: PARAMETERS[n][0] for n in names}, required))
+    if place.notes.problems:
+        raise FieldsError(part, list(place.notes.problems.values()))
+    return fields
+
+
+def read_json_body(content: bytes) -> Any:
+    place = Place(Source("body"), Notes(), line=1)
+    level = [data := parse_json(decoded(content, "body"), place)]
+    place.notes.raise_problems()
+    for _ in range(MAX_BODY_DEPTH):
+        if float in map(type, level):  # any other fraction is still as it was typed
+            raise SpecError("body: not valid JSON: NaN or Infinity")
+        level = [child for item in level if type(item) in (dict, list) for child in children(item)]
+    if level:
+        raise SpecError(f"body: nested more than {MAX_BODY_DEPTH} levels deep")
+    return data
+
+
+def read_envelope(body: Any, kinds: dict[str, Kind], *required: str) -> dict[str, Any]:
+    place = top_place()
+    fields: dict[str, Any] = attempt(record(kinds, *required), body, place)
+    place.notes.raise_problems()
+    return fields
+
+
+def read_new_name(name: str) -> str:
+    """The name of a baseline that a request may create."""
+    place = top_place().at("name")
+    try:
+        return read_baseline_name(name, place)
+    except InvalidError as error:
+        raise FieldsError("path", place.fatal(str(error)).problems) from error
+
+
+# ==================================================================================================
+# 85. The server's API
+# ==================================================================================================
+
+
+def keep_map(value: Any, place: Place) -> dict[str, Any]:
+    return expect_map(value)
+
+
+def read_case_id(value: Any, place: Place) -> CaseId:
+    if not isinstance(value, list) or len(value) != 2:
+        raise unexpected(value, "a provider's label and a case's name")
+    return read_text(value[0], place), read_text(value[1], place)
+
+
+def stored_reply(team: Team, run: Run, baseline: str | None = None) -> dict[str, Any]:
+    return {"id": team.history.add(run, baseline), **run}
+
+
+@endpoint("GET /healthz", gives="Health", is_open=True)
+def get_health(team: Team) -> Any:
+    """Tell that the server is up. This needs no token, and does not touch the store."""
+    return {"status": "ok", "version": __version__}
+
+
+@endpoint("POST /api/runs", takes="Suite", gives="StoredRun")
+def post_suite(team: Team, body: Any) -> Any:
+    """Run a suite on the server. A failed gate is a reply like any other: read `passed`."""
+    with posted_access(team.permissions) as access:
+        suite = read_posted_suite(body, top_place(), access, 1)
+        return stored_reply(team, Runner(suite, Settings(), access).run(no_progress))
+
+
+@endpoint("POST /api/runs/upload", "branch", "commit", "baseline", takes="Run", gives="Entry")
+def post_finished_run(team: Team, body: Any, **labels: str) -> Any:
+    """Add a finished run to the history, as `--save` writes one."""
+    with damage_reported("body"):
+        run = regated(read_run(body, Place(Source("body"), Notes())))
+        html_report(run)  # so that no run is taken whose page could not be shown
+        return team.entry(team.history.add(run, **labels))
+
+
+@endpoint("GET /api/runs", "limit", *HISTORY_FILTERS, gives="Entry[]")
+def get_history(team: Team, limit: int = 50, **filters: Any) -> Any:
+    """List runs, newest first."""
+    return team.history.entries(filters, limit)
+
+
+@endpoint("GET /api/runs/{id}", gives="EntryWithRun")
+def get_run(team: Team, id: int) -> Any:
+    """Read one run, as it was stored."""
+    return {**team.entry(id), "payload": team.history.payload(id)}
+
+
+@endpoint("POST /api/traces/check", takes="TraceCheck", gives="StoredRun")
+def post_trace(team: Team, body: Any) -> Any:
+    """Gate a trace. With no policy nothing is checked, so the verdict is a warning."""
+    kinds: dict[str, Kind] = {"steps": some(keep_map), "policy": read_policy}
+    fields = read_envelope(body, kinds, "steps")
+    policy = fields.get("policy") or Policy({}, top_place())
+    steps = step_batches(records_of(map_text(fields["steps"], resolve)), "steps")
+    try:
+        run = gated_traces({"steps": steps}, policy, "trace", strict=False)
+    except SpecError as error:
+        raise SpecError(*map(top_place().at("steps").worded, error.problems)) from error
+    return stored_reply(team, run)
+
+
+@endpoint("GET /api/baselines", gives="Version[]")
+def get_baselines(team: Team) -> Any:
+    """List the current version of each baseline."""
+    return [version for version in team.baselines.current() if version["cases"] is not None]
+
+
+@endpoint("GET /api/baselines/{name}/versions", gives="Version[]")
+def get_versions(team: Team, name: str) -> Any:
+    """List a baseline's versions, newest first. A deleted baseline has them too."""
+    return team.versions(name)
+
+
+@endpoint("GET /api/baselines/{name}", "version", gives="VersionWithBaseline")
+def get_baseline(team: Team, name: str, version: int | None = None) -> Any:
+    """Read a baseline. Its `payload` is a baseline file."""
+    found = team.version(name, version)
+    return {**found, "payload": json_or(team.baselines.text(found))}
+
+
+@endpoint("PUT /api/baselines/{name}", takes="Suite", gives="Version")
+def put_baseline(team: Team, name: str, body: Any) -> Any:
+    """Record a suite on the server, as a baseline's next version. It is not entered in history."""
+    name = read_new_name(name)
+    with posted_access(team.permissions) as access:
+        suite = read_posted_suite(body, top_place(), access, RECORDED_SAMPLES)
+        runner = Runner(suite, Settings(least_repeat=RECORDED_SAMPLES), access)
+        runner.check_recordable()
+        run = runner.run(no_progress, recording_findings)
+    if reason := why_no_baseline(run):
+        raise RequestError(502, f"nothing was recorded: {reason}")
+    return team.baselines.accept(name, run | {"notes": []})
+
+
+@endpoint("DELETE /api/baselines/{name}", gives="Version")
+def delete_baseline(team: Team, name: str) -> Any:
+    """Delete a baseline. Its versions can still be restored."""
+    return team.baselines.delete(team.version(name)["name"])
+
+
+@endpoint("POST /api/baselines/{name}/check", takes="BaselineCheck", gives="StoredRun")
+def post_check(team: Team, name: str, body: Any) -> Any:
+    """Run a suite on the server, and compare it with a baseline."""
+    kinds = {"suite": keep_map, "cost_drift_ratio": RULE_FIELDS["cost_drift"]}
+    fields = read_envelope(body, kinds | without(RULE_FIELDS, ["cost_drift"]), "suite")
+    cost_drift = fields.get("cost_drift_ratio", Rules().cost_drift)
+    rules = Rules(fields.get("similarity_threshold"), cost_drift)
+    version = team.version(name)
+    baseline = team.baselines.baseline(version)
+    deepest = max((len(case["samples"]) for case in baseline.cases), default=1)
+    with posted_access(team.permissions) as access:
+        suite = read_posted_suite(fields["suite"], top_place().at("suite"), access, deepest)
+        run = Runner(suite, Settings(), access, compares=True).check(no_progress, baseline, rules)
+    return stored_reply(team, with_summary(run, version_label(name, version["version"])), name)
+
+
+@endpoint("POST /api/baselines/{name}/accept", takes="Acceptance", gives="Version")
+def post_acceptance(team: Team, name: str, body: Any) -> Any:
+    """Make a stored run a baseline's next version."""
+    kinds: dict[str, Kind] = {"run_id": read_id, "in_suite": list_of(read_case_id)}
+    return team.accept(read_new_name(name), **read_envelope(body, kinds, "run_id"))
+
+
+@endpoint("POST /api/baselines/{name}/restore", takes="Restoration", gives="Version")
+def post_restoration(team: Team, name: str, body: Any) -> Any:
+    """Copy an earlier version as a baseline's next one."""
+    number = read_envelope(body, {"version": read_id}, "version")["version"]
+    return team.baselines.restore(team.version(name, number))
+
+
+# ==================================================================================================
+# 86. The API's description
+# ==================================================================================================
+
+JSON_TYPES: dict[Any, str] = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    list: "array",
+    dict: "object",
+    type(None): "null",
+}
+
+# The bodies of requests. A suite and a policy are described in the manual.
+BODY_FIELDS: dict[str, dict[str, Any]] = {
+    "Suite": {"name": NotRequired[str], "providers": NotRequired[list], "cases": list},
+    "TraceCheck": {"steps": list[dict[str, Any]], "policy": NotRequired[dict]},
+    "BaselineCheck": {
+        "suite": dict,
+        "similarity_threshold": NotRequired[float],
+        "cost_drift_ratio": NotRequired[float],
+    },
+    "Acceptance": {"run_id": int, "in_suite": NotRequired[list[list[str]]]},
+    "Restoration": {"version": int},
+}
+ERROR_MEANINGS = {
+    "400": "A posted suite asks for what the server forbids",
+    "401": "The token is missing or wrong",
+    "404": "There is no such run, baseline or version",
+    "413": "The body is too large",
+    "422": "A field cannot be used. `detail` lists each, with its `loc` and `msg`",
+    "default": "Another error",
+}
+
+
+def object_schema(annotations: Mapping[str, Any]) -> dict[str, Any]:
+    required = (key for key, a in annotations.items() if typing.get_origin(a) is not NotRequired)
+    properties = {key: type_schema(annotation) for key, annotation in annotations.items()}
+    return {"type": "object", "properties": properties, "required": list(required)}
+
+
+def type_schema(annotation: Any) -> dict[str, Any]:
+    """From the annotations of the records themselves, so that the two cannot part."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if typing.is_typeddict(annotation):
+        return schema_named(annotation.__name__)
+    if origin is NotRequired:
+        return type_schema(arguments[0])
+    if origin is Literal:
+        return {"type": "string", "enum": list(arguments)}
+    if origin is types.UnionType:
+        return {"anyOf": list(map(type_schema, arguments))}
+    if origin is list:
+        return {"type": "array", "items": type_schema(arguments[0])}
+    return {"type": JSON_TYPES[origin or annotation]}
+
+
+def schema_named(name: str) -> dict[str, Any]:
+    if name.endswith("[]"):
+        return {"type": "array", "items": schema_named(name.removesuffix("[]"))}
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def api_schemas() -> dict[str, Any]:
+    records = (Run, CaseResult, Sample, Result, Finding, Spend, Violation, Entry, Version)
+    fields = {each.__name__: each.__annotations__ for each in records} | BODY_FIELDS
+    fields["Run"] = fields["Run"] | {
+        key: NotRequired[annotation]
+        for key, annotation in without(TraceRun.__annotations__, fields["Run"]).items()
+    }
+    fields["StoredRun"] = {"id": int} | fields["Run"]
+    fields["EntryWithRun"] = fields["Entry"] | {"payload": dict}
+    fields["VersionWithBaseline"] = fields["Version"] | {"payload": dict}
+    fields["Health"] = {"status": str, "version": str}
+    fields["Error"] = {"detail": str | list[dict[str, Any]]}
+    fields["OpenAPI"] = {"openapi": str, "paths": dict}
+    return {name: object_schema(annotations) for name, annotations in fields.items()}
+
+
+def api_operation(endpoint: Endpoint) -> dict[str, Any]:
+    def content(schema: str) -> dict[str, Any]:
+        return {"content": {"application/json": {"schema": schema_named(schema)}}}
+
+    def parameter(name: str, part: str) -> dict[str, Any]:
+        _, json_type, meaning = PARAMETERS[name]
+        where = {"name": name, "in": part, "required": part == "path"}
+        return where | {"description": meaning, "schema": {"type": json_type}}
+
+    parameters = [parameter(name, "path") for name in placeholders(endpoint.path)]
+    parameters += (parameter(name, "query") for name in endpoint.parameters)
+    errors = {} if endpoint.is_open else ERROR_MEANINGS
+    responses = {"200": {"description": "Done", **content(endpoint.gives)}}
+    responses |= {key: {"description": text, **content("Error")} for key, text in errors.items()}
+    operation = {
+        "operationId": endpoint.handler.__name__,
+        "summary": endpoint.handler.__doc__,
+        "parameters": parameters,
+        "requestBody": {"required": True, **content(endpoint.takes)} if endpoint.takes else None,
+        "responses": responses,
+        "security": [] if endpoint.is_open else None,
+    }
+    return without_none(operation)
+
+
+@endpoint("GET /openapi.json", gives="OpenAPI")
+def get_description(team: Team) -> Any:
+    """Describe this API."""
+    by_path = grouped_by((each for each in ENDPOINTS if each.gives), lambda each: each.path)
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "canary.py", "version": __version__},
+        "security": [{"token": []}] if team.door.token else [],
+        "paths": {
+            path: {each.method.lower(): api_operation(each) for each in endpoints}
+            for path, endpoints in by_path.items()
+        },
+        "components": {
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+            "schemas": api_schemas(),
+        },
+    }
+
+
+# ==================================================================================================
+# 87. Parts of the dashboard
+# ==================================================================================================
+
+DASHBOARD_STYLE = (
+    PAGE_STYLE
+    + """
+:root { --link: #0b5cc4 } @media (prefers-color-scheme: dark) { :root { --link: #79b4ff } }
+body { max-width: 76rem; padding-top: 0 }
+a { color: var(--link); text-decoration: none } a:hover { text-decoration: underline }
+h1 { margin-bottom: .4rem; color: var(--tone, var(--ink)) }
+main > h1 { margin-bottom: .8rem; font-size: 1.4rem }
+.bar { display: flex; flex-wrap: wrap; gap: .2rem 1.4rem; align-items: center;
+  margin-bottom: 1.2rem; padding: .7rem 0; border-bottom: 1px solid var(--line) }
+.bar a { color: var(--faint) }
+.bar [aria-current], .bar .brand { color: var(--ink); font-weight: 600 }
+.bar form { margin-left: auto }
+form, .row { display: flex; flex-wrap: wrap; gap: .5rem; align-items: center }
+form.plain { display: block }
+.row { gap: .5rem 1.2rem; margin: .7rem 0 } .filters { margin-bottom: 1rem }
+input:not([type=checkbox]), select, button { padding: .3rem .6rem; font: inherit; font-size: 14px;
+  color: inherit; background: var(--card); border: 1px solid var(--line); border-radius: 6px }
+.filters input:not([type=date]) { width: 9.5rem }
+button { cursor: pointer; white-space: nowrap } button:hover { border-color: var(--faint) }
+button.main { color: var(--card); background: var(--link); border-color: var(--link) }
+.sheet { overflow-x: auto; background: var(--card); border: 1px solid var(--line);
+  border-radius: 6px }
+table { width: 100%; border-collapse: collapse; font-size: 14px;
+  font-variant-numeric: tabular-nums }
+th, td { padding: .4rem .7rem; text-align: left; white-space: nowrap }
+th { color: var(--faint); font-size: 12px; font-weight: 600 }
+td { border-top: 1px solid var(--line) } tbody tr:hover { background: var(--page) }
+td .text { display: block; min-width: 7rem; white-space: normal }
+td button { padding: .1rem .5rem }
+code { font: 12.5px ui-monospace, monospace; color: var(--faint) }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(15rem, 1fr));
+  gap: .6rem 2rem }
+figure { margin: .3rem 0 0 } figcaption { display: flex; justify-content: space-between }
+svg { display: block; width: 100%; overflow: visible }
+svg text { fill: var(--faint); font-size: 9px }
+svg line { stroke: var(--line) }
+polyline { fill: none; stroke: var(--faint); stroke-width: 1.2; stroke-linejoin: round }
+circle { fill: var(--tone); stroke: transparent; stroke-width: 6 }
+.strip { display: flex; gap: 2px }
+.strip a { width: 8px; height: 18px; background: var(--tone); border-radius: 2px }
+.strip .pass { opacity: .3 } .strip .warn { background: #e3a008 }
+.narrow { max-width: 26rem; margin: 12vh auto }
+.narrow input { flex: 1 } .narrow form { margin: .8rem 0 }
+"""
+)
+ICON = (
+    "<svg xmlns='http://www.w3.org/2000/svg' viewBox='-1 -1 2 2' fill='gold'><circle r='1'/></svg>"
+)
+SITE = {"History": "./", "Suites": "suites", "Unstable cases": "cases", "Baselines": "baselines"}
+KIND_WORDS = {"suite": "run", "baseline": "check", "record": "record", "trace": "trace"}
+
+CHART_RUNS = 60
+CHART_WIDTH, CHART_HEIGHT, CHART_LEFT = 320, 56, 46
+
+
+class Page(NamedTuple):
+    title: str
+    content: Iterable[str]
+    part: str = ""  # of SITE
+
+
+class Redirect(NamedTuple):
+    """To a page of ours. `session_s` starts a session of that length, or with 0 ends one."""
+
+    to: str
+    session_s: int | None = None
+
+
+def page_url(path: str, **query: Any) -> str:
+    """Relative to the page's `base`, so that the app can be mounted under any path."""
+    return extend_url(path, query=without_none(query))
+
+
+def link(path: str, *content: str, **query: Any) -> Markup:
+    return tag("a", *content, href=page_url(path, **query))
+
+
+def run_link(run_id: int | None) -> str:
+    return link(f"runs/{run_id}", f"#{run_id}") if run_id else ""
+
+
+def action(path: str, label: str, *inputs: str, style: str = "", **hidden: Any) -> Markup:
+    """A button that changes something."""
+    fields = (tag("input", type="hidden", name=key, value=str(v)) for key, v in hidden.items())
+    button = tag("button", label, class_=style)
+    return tag("form", fields, button, *inputs, method="post", action=path)
+
+
+def sheet(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Markup:
+    head = tag("thead", tag("tr", (tag("th", heading) for heading in headings)))
+    body = tag("tbody", (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
+    return tag("div", tag("table", head, body), class_="sheet")
+
+
+def wrapped(*content: str) -> Markup:
+    """A user's text in a cell, which may be of any length."""
+    return tag("span", *content, class_="text")
+
+
+def faint(*content: str) -> Markup:
+    return tag("p", *content, class_="faint")
+
+
+def verdict_mark(verdict: Verdict) -> Markup:
+    return tag("span", html_badge(verdict), class_=verdict)
+
+
+def when(created_at: str) -> str:
+    return created_at[:16].replace("T", " ")
+
+
+def percent(share: float) -> str:
+    """Only all is 100%."""
+    return f"{share:.0%}" if share == 1 else f"{min(share, 0.99):.0%}"
+
+
+def small_dollars(amount: float) -> str:
+    return dollars(float(f"{amount:.2g}") if amount < 1 else round(amount, 2))
+
+
+def duration(milliseconds: float) -> str:
+    if milliseconds >= 1000:
+        return f"{milliseconds / 1000:,.1f} s"
+    return f"{milliseconds:.0f} ms" if milliseconds >= 1 else f"{milliseconds:.2g} ms"
+
+
+TRENDS: dict[str, tuple[str, Callable[[float], str]]] = {
+    "pass_rate": ("Cases passed", percent),
+    "mean_cost_usd": ("Cost a sample", small_dollars),
+    "median_latency_ms": ("Median latency", duration),
+}
+
+
+def measure_text(entry: Entry, key: str) -> str:
+    amount = dig(entry, key)
+    return "–" if amount is None else TRENDS[key][1](amount)
+
+
+def kind_text(entry: Entry) -> str:
+    kind = entry["kind"].partition(":")[0]
+    return KIND_WORDS.get(kind, kind)
+
+
+def result_text(entry: Entry) -> str:
+    summary = entry["summary"]
+    return summary.replace("(s)", "" if summary.startswith("1 ") else "s")
+
+
+def source_of(entry: Entry) -> Markup:
+    branch = link("./", entry["branch"], branch=entry["branch"]) if entry["branch"] else ""
+    return wrapped(branch, " ", tag("code", (entry["commit"] or "")[:7]))
+
+
+def chart_axes(entries: Sequence[Entry], key: str, top: float) -> Iterator[Markup]:
+    def label(text: str, x: float, y: float, anchor: str) -> Markup:
+        return tag("text", text, x=str(x), y=str(y), **{"text-anchor": anchor})
+
+    for amount, y in ((top, 0), (0, CHART_HEIGHT)):
+        yield tag("line", x1=str(CHART_LEFT), x2=str(CHART_WIDTH), y1=str(y), y2=str(y))
+        yield label(TRENDS[key][1](amount), CHART_LEFT - 6, y + 3, "end")
+    first, last = (when(entries[end]["created_at"]) for end in (0, -1))
+    if entries[1:]:
+        yield label(first, CHART_LEFT, CHART_HEIGHT + 15, "start")
+    yield label(last, CHART_WIDTH, CHART_HEIGHT + 15, "end")
+
+
+def chart_marks(entries: Sequence[Entry], key: str, top: float) -> Iterator[Markup]:
+    """A point for each run, evenly spaced, which leads to it. What is unknown leaves a gap."""
+    step = (CHART_WIDTH - CHART_LEFT) / max(len(entries) - 1, 1)
+    placed = [(CHART_WIDTH - step * n, entry) for n, entry in enumerate(reversed(entries))]
+    for is_known, group in itertools.groupby(placed, lambda each: dig(each[1], key) is not None):
+        if not is_known:
+            continue
+        points = [(x, CHART_HEIGHT * (1 - dig(entry, key) / top), entry) for x, entry in group]
+        yield tag("polyline", points=" ".join(f"{x:.1f},{y:.1f}" for x, y, _ in points))
+        for x, y, entry in points:
+            told = f"#{entry['id']}: {measure_text(entry, key)}, {when(entry['created_at'])}"
+            dot = tag("circle", cx=f"{x:.1f}", cy=f"{y:.1f}", r="2.4", class_=entry["verdict"])
+            yield link(f"runs/{entry['id']}", tag("title", told), dot)
+
+
+def chart(entries: Sequence[Entry], key: str) -> Markup:
+    """One measure of runs, oldest first. Its scale starts at 0, so that noise looks small."""
+    title = TRENDS[key][0]
+    caption = tag("figcaption", tag("small", title), tag("b", measure_text(entries[-1], key)))
+    amounts = [amount for entry in entries if (amount := dig(entry, key)) is not None]
+    if not amounts:
+        return tag("figure", caption, faint("Not reported"))
+    top = 1 if key == "pass_rate" else max(amounts) or 1
+    parts = [*chart_axes(entries, key, top), *chart_marks(entries, key, top)]
+    box = f"0 -8 {CHART_WIDTH + 3} {CHART_HEIGHT + 26}"
+    return tag("figure", caption, tag("svg", parts, viewBox=box, **{"aria-label": title}))
+
+
+def trend_card(history: History, name: str, filters: Mapping[str, Any]) -> str:
+    """A suite's latest runs that fit the filters. Those on a verdict would leave no trend."""
+    kept = without(filters, ["verdict", "passed", "commit"]) | {"name": name}
+    entries = history.entries(kept, CHART_RUNS, gated=True)[::-1]
+    if not entries:
+        return ""
+    count = tag("small", f" last {plural(len(entries), 'run')}")
+    title = tag("h3", html_badge(entries[-1]["verdict"]), link("./", name, name=name), count)
+    charts = tag("div", (chart(entries, key) for key in TRENDS), class_="charts")
+    return tag("article", title, charts, class_=entries[-1]["verdict"])
+
+
+RUN_HEADINGS = (
+    *("Run", "Verdict", "Suite", "Kind", "Result", "Branch"),
+    *("Cost a sample", "Latency", "UTC"),
+)
+
+
+def run_cells(entry: Entry) -> Iterator[str]:
+    yield from (run_link(entry["id"]), verdict_mark(entry["verdict"]))
+    yield wrapped(link(f"runs/{entry['id']}", entry["name"]))
+    yield from (kind_text(entry), result_text(entry), source_of(entry))
+    yield from (measure_text(entry, key) for key in ("mean_cost_usd", "median_latency_ms"))
+    yield when(entry["created_at"])
+
+
+def runs_table(entries: Iterable[Entry]) -> Markup:
+    return sheet(RUN_HEADINGS, map(run_cells, entries))
+
+
+def runs_to_compare(entries: Iterable[Entry], *links: str) -> Markup:
+    def tick_box(run_id: int) -> Markup:
+        return tag("input", type="checkbox", name="run", value=str(run_id), title="Compare")
+
+    table = sheet(["", *RUN_HEADINGS], ([tick_box(e["id"]), *run_cells(e)] for e in entries))
+    foot = tag("div", tag("button", "Compare the two ticked"), *links, class_="row")
+    return tag("form", table, foot, action="compare", class_="plain")
+
+
+def framed(page: Page, root: str, can_sign_out: bool) -> str:
+    """A page as HTML. One that belongs to no part of the site has no bar above it."""
+    links = [
+        tag("a", part, href=path, **({"aria-current": "page"} if part == page.part else {}))
+        for part, path in SITE.items()
+    ]
+    sign_out = action("sign-out", "Sign out") if can_sign_out else ""
+    brand = tag("a", "canary.py", href="./", class_="brand")
+    bar = [tag("div", brand, links, sign_out, class_="bar", role="navigation")] if page.part else []
+    icon = tag("link", rel="icon", href=f"data:image/svg+xml,{quote(ICON)}")
+    head, main = [tag("base", href=root), icon], tag("main", page.content)
+    return html_page(f"{page.title} · canary.py", DASHBOARD_STYLE, head, [*bar, main])
+
+
+# ==================================================================================================
+# 88. Comparing two runs
+# ==================================================================================================
+
+COMPARED_CASES = 200
+
+# How a case can differ between two runs, in the order in which they are told.
+DIFFERENCES: dict[str, Verdict] = {
+    "now failing": "block",
+    "changed": "warn",
+    "now passing": "pass",
+    "new": "warn",
+    "gone": "warn",
+    "answered differently": "pass",
+}
+
+
+class Difference(NamedTuple):
+    kind: str
+    old: CaseResult | None
+    new: CaseResult | None
+    findings: list[Finding]
+
+
+def paired_cases(old: Run, new: Run) -> Iterator[tuple[CaseResult | None, CaseResult | None]]:
+    """As a baseline pairs them. Two traces are each other's, whatever their files were called."""
+    before, after = old["results"], new["results"]
+    partners: Any = counterparts(Baseline(cast(Any, before)), list(map(case_id, after)))
+    if "violations" in old and "violations" in new and len(before) == len(after) == 1:
+        partners = {case_id(after[0]): before[0]}
+    taken = set(map(case_id, partners.values()))
+    yield from ((partners.get(case_id(case)), case) for case in after)
+    yield from ((case, None) for case in before if case_id(case) not in taken)
+
+
+def shown_answer(case: CaseResult) -> str:
+    sample = worst_sample(case["samples"])
+    lines = exchange(case["prompt"], sample, in_full=True)
+    return "\n".join(text for label, text in lines if label != "prompt") or sample["error"]
+
+
+def kind_of_difference(old: CaseResult | None, new: CaseResult, has_drifted: bool) -> str:
+    if not old:
+        return "new"
+    if old["passed"] != new["passed"]:
+        return "now passing" if new["passed"] else "now failing"
+    if has_drifted or old["verdict"] != new["verdict"]:
+        return "changed"
+    return "answered differently" if shown_answer(old) != shown_answer(new) else ""
+
+
+def drift_between(old: Run, new: Run) -> list[Finding]:
+    """What `check` would say of the answers, if both runs have any. Checks speak for themselves."""
+    if any("violations" in run or not run["results"] for run in (old, new)):
+        return []
+    sides = (recorded_case(case) for case in old["results"])
+    cases = [c | {"samples": c["samples"][:MAX_COMPARED_SAMPLES]} for c in sides if c["samples"]]
+    drifts = against_baseline(new, Baseline(cast(Any, cases)), Rules())["drifts"]
+    told_otherwise = ("fail", "error", "skipped", "missing", "gone")
+    return [finding for finding in drifts if finding["kind"] not in told_otherwise]
+
+
+def case_differences(old: Run, new: Run, drifts: list[Finding]) -> list[Difference]:
+    drifts_of, before, now = map(findings_by_key, (drifts, old["findings"], new["findings"]))
+
+    def difference(was: CaseResult | None, case: CaseResult | None) -> Difference:
+        if not case:
+            return Difference("gone", was, None, [])
+        key = case_key(case)
+        between = drifts_of.get(key, [])
+        kind = kind_of_difference(was, case, bool(between))
+        kinds_told = {finding["kind"] for finding in between}
+        findings = [each for each in now.get(key, []) if each["kind"] not in kinds_told] + between
+        if was and kind == "now passing":
+            fixed = reasons(before.get(case_key(was), []))
+            findings += (new_finding(key, "fixed", "pass", f"before: {each}") for each in fixed)
+        return Difference(kind, was, case, findings)
+
+    found = [each for each in itertools.starmap(difference, paired_cases(old, new)) if each.kind]
+    return sorted(found, key=lambda each: list(DIFFERENCES).index(each.kind))
+
+
+def difference_card(difference: Difference, labels: Sequence[str]) -> Markup:
+    kind, old, new, findings = difference
+    case = cast(CaseResult, new or old)
+    texts = [shown_answer(each) if each else "" for each in (old, new)]
+    return tag(
+        "article",
+        tag("h3", tag("span", kind.upper(), class_="badge"), case_key(case)),
+        faint(clip(case["prompt"], 300)),
+        tag("ul", (tag("li", each["message"], class_=each["verdict"]) for each in findings)),
+        html_sides(texts[0], texts[1], labels),
+        class_=DIFFERENCES[kind],
+    )
+
+
+def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Markup]:
+    drifts = drift_between(old, new)
+    found = case_differences(old, new, drifts)
+    counts = Counter(difference.kind for difference in found)
+    summary = " · ".join(f"{count:,} {kind}" for kind, count in counts.items())
+    yield tag("h2", "Differences")
+    if not old["results"] or not new["results"]:
+        yield faint("llm-canary kept no cases of such a run, so only the findings can be shown.")
+        before, after = ("\n".join(reasons(run["findings"])) for run in (old, new))
+        yield html_sides(before, after, labels)
+        return
+    yield faint(summary or "Every case has the same verdict and the same answer.")
+    for finding in (finding for finding in drifts if not finding["key"]):
+        yield html_finding("The suite", [cast(Finding, without(finding, ["diff"]))])
+    yield from (difference_card(difference, labels) for difference in found[:COMPARED_CASES])
+    if more := found[COMPARED_CASES:]:
+        yield faint(f"And {len(more):,} more.")
+
+
+# ==================================================================================================
+# 89. Unstable cases
+# ==================================================================================================
+
+STABILITY_RUNS = 30
+
+
+class Showing(NamedTuple):
+    """How a case fared in one run."""
+
+    run: Entry
+    passed: bool
+    is_split: bool  # some of its samples passed, and some did not
+
+
+class Track(NamedTuple):
+    """A case in its suite's latest runs, oldest first."""
+
+    suite: str
+    key: str
+    showings: list[Showing]
+
+    def flips(self) -> int:
+        """Within each branch: a case that fails in a pull request and passes on main is sound."""
+        branches = grouped_by(self.showings, lambda showing: showing.run["branch"])
+        pairs = (pair for each in branches.values() for pair in itertools.pairwise(each))
+        return sum(earlier.passed != later.passed for earlier, later in pairs)
+
+    def splits(self) -> int:
+        return sum(showing.is_split for showing in self.showings)
+
+    def unsteadiness(self) -> int:
+        return self.flips() + self.splits()
+
+
+def tracks_of(history: History, name: str, filters: Mapping[str, Any]) -> list[Track]:
+    entries = history.entries({**filters, "name": name}, STABILITY_RUNS, gated=True)[::-1]
+    outcomes = history.outcomes(entries)
+    showings: dict[str, list[Showing]] = {}
+    for entry in entries:
+        for key, outcome in outcomes.get(entry["id"], {}).items():
+            showings.setdefault(key, []).append(Showing(entry, *outcome))
+    return [Track(name, key, each) for key, each in showings.items()]
+
+
+def track_row(track: Track) -> Iterator[str]:
+    def square(showing: Showing) -> Markup:
+        tone = "block" if not showing.passed else "warn" if showing.is_split else "pass"
+        told = f"#{showing.run['id']} {showing.run['branch'] or ''}"
+        return tag("a", href=f"runs/{showing.run['id']}", class_=tone, title=told)
+
+    failed = sum(not showing.passed for showing in track.showings)
+    yield from (wrapped(track.key), wrapped(link("cases", track.suite, name=track.suite)))
+    yield from (str(track.flips()), str(track.splits()), f"{failed} of {len(track.showings)}")
+    yield tag("div", map(square, track.showings), class_="strip")
+
+
+# ==================================================================================================
+# 90. Pages of the dashboard
+# ==================================================================================================
+
+PAGE_RUNS = 50
+PAGE_SUITES = 20
+PAGE_TRENDS = 2
+PAGE_ROWS = 100
+NO_RUNS = "No runs yet. Add --server with this address to `run`, `record`, `check` or `trace`."
+
+
+def filter_form(history: History, path: str, names: Iterable[str], given: Fields) -> Markup:
+    def text_box(name: str, hint: str) -> Iterator[Markup]:
+        known = history.recent(cast(Any, name)) if name in ("name", "branch") else []
+        value, listed = given.get(name, ""), f"{name}-values"
+        yield tag("input", name=name, value=value, placeholder=hint, title=hint, list=listed)
+        yield tag("datalist", (tag("option", value=each) for each in known[:PAGE_ROWS]), id=listed)
+
+    def choice(name: str, words: Mapping[str, str]) -> Iterator[Markup]:
+        options = (
+            tag(
+                "option",
+                word,
+                value=value,
+                **({"selected": ""} if value == given.get(name) else {}),
+            )
+            for value, word in {"": f"Any {name}", **words}.items()
+        )
+        yield tag("select", options, name=name, title=name)
+
+    def day(name: str) -> Iterator[Markup]:
+        box = tag("input", type="date", name=name, value=given.get(name, "")[:10])
+        yield tag("label", tag("small", f"{name} "), box)
+
+    controls = {
+        "name": text_box("name", "Suite"),
+        "branch": text_box("branch", "Branch"),
+        "commit": text_box("commit", "Commit"),
+        "verdict": choice("verdict", {v: BADGES[v].lower() for v in VERDICTS}),
+        "kind": choice("kind", KIND_WORDS),
+        "since": day("since"),
+        "until": day("until"),
+    }
+    shown = (controls[name] for name in names if name in controls)
+    clear = link(path, "Clear") if given else ""
+    return tag("form", *shown, tag("button", "Filter"), clear, action=path, class_="filters")
+
+
+@endpoint("GET /", *HISTORY_FILTERS)
+def history_page(team: Team, **filters: Any) -> Page:
+    entries = team.history.entries(filters, PAGE_RUNS + 1)
+    shown = entries[:PAGE_RUNS]
+    names = list(dict.fromkeys(entry["name"] for entry in shown))
+    order = ("name", "branch", "commit", "verdict", "kind", "since", "until")
+    content: list[str] = [filter_form(team.history, "./", order, filters)]
+    content += (trend_card(team.history, name, filters) for name in names[:PAGE_TRENDS])
+    if names[PAGE_TRENDS:]:
+        content.append(tag("div", link("suites", "Charts of all suites"), class_="row"))
+    if shown:
+        older = link("./", "Older runs", **(filters | {"before": shown[-1]["id"]}))
+        content.append(runs_to_compare(shown, older if entries[PAGE_RUNS:] else ""))
+    else:
+        content.append(faint("No run fits." if filters else NO_RUNS))
+    return Page("History", content, "History")
+
+
+@endpoint("GET /suites", "branch", "before")
+def suites_page(team: Team, before: int = MAX_ID, **filters: Any) -> Page:
+    suites = team.history.suites(PAGE_SUITES + 1, before)
+    shown = suites[:PAGE_SUITES]
+    cards = list(filter(None, (trend_card(team.history, name, filters) for name, _ in shown)))
+    content: list[str] = [filter_form(team.history, "suites", ["branch"], filters)]
+    content += cards or [faint("No run fits." if suites else NO_RUNS)]
+    if suites[PAGE_SUITES:]:
+        content.append(link("suites", "More suites", before=shown[-1][1], **filters))
+    return Page("Suites", content, "Suites")
+
+
+@endpoint("GET /cases", "name", "branch")
+def unstable_cases_page(team: Team, **filters: Any) -> Page:
+    names = [filters["name"]] if "name" in filters else team.history.recent("name")[:PAGE_SUITES]
+    tracks = (track for name in names for track in tracks_of(team.history, name, filters))
+    unstable = sorted(filter(Track.unsteadiness, tracks), key=Track.unsteadiness, reverse=True)
+    method = (
+        f"In the last {STABILITY_RUNS} runs of {'' if 'name' in filters else 'each of '}"
+        f"{plural(len(names), 'suite')}. A flip is a change between passing and failing on one "
+        "branch. In a split run, some of a case's samples passed and some did not."
+    )
+    headings = ["Case", "Suite", "Flips", "Split runs", "Failed", "Oldest to newest"]
+    table = sheet(headings, map(track_row, unstable[:PAGE_ROWS]))
+    form = filter_form(team.history, "cases", ["name", "branch"], filters)
+    content = [form, table if unstable else tag("p", "No case flipped or split."), faint(method)]
+    return Page("Unstable cases", content, "Unstable cases")
+
+
+def accept_button(entry: Entry) -> Markup:
+    name = entry["baseline"] or entry["name"]
+    box = tag("input", name="name", value=name, required="", title="The baseline's name")
+    return action("baselines/accept", "Accept as baseline", box, style="main", id=entry["id"])
+
+
+def run_actions(team: Team, entry: Entry, run: Run) -> Iterator[str]:
+    if not why_no_baseline(run):
+        yield accept_button(entry)
+    for earlier in team.history.entries({"name": entry["name"], "before": entry["id"]}, 1):
+        yield link("compare", f"Compare with #{earlier['id']}", run=[earlier["id"], entry["id"]])
+    yield link("./", "The suite's history", name=entry["name"])
+    if entry["baseline"]:
+        yield link("baselines", "Its baseline", name=entry["baseline"])
+    yield link(f"api/runs/{entry['id']}", "JSON")
+
+
+@endpoint("GET /runs/{id}")
+def run_page(team: Team, id: int) -> Page:
+    entry = team.entry(id)
+    run = team.history.run(entry)
+    summary = summary_line(run) if run["results"] else f"{entry['name']} · {result_text(entry)}"
+    facts = [f"{kind_text(entry)} #{id}", f"{when(entry['created_at'])} UTC"]
+    facts += filter(None, [entry["branch"], (entry["commit"] or "")[:12]])
+    actions = tag("div", run_actions(team, entry, run), class_="row")
+    headline = html_headline(run, summary, faint(" · ".join(facts)), actions)
+    return Page(f"#{id} {entry['name']}", [headline, *html_details(run)], "History")
+
+
+@endpoint("GET /compare", "run")
+def compare_page(team: Team, run: Sequence[int] = ()) -> Page:
+    if len(run) != 2:
+        raise RequestError(422, "run: tick two runs in the history, and then compare them")
+    entries = [team.entry(run_id) for run_id in sorted(run)]
+    labels = [f"#{entry['id']}" for entry in entries]
+    title = f"{labels[0]} and {labels[1]}"
+    with damage_reported(title):
+        old, new = map(team.history.run, entries)
+        parts = list(comparison_parts(old, new, labels))
+    return Page(title, [tag("h1", title), runs_table(entries), *parts], "History")
+
+
+def version_cells(version: Version) -> list[str]:
+    cases = "" if version["cases"] is None else f"{version['cases']:,}"
+    note = wrapped(version["note"], " ", run_link(version["run_id"]))
+    return [str(version["version"]), cases, note, when(version["created_at"])]
+
+
+VERSION_HEADINGS = ("Version", "Cases", "How", "UTC")
+
+
+def baselines_overview(team: Team) -> Iterator[str]:
+    def row(version: Version) -> Iterator[str]:
+        name = version["name"]
+        yield from (wrapped(link("baselines", name, name=name)), *version_cells(version))
+        checks = team.history.entries({"kind": "baseline", "baseline": name}, 1)
+        yield tag(
+            "span", *((verdict_mark(each["verdict"]), run_link(each["id"])) for each in checks)
+        )
+
+    if versions := team.baselines.current():
+        yield sheet(["Baseline", *VERSION_HEADINGS, "Latest check"], map(row, versions))
+    else:
+        yield faint("No baselines yet. `record --server` makes one, and so does a run's page.")
+
+
+def recorded_cards(baseline: Baseline) -> Iterator[Markup]:
+    for case in baseline.cases[:PAGE_DETAILED_CASES]:
+        answers = Counter(map(whole_text, case["samples"])).most_common()
+        lines = [("prompt", case.get("prompt", "")), *((f"{n} ×", text) for text, n in answers)]
+        count = tag("small", f" {plural(len(case['samples']), 'sample')}")
+        yield tag("details", tag("summary", "/".join(case_id(case)), count), html_lines(lines))
+
+
+def baseline_details(team: Team, name: str) -> Iterator[str]:
+    current, *earlier = team.versions(name)
+
+    def row(version: Version) -> Iterator[str]:
+        yield from version_cells(version)
+        number = version["version"]
+        if version["cases"] is None:
+            yield from ("", "")
+            return
+        yield link(f"api/baselines/{quote(name, safe='')}", "JSON", version=number)
+        restore = action("baselines/restore", "Restore", name=name, version=number)
+        yield action("baselines/delete", "Delete", name=name) if version is current else restore
+
+    yield tag("h1", name, tag("small", " deleted" if current["cases"] is None else ""))
+    if current["thin_cases"]:
+        few = f"With fewer than {MIN_SAMPLES} samples ({plural(current['thin_cases'], 'case')})"
+        advice = f"a change only warns. `record --server` draws {RECORDED_SAMPLES}."
+        yield tag("article", f"{few}, {advice}", class_="warn")
+    yield sheet([*VERSION_HEADINGS, "", ""], map(row, [current, *earlier[:PAGE_ROWS]]))
+    if checks := team.history.entries({"kind": "baseline", "baseline": name}, 5):
+        yield from (tag("h2", "Latest checks"), runs_table(checks))
+        label = f"Accept #{checks[0]['id']} as the new baseline"
+        accept = action("baselines/accept", label, style="main", name=name, id=checks[0]["id"])
+        yield tag("div", accept, class_="row")
+    if cards := list(recorded_cards(team.baselines.baseline(current))):
+        yield from (tag("h2", "Recorded answers"), *cards)
+
+
+@endpoint("GET /baselines", "name")
+def baselines_page(team: Team, name: str = "") -> Page:
+    content = baseline_details(team, name) if name else baselines_overview(team)
+    return Page(name or "Baselines", list(content), "Baselines")
+
+
+@endpoint("POST /baselines/accept", "name", "id", required=("name", "id"))
+def accept_form(team: Team, name: str, id: int) -> Redirect:
+    team.accept(read_new_name(name), id)
+    return Redirect(page_url("baselines", name=name))
+
+
+@endpoint("POST /baselines/restore", "name", "version", required=("name", "version"))
+def restore_form(team: Team, name: str, version: int) -> Redirect:
+    team.baselines.restore(team.version(name, version))
+    return Redirect(page_url("baselines", name=name))
+
+
+@endpoint("POST /baselines/delete", "name", required=("name",))
+def delete_form(team: Team, name: str) -> Redirect:
+    delete_baseline(team, name)
+    return Redirect(page_url("baselines", name=name))
+
+
+class SignInError(RequestError):
+    """A browser must sign in, and then goes on to `wanted`."""
+
+    def __init__(self, wanted: str, message: str = "") -> None:
+        super().__init__(401, message)
+        self.wanted = wanted
+
+
+def sign_in_page(error: SignInError) -> Page:
+    hints = {"placeholder": "Token", "title": "Token", "autocomplete": "current-password"}
+    box = tag("input", type="password", name="token", required="", autofocus="", **hints)
+    wanted = tag("input", type="hidden", name="next", value=error.wanted)
+    button = tag("button", "Sign in", class_="main")
+    form = tag("form", box, wanted, button, method="post", action="sign-in")
+    told = tag("p", str(error), class_="fault", role="alert") if str(error) else ""
+    advice = faint("Enter the server's token, which CI has as CANARY_TOKEN.")
+    return Page(
+        "Sign in", [tag("article", tag("h1", "canary.py"), advice, told, form, class_="narrow")]
+    )
+
+
+@endpoint("POST /sign-in", "token", "next", is_open=True)
+def sign_in_form(team: Team, token: str = "", next: str = "") -> Redirect:
+    is_ours = re.fullmatch(r"[a-z]*(/[0-9]+)?(\?[!-~]*)?", next)  # never another site's address
+    if team.door.token and not team.door.is_same(token.strip(), team.door.token):
+        raise SignInError(next, "That is not the token.")
+    return Redirect(next if is_ours else "", SESSION_S)
+
+
+@endpoint("POST /sign-out", is_open=True)
+def sign_out_form(team: Team) -> Redirect:
+    return Redirect("", 0)
+
+
+# ==================================================================================================
+# 91. The team server
+# ==================================================================================================
+
+DEFAULT_DB = Path(".canary/canary.db")
+SERVER_FIELDS: dict[str, Kind] = {
+    "db": read_name,
+    "token": read_token,
+    "allow_command": read_flag,
+    "allow_url": one_or_more(read_url),
+    "keep_days": number(1, 36_500, whole=True),
+}
+GUARD_HEADERS = {
+    "cache-control": "no-store",
+    "referrer-policy": "same-origin",
+    "x-content-type-options": "nosniff",
+}
+
+
+def form_fields(text: str) -> dict[str, Any]:
+    """A name that is repeated has a list, and one that is left empty is not given."""
+    try:
+        fields = parse_qs(text, max_num_fields=100)
+    except ValueError:
+        raise RequestError(400, "there are more than 100 parameters") from None
+    return {name: values if values[1:] else values[0] for name, values in fields.items()}
+
+
+def as_request_error(error: Exception) -> RequestError:
+    """A fault of the server's own is told to its operator, and not to the client."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, SpecError) and not isinstance(error, StoreError):
+        return FieldsError("body", error.problems)
+    import traceback
+
+    is_store = isinstance(error, StoreError)
+    told = str(error) if is_store else "".join(traceback.format_exception(error))
+    print(visible(Access(Path()).secrets.hide_in_error(told)), file=sys.stderr, flush=True)
+    if is_store:
+        return RequestError(503, "the store cannot be used now. The server's log says why")
+    return RequestError(500, "the server failed. Its log says why")
+
+
+class Visit:
+    """One request, from its door to its reply."""
+
+    def __init__(self, team: Team, request: Any) -> None:
+        self.team = team
+        self.request = request
+        self.headers = headers_of(request)
+        self.root = quote(request.script_name)
+        self.is_let_in = False
+
+    def enter(self, needs_token: bool) -> None:
+        self.team.door.check_source(self.headers, self.request.environ.get("REMOTE_ADDR", ""))
+        if needs_token:
+            self.team.door.check_token(self.headers)
+            self.is_let_in = True
+
+    def arguments(self, endpoint: Endpoint, matched: Mapping[str, str]) -> dict[str, Any]:
+        body = body_of(self.request, endpoint.body_limit)
+        is_form = endpoint.method == "POST" and not endpoint.gives  # so no token is in a URL
+        text = body.decode(errors="replace") if is_form else self.request.query_string
+        part, given = "body" if is_form else "query", form_fields(text)
+        if not endpoint.parameters and not is_form:  # a probe may add some, to pass a cache
+            given = {}
+        arguments = read_parameters("path", matched, matched)
+        arguments |= read_parameters(part, given, endpoint.parameters, endpoint.required)
+        return arguments | ({"body": read_json_body(body)} if endpoint.takes else {})
+
+    def answer(self, endpoint: Endpoint, matched: Mapping[str, str]) -> HttpResponse:
+        if endpoint.handler is not get_health:
+            self.enter(needs_token=not endpoint.is_open)
+        arguments = self.arguments(endpoint, matched)
+        if endpoint.method != "GET" and self.is_let_in:
+            self.team.prune()
+        result = endpoint.handler(self.team, **arguments)
+        if isinstance(result, Redirect):
+            return self.redirect(result)
+        return self.page(200, result) if isinstance(result, Page) else json_reply(200, result)
+
+    def page(self, status: int, page: Page) -> HttpResponse:
+        policy = content_policy(DASHBOARD_STYLE)
+        policy += "; img-src data:; base-uri 'self'; form-action 'self'; frame-ancestors 'none'"
+        headers = {"content-type": "text/html; charset=utf-8", "content-security-policy": policy}
+        return HttpResponse(status, headers, framed(page, self.root, bool(self.team.door.token)))
+
+    def redirect(self, redirect: Redirect) -> HttpResponse:
+        headers = {"location": self.root + redirect.to}
+        if redirect.session_s is not None and self.team.door.token:
+            is_secure = self.headers.get("origin", "").startswith("https:")
+            headers["set-cookie"] = self.team.door.cookie(redirect.session_s, is_secure)
+        return HttpResponse(303, headers, "")
+
+    def failure(self, error: RequestError) -> HttpResponse:
+        """JSON, unless it is a page that a browser asked for, or one that it must sign in for."""
+        path = self.request.path
+        is_api = path.startswith(("/api/", "/openapi.json", "/healthz"))
+        if is_api or (error.status != 401 and "text/html" not in self.headers.get("accept", "")):
+            return json_reply(error.status, {"detail": getattr(error, "detail", str(error))})
+        if error.status != 401:
+            told = tag("header", tag("h1", str(error.status)), tag("p", str(error)), class_="block")
+            return self.page(error.status, Page("Error", [told], "History" * self.is_let_in))
+        if not isinstance(error, SignInError):
+            query = without(form_fields(self.request.query_string), ["token"])
+            is_page = self.request.method == "GET"
+            error = SignInError(extend_url(path[1:], query=query) if is_page else "")
+        return self.page(401, sign_in_page(error))
+
+
+def team_app(team: Team) -> WsgiApp:
+    import bottle
+
+    def respond(answer: Callable[[Visit], HttpResponse]) -> Any:
+        visit = Visit(team, bottle.request)
+        try:
+            status, headers, text = answer(visit)
+        except Exception as error:
+            status, headers, text = visit.failure(as_request_error(error))
+        challenge = {"www-authenticate": "Bearer"} if status == 401 else {}
+        return bottle.HTTPResponse(text.encode(), status, GUARD_HEADERS | headers | challenge)
+
+    def serve(endpoint: Endpoint, /, **matched: str) -> Any:
+        return respond(lambda visit: visit.answer(endpoint, matched))
+
+    def no_route(error: Any) -> Any:
+        def refuse(visit: Visit) -> HttpResponse:
+            visit.enter(needs_token=True)
+            reply = visit.failure(RequestError(error.status_code, error.status_line[4:]))
+            return reply._replace(headers=reply.headers | dict(error.headers))  # `Allow`
+
+        return respond(refuse)
+
+    app = bottle.Bottle()
+    for each in ENDPOINTS:
+        rule = fill(each.path, {"id": "<id>", "name": "<name:path>"})
+        app.route(rule, each.method, functools.partial(serve, each))
+    app.default_error_handler = no_route
+    return cast(WsgiApp, app)
+
+
+def token_for(db: Path, given: str, is_needed: bool) -> str:
+    if given or not is_needed:
+        return given
+    token, path = kept_token(db)
+    print(visible(f"token: {token} (generated, and kept in {path})"), file=sys.stderr, flush=True)
+    return token
+
+
+def configured_app(given: Mapping[str, Any], source: str, is_exposed: bool) -> WsgiApp:
+    """An option that is not given is taken from its variable, if it has one."""
+    require_bottle("the server")
+    place = Place(Source(source), Notes())
+    variables = {
+        "token": os.getenv("CANARY_TOKEN"),
+        "allow_command": os.getenv("CANARY_ALLOW_COMMAND") == "1",
+    }
+    options = variables | {k: v for k, v in given.items() if v not in (None, "", [], ())}
+    fields = read_fields(options, place, Shape(SERVER_FIELDS))
+    place.notes.raise_problems()
+    db = Path(fields.get("db", DEFAULT_DB)).absolute()
+    store = Store(db)
+    origins = set(map(origin_of, fields.get("allow_url", [])))
+    permissions = Permissions(fields["allow_command"], origins)
+    token = token_for(db, fields.get("token", ""), is_exposed or permissions.code)
+    return team_app(Team(store, Door(token), permissions, fields.get("keep_days")))
+
+
+def make_app(
+    *,
+    db: str | os.PathLike[str] = DEFAULT_DB,
+    token: str | None = None,
+    allow_command: bool | None = None,
+    allow_url: str | Sequence[str] = (),
+    keep_days: int | None = None,
+) -> WsgiApp:
+    """The team server as a WSGI app. The options are the flags of `serve`.
+
+    With no token, it answers only this machine. Raises SpecError for a bad option or database.
+    """
+    given: dict[str, Any] = {"db": db, "token": token, "allow_command": allow_command}
+    given |= {"allow_url": allow_url, "keep_days": keep_days}
+    return configured_app(given, "make_app()", is_exposed=False)
+
+
+# ==================================================================================================
+# 92. Using a team server
+# ==================================================================================================
+
+SERVER_TIMEOUT_S = 120
+SERVER_WAITS_S = (0.5, 2)  # before each further attempt
+
+# A CI job often checks out a commit and no branch. These name it in GitHub Actions (for a pull
+# request, and then for a push), GitLab, CircleCI, Buildkite and Jenkins.
+BRANCH_VARIABLES = (
+    *("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME"),
+    *("CIRCLE_BRANCH", "BUILDKITE_BRANCH", "BRANCH_NAME"),
+)
+COMMIT_VARIABLES = ("GITHUB_SHA", "CI_COMMIT_SHA", "CIRCLE_SHA1", "BUILDKITE_COMMIT", "GIT_COMMIT")
+
+
+def told_by_git(arguments: str, variables: Sequence[str]) -> str | None:
+    """What git says in the working directory, or else the first variable that is set."""
+    told = None
+    with contextlib.suppress(CallError):
+        told = Access(Path()).run_command(["git", *arguments.split()], "", None, {}, 10).strip()
+    return told or next(filter(None, map(os.getenv, variables)), None)
+
+
+def read_server_url(value: Any, place: Place) -> str:
+    if re.search("[?#]", url := read_url(value, place)):
+        raise InvalidError("takes the server's address alone. The token goes in CANARY_TOKEN")
+    return url.rstrip("/")
+
+
+def server_message(response: HttpResponse) -> str:
+    detail = dig(json_or(response.text), "detail")
+    if isinstance(detail, list):
+        detail = "; ".join(as_text(dig(each, "msg")) for each in detail)
+    if response.status == 401:
+        detail = "it needs its token in CANARY_TOKEN"
+    elif 300 <= response.status < 400:
+        detail = "redirects are not followed, as they would carry the token along. Use the new URL"
+    return f"HTTP {response.status}: {clip(as_text(detail or response.text.strip()), 500)}"
+
+
+def replied_number(reply: Any, key: str) -> int:
+    if type(found := dig(reply, key)) is not int:
+        raise CallError(f"its reply has no {key!r}, so it is not a canary.py server")
+    return found
+
+
+class TeamServer:
+    """The server of `--server`. Its methods raise CallError, with the cause, if a request fails."""
+
+    def __init__(self, url: str, token: str) -> None:
+        self.url = url
+        self.secrets = Access(Path()).secrets
+        self.run_id = 0  # once the command's run is uploaded
+        self.headers = {"content-type": "application/json"}
+        self.headers |= {"authorization": f"Bearer {token}"} if token else {}
+        # Now, as the app may change the working directory
+        self.branch = told_by_git("symbolic-ref --quiet --short HEAD", BRANCH_VARIABLES)
+        self.commit = told_by_git("rev-parse --quiet --verify HEAD", COMMIT_VARIABLES)
+
+    def exchange(self, request: HttpRequest) -> HttpResponse:
+        """Tried again while the server may be restarting."""
+        for wait in SERVER_WAITS_S:
+            with contextlib.suppress(TransientError):
+                response = http_exchange(request, SERVER_TIMEOUT_S)
+                if response.status not in (502, 503):
+                    return response
+            time.sleep(wait)
+        return http_exchange(request, SERVER_TIMEOUT_S)
+
+    def ask(self, path: str, body: Any = None, **query: str | None) -> Any:
+        """POST if there is a body, else GET."""
+        url = extend_url(self.url, f"/api/{path}", without_none(map_text(query, well_formed)))
+        method, content = ("GET", None) if body is None else ("POST", json_line(body).encode())
+        response = self.exchange(HttpRequest(method, url, self.headers, content))
+        if response.status != 200:
+            raise HttpStatusError(self.secrets.hide_in_error(server_message(response)), response)
+        if not isinstance(reply := json_or(response.text), dict | list):
+            raise CallError("its reply is not that of a canary.py server")
+        return reply
+
+    def upload(self, run: Run, baseline: str | None) -> int:
+        labels = {"branch": self.branch, "commit": self.commit, "baseline": baseline}
+        self.run_id = self.run_id or replied_number(self.ask("runs/upload", run, **labels), "id")
+        return self.run_id
+
+
+# ==================================================================================================
+# 93. Where a baseline is kept
+# ==================================================================================================
+
+DEFAULT_BASELINE = Path(".canary/baseline.json")
+
+
+class BaselineFile:
+    """A suite's part of a baseline file."""
+
+    name = None  # on a server
+
+    def __init__(self, given: Path, suite: Suite, suite_file: Path) -> None:
+        self.given = given
+        self.suite = suite
+        self.suite_file = suite_file.resolve()
+        self.path = given.absolute()  # the app may change the working directory
+        self.label = str(given)
+
+    def other_origin(self, baseline: Baseline, path: Path) -> str:
+        """The file that a baseline was recorded from, if it is still there and is another."""
+        origin = path.parent / baseline.file
+        is_other = baseline.file and origin.is_file() and not origin.samefile(self.suite_file)
+        return os.path.normpath(origin) if is_other else ""
+
+    def read(self) -> tuple[Baseline, list[str]]:
+        """The baseline, and notes on it."""
+        baseline = load_baseline(self.given, self.suite.name)
+        origin = self.other_origin(baseline, self.given)
+        return baseline, [f"the baseline was recorded from {origin}"] if origin else []
+
+    def suites_to_keep(self, path: Path) -> dict[str, Baseline]:
+        """Raises SpecError if another suite of the same name would be lost."""
+        name = self.suite.name
+        suites = read_baselines(*read_stored(path)) if path.exists() and path.stat().st_size else {}
+        if name in suites and (origin := self.other_origin(suites[name], path)):
+            advice = "Give each suite its own `name` or its own --baseline"
+            raise SpecError(f"{path}: its baseline of {name!r} is that of {origin}. {advice}")
+        return suites
+
+    def check_writable(self) -> None:
+        self.suites_to_keep(self.given)
+
+    def write(self, run: Run) -> int:
+        """Gives the number of cases that the baseline now has."""
+        file = Path(os.path.relpath(self.suite_file, self.path.parent.resolve())).as_posix()
+        cases = [recorded_case(case) for case in run["results"]]
+        with folder_locked(self.path.parent):
+            suites = self.suites_to_keep(self.path)
+            if run.get("is_selection"):
+                with contextlib.suppress(SpecError):  # there is nothing to keep
+                    before = load_baseline(self.path, self.suite.name)
+                    cases = with_cases_replaced(before, cases, case_ids(self.suite))
+            write_file(self.path, baseline_text(suites | {self.suite.name: Baseline(cases, file)}))
+        return len(cases)
+
+
+class BaselineOnServer:
+    """The same, for a shared baseline. `write` raises CallError if the server fails."""
+
+    def __init__(self, server: TeamServer, name: str, suite: Suite) -> None:
+        self.server = server
+        self.name = name
+        self.suite = suite
+        self.path = f"baselines/{quote(name, safe='')}"
+        self.label = f"baseline {name!r}"
+
+    @contextlib.contextmanager
+    def failure_as_bad_input(self) -> Iterator[None]:
+        try:
+            yield
+        except CallError as error:
+            is_missing = isinstance(error, HttpStatusError) and error.response.status == 404
+            advice = (
+                ". `record --server` makes one" if is_missing and "baseline" in str(error) else ""
+            )
+            raise SpecError(f"{self.server.url}: {error}{advice}") from error
+
+    def note_version(self, reply: Any) -> None:
+        self.label = version_label(self.name, replied_number(reply, "version"))
+
+    def read(self) -> tuple[Baseline, list[str]]:
+        with self.failure_as_bad_input():
+            self.note_version(reply := self.server.ask(self.path))
+        return baseline_in(dig(reply, "payload"), self.name), []
+
+    def check_writable(self) -> None:
+        with self.failure_as_bad_input():
+            self.server.ask("baselines")
+
+    def write(self, run: Run) -> int:
+        body: dict[str, Any] = {"run_id": self.server.upload(run, self.name)}
+        body |= {"in_suite": case_ids(self.suite)} if run.get("is_selection") else {}
+        self.note_version(reply := self.server.ask(f"{self.path}/accept", body))
+        return replied_number(reply, "cases")
+
+
+Keeper = BaselineFile | BaselineOnServer
+
+
+def recorded(run: Run, keeper: Keeper) -> Run:
+    """Store a recording, unless it is blocked, and give it with notes on what was done."""
+    if run["passed"]:
+        try:
+            count = keeper.write(run | {"notes": []})
+        except CallError as error:
+            failure = new_finding("", "error", "block", f"the server failed: {error}")
+            run = concluded(run, [*recording_findings(run["results"]), failure])
+    if not run["passed"]:
+        return run | {"notes": [f"nothing was recorded: {keeper.label} is as it was"]}
+    sizes = [len(case["samples"]) for case in run["results"]]
+    what = f"{plural(sum(sizes), 'sample')} of {plural(len(sizes), 'case')}"
+    kept = f", and kept {count - len(sizes):,}" if count > len(sizes) else ""
+    notes = [f"recorded {what} in {keeper.label}{kept}"]
+    if min(sizes) < MIN_SAMPLES:
+        notes.append(f"with fewer than {MIN_SAMPLES} samples, one case's change can only warn")
+    return run | {"notes": notes}
+
+
+# ==================================================================================================
+# 94. Command line
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")
 EXIT_GRACE_S = 3
 REPORT_FLAGS = {"save": "json", "junit": "junit", "md": "md", "html": "html"}
-DEFAULT_BASELINE = Path(".canary/baseline.json")
 PROXY_FIELDS = {
     "upstream": read_url,
     "port": number(0, 65_535, whole=True),
@@ -15280,7 +17621,7 @@ def validate_file(path: Path) -> list[str]:
 
 
 def validate_suite(path: Path, data: Any, place: Place) -> list[str]:
-    suite = read_suite(data, place, path.parent.absolute())
+    suite = read_suite(data, place, Access(path.parent.absolute()))
     place.notes.raise_problems()
     runner = Runner(suite, Settings(), Access(suite.folder, dry_run=True), compares=True)
     note_what_would_go_unchecked(runner)
@@ -15345,9 +17686,12 @@ def journal_for(runner: Runner, arguments: "argparse.Namespace", here: Path) -> 
 class Starter:
     """Makes the runner that an action asks for, and keeps it in reach for an interruption."""
 
-    def __init__(self, suite: Suite, access: Access, arguments: "argparse.Namespace") -> None:
+    def __init__(
+        self, suite: Suite, access: Access, keeper: Keeper | None, arguments: "argparse.Namespace"
+    ) -> None:
         self.suite = suite
         self.access = access
+        self.keeper = keeper
         self.arguments = arguments
         self.here = Path.cwd()  # the app may change it
         self.runner: Runner | None = None
@@ -15365,7 +17709,7 @@ class Starter:
     def outcome(self, progress: Progress) -> Run:
         """The action's run, or what it had finished when it was interrupted."""
         try:
-            return cast(Run, self.arguments.action(self.suite, self, progress, self.arguments))
+            return cast(Run, self.arguments.action(self, progress))
         except KeyboardInterrupt:
             if not self.runner or not self.runner.is_blocked.total():
                 raise
@@ -15385,104 +17729,108 @@ class Starter:
             say_lines([f"note: with --resume, the same command reuses {kept}"], sys.stderr)
 
 
-def check_run_paths(suite: Suite, reports: Iterable[Path], arguments: "argparse.Namespace") -> None:
+def check_run_paths(
+    suite: Suite, reports: Iterable[Path], keeper: Keeper | None, arguments: "argparse.Namespace"
+) -> None:
+    baseline = [keeper.given] if isinstance(keeper, BaselineFile) else []
     inputs = [arguments.suite, arguments.outputs, arguments.dotenv, *suite.files]
     if arguments.record_calls:
-        check_report_paths([arguments.record_calls], filter(None, [*inputs, arguments.baseline]))
+        check_report_paths([arguments.record_calls], filter(None, inputs + baseline))
     inputs += [arguments.record_calls, arguments.replay_calls]
     if arguments.action is record_action:
-        check_report_paths([arguments.baseline], filter(None, inputs))
-    check_report_paths(reports, filter(None, [*inputs, arguments.baseline]))
+        check_report_paths(baseline, filter(None, inputs))
+    check_report_paths(reports, filter(None, inputs + baseline))
+
+
+def read_setting(name: str, kind: Kind, value: str) -> Any:
+    """A value of the flag or variable of this name."""
+    try:
+        return kind(value, NOWHERE)
+    except InvalidError as error:
+        raise SpecError(f"{name}: {error}") from error
+
+
+def server_of(arguments: "argparse.Namespace") -> TeamServer | None:
+    """An empty address means none, since CI gives forks empty secrets."""
+    name = "CANARY_SERVER" if arguments.server is None else "--server"
+    if not (url := (os.getenv(name, "") if arguments.server is None else arguments.server).strip()):
+        return None
+    token = read_setting("CANARY_TOKEN", read_token, os.getenv("CANARY_TOKEN", ""))
+    return TeamServer(read_setting(name, read_server_url, url), token)
+
+
+def keeper_of(
+    suite: Suite, server: TeamServer | None, arguments: "argparse.Namespace"
+) -> Keeper | None:
+    """With a server the baseline is there, unless a file is named."""
+    if arguments.action is run_action:
+        return None
+    if server and not arguments.baseline:
+        name = arguments.baseline_name or suite.name
+        name = read_setting("--baseline-name", read_baseline_name, name)
+        return BaselineOnServer(server, name, suite)
+    if arguments.baseline_name:
+        cause = "cannot go with --baseline" if server else "needs --server or CANARY_SERVER"
+        raise SpecError(f"--baseline-name {cause}")
+    return BaselineFile(arguments.baseline or DEFAULT_BASELINE, suite, arguments.suite)
+
+
+def share(
+    result: Run, server: TeamServer, baseline: str | None, arguments: "argparse.Namespace"
+) -> None:
+    """This comes after the reports, and leaves the verdict alone: an outage is no regression."""
+    try:
+        link = f"{server.url}/runs/{server.upload(result, baseline)}"
+    except CallError as error:
+        files = ", ".join(str(file) for flag in REPORT_FLAGS if (file := getattr(arguments, flag)))
+        kept = f"The local reports are written: {files}" if files else "The verdict above stands"
+        say_lines([f"warning: the upload to {server.url} failed: {error}. {kept}"], sys.stderr)
+    else:
+        say_lines([f"uploaded: {link}"], sys.stderr if arguments.json else sys.stdout)
 
 
 def suite_command(arguments: "argparse.Namespace") -> int:
     """`run`, `record` and `check`, which differ in their `action`."""
     arguments.suite = arguments.suite or default_suite()
-    reports = report_files(arguments)
+    reports, server = report_files(arguments), server_of(arguments)
     with stdout_kept_clean(), sigterm_as_interrupt(), progress_line() as progress:
         suite = load(arguments.suite)
-        check_run_paths(suite, reports.values(), arguments)
+        keeper = keeper_of(suite, server, arguments)
+        check_run_paths(suite, reports.values(), keeper, arguments)
         with contextlib.closing(Access(suite.folder)) as access:
-            starter = Starter(suite, access, arguments)
+            starter = Starter(suite, access, keeper, arguments)
             result = starter.outcome(progress)
     is_interrupted = "is_interrupted" in result
     status = deliver(result, {} if is_interrupted else reports, arguments)
     starter.settle_journal(result)
     if is_interrupted:
         raise KeyboardInterrupt
+    if server:
+        share(result, server, keeper.name if keeper else None, arguments)
     return status
 
 
-def run_action(suite: Suite, start: Starter, progress: Progress, _: "argparse.Namespace") -> Run:
+def run_action(start: Starter, progress: Progress) -> Run:
     return start().run(progress)
 
 
-def other_origin(baseline: Baseline, path: Path, suite_file: Path) -> str:
-    """The file that a baseline was recorded from, if it is still there and is another."""
-    origin = path.parent / baseline.file
-    is_other = baseline.file and origin.is_file() and not origin.samefile(suite_file)
-    return os.path.normpath(origin) if is_other else ""
-
-
-def baselines_to_keep(path: Path, suite: Suite, suite_file: Path) -> dict[str, Baseline]:
-    """What a file holds before `record` writes it. Raises SpecError if another suite of the same
-    name would be lost."""
-    suites = read_baselines(*read_stored(path)) if path.exists() and path.stat().st_size else {}
-    if suite.name in suites and (origin := other_origin(suites[suite.name], path, suite_file)):
-        advice = "Give each suite its own `name` or its own --baseline"
-        raise SpecError(f"{path}: its baseline of {suite.name!r} is that of {origin}. {advice}")
-    return suites
-
-
-def record_action(
-    suite: Suite, start: Starter, progress: Progress, arguments: "argparse.Namespace"
-) -> Run:
-    path, suite_file = arguments.baseline.absolute(), arguments.suite.resolve()
-    file = Path(os.path.relpath(suite_file, path.parent.resolve())).as_posix()
-    baselines_to_keep(arguments.baseline, suite, suite_file)  # before any call is paid for
-    runner = start(compares=bool(arguments.record_calls))
-    most = max(Counter(job.key for job in runner.jobs).values())
-    if most > MAX_COMPARED_SAMPLES:
-        raise SpecError(f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}")
-    result = runner.run(progress, recording_findings)
-    if not result["passed"]:
-        return result | {"notes": [f"nothing was recorded: {arguments.baseline} is as it was"]}
-    cases = fresh = [recorded_case(case) for case in result["results"]]
-    with folder_locked(path.parent):
-        suites = baselines_to_keep(path, suite, suite_file)
-        if arguments.k:
-            with contextlib.suppress(SpecError):  # there is nothing to keep
-                cases = with_cases_replaced(load_baseline(path, suite.name), fresh, case_ids(suite))
-        write_file(path, baseline_text(suites | {suite.name: Baseline(cases, file)}))
-    samples = plural(sum(len(case["samples"]) for case in fresh), "sample")
-    note = f"recorded {samples} of {plural(len(fresh), 'case')} in {arguments.baseline}"
-    kept = f", and kept {len(cases) - len(fresh):,}" if len(cases) > len(fresh) else ""
-    notes = [note + kept]
-    if any(len(case["samples"]) < MIN_SAMPLES for case in fresh):
-        notes.append(f"with fewer than {MIN_SAMPLES} samples, one case's change can only warn")
-    return result | {"notes": notes}
+def record_action(start: Starter, progress: Progress) -> Run:
+    assert start.keeper
+    start.keeper.check_writable()  # before any call is paid for
+    runner = start(compares=bool(start.arguments.record_calls))
+    runner.check_recordable()
+    return recorded(runner.run(progress, recording_findings), start.keeper)
 
 
 def rules_of(arguments: "argparse.Namespace") -> Rules:
     return Rules(arguments.similarity_threshold, arguments.cost_drift)
 
 
-def with_summary(result: Run, baseline: Path) -> Run:
-    drawn = (sample for case in result["results"] for sample in case["samples"])
-    samples = plural(sum(not sample["error"] for sample in drawn), "sample")
-    opening = "compared with" if result["drifts"] else "no drift from"
-    return result | {"notes": [f"{opening} {baseline}, in {samples}", *result["notes"]]}
-
-
-def check_action(
-    suite: Suite, start: Starter, progress: Progress, arguments: "argparse.Namespace"
-) -> Run:
-    baseline = load_baseline(arguments.baseline, suite.name)
-    origin = other_origin(baseline, arguments.baseline, arguments.suite)
-    result = start(compares=True).check(progress, baseline, rules_of(arguments))
-    if origin:
-        result["notes"].append(f"the baseline was recorded from {origin}")
-    return with_summary(result, arguments.baseline)
+def check_action(start: Starter, progress: Progress) -> Run:
+    assert start.keeper
+    baseline, notes = start.keeper.read()
+    result = start(compares=True).check(progress, baseline, rules_of(start.arguments))
+    return with_summary(result | {"notes": result["notes"] + notes}, start.keeper.label)
 
 
 def report_command(arguments: "argparse.Namespace") -> int:
@@ -15500,7 +17848,7 @@ def report_command(arguments: "argparse.Namespace") -> int:
 
 
 def trace_command(arguments: "argparse.Namespace") -> int:
-    reports = report_files(arguments)
+    reports, server = report_files(arguments), server_of(arguments)
     policy = load_policy(arguments.policy)
     others = {path.resolve() for path in [arguments.policy, *reports.values()]}
     files = [file for given in arguments.traces for file in trace_files(given, others)]
@@ -15508,7 +17856,21 @@ def trace_command(arguments: "argparse.Namespace") -> int:
     names = {file: "stdin" if file == "-" else os.path.normpath(file) for file in files}
     sources = {name: trace_batches(file, name) for file, name in names.items()}
     result = gated_traces(sources, policy, arguments.policy.name, arguments.strict)
-    return deliver(result, reports, arguments)
+    status = deliver(result, reports, arguments)
+    if server:
+        share(result, server, None, arguments)
+    return status
+
+
+def serve_until_stopped(app: WsgiApp, arguments: "argparse.Namespace") -> None:
+    with (
+        serving(app, arguments.host, arguments.port) as url,
+        contextlib.suppress(KeyboardInterrupt),
+        sigterm_as_interrupt(),
+    ):
+        say_lines([f"listening on {url}"], sys.stdout)
+        while True:
+            time.sleep(60)
 
 
 def check_proxy_flags(arguments: "argparse.Namespace") -> None:
@@ -15518,7 +17880,7 @@ def check_proxy_flags(arguments: "argparse.Namespace") -> None:
         raise SpecError("--record-calls needs --upstream, the base URL that the client had before")
     if arguments.upstream and not (arguments.record_calls or arguments.replay_calls):
         raise SpecError("--upstream needs --record-calls or --replay-calls")
-    require_bottle()
+    require_bottle("the proxy")
 
 
 def proxy_command(arguments: "argparse.Namespace") -> int:
@@ -15534,17 +17896,17 @@ def proxy_command(arguments: "argparse.Namespace") -> int:
     cassette = CassetteRoutes(recorder, arguments.upstream or NO_URL, arguments.timeout, tell)
     if arguments.replay_calls or arguments.record_calls:
         routes |= cassette.routes()
-    with (
-        contextlib.closing(cassette),
-        serving(proxy_app(routes, secrets), arguments.host, arguments.port) as url,
-        contextlib.suppress(KeyboardInterrupt),
-        sigterm_as_interrupt(),
-    ):
-        say_lines([f"listening on {url}"], sys.stdout)
-        while True:
-            time.sleep(60)
+    with contextlib.closing(cassette):
+        serve_until_stopped(proxy_app(routes, secrets), arguments)
     say_lines(cassette.summary(), sys.stdout)
     return 1 if cassette.take.withheld else 0
+
+
+def serve_command(arguments: "argparse.Namespace") -> int:
+    options = {name: getattr(arguments, name) for name in SERVER_FIELDS}
+    is_exposed = not re.fullmatch(LOOPBACK_HOST, arguments.host)
+    serve_until_stopped(configured_app(options, "serve", is_exposed), arguments)
+    return 0
 
 
 def program_name() -> str:
@@ -15557,7 +17919,9 @@ def flag_type(name: str) -> Callable[[str], Any]:
 
     def read(text: str) -> Any:
         try:
-            return (SETTING_FIELDS | RULE_FIELDS | PROXY_FIELDS)[name](text, NOWHERE)
+            return (SETTING_FIELDS | RULE_FIELDS | PROXY_FIELDS | SERVER_FIELDS)[name](
+                text, NOWHERE
+            )
         except InvalidError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -15580,7 +17944,13 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     add(*short_forms, dest="repeat", type=flag_type("repeat"), help=argparse.SUPPRESS)
     add("--resume", action="store_true", help="reuse the samples of an unfinished run")
     add_cassette_flags(parser)
-    parser.set_defaults(least_repeat=1, baseline=None)
+    add_server_flag(parser)
+    parser.set_defaults(least_repeat=1)
+
+
+def add_server_flag(parser: "argparse.ArgumentParser") -> None:
+    summary = "upload the result to this team server (default: $CANARY_SERVER)"
+    parser.add_argument("--server", metavar="URL", help=summary)
 
 
 def add_cassette_flags(parser: "argparse.ArgumentParser") -> None:
@@ -15589,11 +17959,13 @@ def add_cassette_flags(parser: "argparse.ArgumentParser") -> None:
     add("--replay-calls", help="answer them from this cassette; with both, record what it lacks")
 
 
-def add_proxy_flags(parser: "argparse.ArgumentParser") -> None:
-    def add(*names: str, summary: str, **options: Any) -> None:
-        default = " (default: %(default)s)" if "default" in options else ""
-        parser.add_argument(*names, help=summary + default, **options)
+def add_flag(parser: "argparse.ArgumentParser", *names: str, summary: str, **options: Any) -> None:
+    default = " (default: %(default)s)" if "default" in options else ""
+    parser.add_argument(*names, help=summary + default, **options)
 
+
+def add_proxy_flags(parser: "argparse.ArgumentParser") -> None:
+    add = functools.partial(add_flag, parser)
     add("--upstream", type=flag_type("upstream"), metavar="URL", summary="the model's base URL")
     add_cassette_flags(parser)
     add("--log-dir", type=Path, default="recordings", metavar="DIR", summary="for sessions' logs")
@@ -15607,9 +17979,28 @@ def add_proxy_flags(parser: "argparse.ArgumentParser") -> None:
     )
 
 
-def add_baseline_flag(parser: "argparse.ArgumentParser", summary: str, default: Any = None) -> None:
-    summary += f" (default: {default})" if default else ""
-    parser.add_argument("--baseline", type=Path, default=default, metavar="FILE", help=summary)
+def add_serve_flags(parser: "argparse.ArgumentParser") -> None:
+    add = functools.partial(add_flag, parser)
+    add("--host", default="127.0.0.1", summary="any but a loopback address forces a token")
+    add("--port", type=flag_type("port"), default=8080, summary="0 takes a free one")
+    add("--db", type=Path, default=DEFAULT_DB, metavar="FILE", summary="the SQLite file")
+    add("--token", summary="what clients must send; $CANARY_TOKEN keeps it out of `ps`")
+    summary = "let posted suites run commands and Python here; this forces a token"
+    add("--allow-command", action="store_const", const=True, summary=summary)
+    summary = "let posted suites call this URL's origin; may be repeated"
+    add("--allow-url", type=flag_type("upstream"), action="append", metavar="URL", summary=summary)
+    summary = "delete runs, and replaced versions of baselines, after so many days"
+    add("--keep-days", type=flag_type("keep_days"), metavar="N", summary=summary)
+
+
+def add_baseline_flags(parser: "argparse.ArgumentParser", summary: str) -> None:
+    import argparse
+
+    add = parser.add_argument
+    add("--baseline", type=Path, metavar="FILE", help=f"{summary} (default: {DEFAULT_BASELINE})")
+    short_forms = ("--baseline"[:size] for size in range(4, 10))  # from before --baseline-name
+    add(*short_forms, dest="baseline", type=Path, help=argparse.SUPPRESS)
+    add("--baseline-name", metavar="NAME", help="the one on the server (default: the suite's name)")
 
 
 def add_drift_flags(parser: "argparse.ArgumentParser") -> None:
@@ -15644,6 +18035,7 @@ def add_trace_flags(parser: "argparse.ArgumentParser") -> None:
         "traces", nargs="+", metavar="TRACE", help="a file, folder or pattern, or -"
     )
     parser.add_argument("--policy", type=Path, required=True, metavar="FILE", help="the rules")
+    add_server_flag(parser)
     parser.epilog = f"The format is detected: {TRACE_FORMATS}."
     add_report_flags(parser)
 
@@ -15674,20 +18066,25 @@ def build_parser() -> "argparse.ArgumentParser":
     check = command("check", suite_command, "run, and also tell what changed since the baseline")
     report = command("report", report_command, "report on a saved run, or compare two")
     report.add_argument("run", type=Path, metavar="RUN", help="a file that --save wrote")
-    add_trace_flags(command("trace", trace_command, "gate what an agent did, from its traces"))
+    report.add_argument(
+        "--baseline", type=Path, metavar="FILE", help="a run or baseline to compare"
+    )
+    trace = command("trace", trace_command, "gate what an agent did, from its traces")
+    serve = command("serve", serve_command, "keep a team's runs and baselines, with a dashboard")
+    add_trace_flags(trace)
+    add_serve_flags(serve)
     add_proxy_flags(command("proxy", proxy_command, "record and replay any program's model calls"))
     for each, action in ((run, run_action), (record, record_action), (check, check_action)):
         add_run_flags(each)
         each.set_defaults(action=action)
     record.set_defaults(least_repeat=RECORDED_SAMPLES)
-    add_baseline_flag(record, "the file to write", DEFAULT_BASELINE)
-    add_baseline_flag(check, "a baseline or a saved run", DEFAULT_BASELINE)
-    add_baseline_flag(report, "compare with this saved run or baseline")
+    add_baseline_flags(record, "the file to write")
+    add_baseline_flags(check, "a baseline or a saved run")
     for each in (check, report):
         add_drift_flags(each)
     for each in (run, record, check, report):
         add_report_flags(each)
-    for each in (parser, validate, run, record, check):  # it may stand before or after the command
+    for each in (parser, validate, run, record, check, trace, serve):  # before or after a command
         default = None if each is parser else argparse.SUPPRESS
         summary = "read environment variables from this file"
         each.add_argument("--dotenv", type=Path, default=default, metavar="FILE", help=summary)

@@ -33,6 +33,13 @@ def either(request, tmp_path):
 
 
 @pytest.fixture
+def team(project):
+    """A team server with no token, whose database is in the project's folder."""
+    with project.serve() as started:
+        yield started
+
+
+@pytest.fixture
 def server():
     with Server() as started:
         yield started

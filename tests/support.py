@@ -24,7 +24,9 @@ ROOT = Path(__file__).parents[1]
 CANARY = ROOT / "canary.py"
 
 # Whatever could send a test's traffic, or a developer's key, somewhere else.
-FOREIGN_VARIABLE = re.compile(r"(?i)OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|_PROXY$|^NO_COLOR$|^BOT_")
+FOREIGN_VARIABLE = re.compile(
+    r"(?i)OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|_PROXY$|^NO_COLOR$|^BOT_|^CANARY_(SERVER|TOKEN|ALLOW)"
+)
 
 
 def case(*checks, name="c", prompt="hello", **keys):
@@ -175,11 +177,12 @@ def compiled_script():
     return py_compile.compile(CANARY, folder / "canary.pyc", doraise=True)
 
 
-class Proxy:
-    """A running `proxy` command."""
+class Service:
+    """A running `proxy` or `serve` command. `headers` go with every request."""
 
-    def __init__(self, process):
+    def __init__(self, process, **headers):
         self.process = process
+        self.headers = {"content-type": "application/json", **headers}
         line = process.stdout.readline()
         assert line.startswith("listening on "), process.communicate()
         self.url = line.split()[-1]
@@ -189,13 +192,26 @@ class Proxy:
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=30)
         content = body if isinstance(body, bytes | None) else json.dumps(body).encode()
         named = {name.replace("_", "-"): value for name, value in headers.items()}
-        connection.request(method, path, content, {"content-type": "application/json"} | named)
+        connection.request(method, path, content, self.headers | named)
         return connection.getresponse()
 
     def call(self, method, path, body=None, **headers):
         """The status, and the body as JSON."""
         with self.send(method, path, body, **headers) as response:
             return response.status, json.load(response)
+
+    def ok(self, method, path, body=None):
+        """The body as JSON, of a request that must succeed."""
+        status, reply = self.call(method, path, body)
+        assert status == 200, reply
+        return reply
+
+    def page(self, path):
+        """The HTML of a page that must open."""
+        with self.send("GET", path, accept="text/html") as response:
+            text = response.read().decode()
+        assert response.status == 200, text
+        return text
 
     def stop(self):
         """The exit status, and all that was printed."""
@@ -247,12 +263,21 @@ class Project:
         return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
 
     @contextlib.contextmanager
-    def proxy(self, *flags, **options):
-        with self.start("proxy", "--port", 0, *flags, **options) as process:
+    def listening(self, command, *flags, headers=None, **options):
+        with self.start(command, "--port", 0, *flags, **options) as process:
             try:
-                yield Proxy(process)
+                yield Service(process, **(headers or {}))
             finally:
                 process.kill()
+
+    def proxy(self, *flags, **options):
+        return self.listening("proxy", *flags, **options)
+
+    def serve(self, *flags, token=None, **options):
+        """With a token, the server requires it and every request has it."""
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        flags += ("--token", token) if token else ()
+        return self.listening("serve", *flags, headers=headers, **options)
 
     def lines(self, name):
         return [json.loads(line) for line in self.read(name).split("\n") if line]

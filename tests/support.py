@@ -10,12 +10,14 @@ import py_compile
 import random
 import re
 import shutil
+import sqlite3
 import string
 import subprocess
 import sys
 import tempfile
 import textwrap
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import canary
@@ -26,6 +28,7 @@ CANARY = ROOT / "canary.py"
 # Whatever could send a test's traffic, or a developer's key, somewhere else.
 FOREIGN_VARIABLE = re.compile(
     r"(?i)OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|_PROXY$|^NO_COLOR$|^BOT_|^CANARY_(SERVER|TOKEN|ALLOW)"
+    r"|^(GITHUB|CI_COMMIT|CIRCLE|BUILDKITE|GIT|BRANCH)_"
 )
 
 
@@ -177,20 +180,29 @@ def compiled_script():
     return py_compile.compile(CANARY, folder / "canary.pyc", doraise=True)
 
 
-class Service:
-    """A running `proxy` or `serve` command. `headers` go with every request."""
+def query(db, statement):
+    with contextlib.closing(sqlite3.connect(db)) as database:
+        return database.execute(statement).fetchall()
 
-    def __init__(self, process, **headers):
-        self.process = process
+
+def restored(db, script):
+    with contextlib.closing(sqlite3.connect(db)) as database:
+        database.executescript(script)
+    return db
+
+
+class Client:
+    """Of a server on loopback. `headers` go with every request."""
+
+    def __init__(self, url, **headers):
+        self.url = url
         self.headers = {"content-type": "application/json", **headers}
-        line = process.stdout.readline()
-        assert line.startswith("listening on "), process.communicate()
-        self.url = line.split()[-1]
 
     def send(self, method, path, body=None, **headers):
-        """The response, still to be read. A body that is not bytes is sent as JSON."""
+        """The response, still to be read. Bytes go as they are, an iterator in chunks, and
+        anything else as JSON."""
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=30)
-        content = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        content = body if isinstance(body, bytes | Iterator | None) else json.dumps(body).encode()
         named = {name.replace("_", "-"): value for name, value in headers.items()}
         connection.request(method, path, content, self.headers | named)
         return connection.getresponse()
@@ -212,6 +224,16 @@ class Service:
             text = response.read().decode()
         assert response.status == 200, text
         return text
+
+
+class Service(Client):
+    """A running `proxy` or `serve` command."""
+
+    def __init__(self, process, **headers):
+        self.process = process
+        line = process.stdout.readline()
+        assert line.startswith("listening on "), process.communicate()
+        super().__init__(line.split()[-1], **headers)
 
     def stop(self):
         """The exit status, and all that was printed."""

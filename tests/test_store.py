@@ -1,13 +1,11 @@
 """`Canary`: prompt versions, scored runs and their gate, and the database that keeps them."""
 
-import contextlib
-import sqlite3
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import ROOT, check
+from support import ROOT, check, query, restored
 
 import canary
 
@@ -39,17 +37,6 @@ def run_id(app, **outputs):
 
 def named(remarks):
     return [(each["case_id"], each["contract_id"], each["kind"]) for each in remarks]
-
-
-def query(db, statement):
-    with contextlib.closing(sqlite3.connect(db)) as database:
-        return database.execute(statement).fetchall()
-
-
-def restored(db, script):
-    with contextlib.closing(sqlite3.connect(db)) as database:
-        database.executescript(script)
-    return db
 
 
 def test_a_leak_blocks_and_nothing_is_written_by_default(tmp_path, monkeypatch):

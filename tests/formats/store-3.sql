@@ -1,0 +1,164 @@
+BEGIN TRANSACTION;
+CREATE TABLE baseline_versions (
+        name TEXT NOT NULL, version INTEGER NOT NULL, created_at TEXT NOT NULL, note TEXT NOT NULL,
+        run_id INTEGER, cases INTEGER, thin_cases INTEGER, payload TEXT,
+        PRIMARY KEY (name, version));
+INSERT INTO "baseline_versions" VALUES('shop',1,'2026-12-25T20:43:09+00:00','recorded',1,2,0,'{
+  "format": "canary-baseline/1",
+  "suites": {
+    "shop": {
+      "file": "",
+      "cases": [
+        {
+          "provider": "bot",
+          "case": "refund",
+          "prompt": "refund",
+          "checks": [
+            "not_contains:3c976d8b"
+          ],
+          "samples": [
+            {
+              "output": "You have 30 days.",
+              "count": 5
+            }
+          ]
+        },
+        {
+          "provider": "bot",
+          "case": "返品",
+          "prompt": "返品",
+          "checks": [
+            "not_contains:3c976d8b"
+          ],
+          "samples": [
+            {
+              "output": "返品できます。",
+              "count": 5
+            }
+          ]
+        }
+      ]
+    }
+  }
+}
+');
+INSERT INTO "baseline_versions" VALUES('shop',2,'2026-12-25T20:43:10+00:00','accepted',3,2,0,'{
+  "format": "canary-baseline/1",
+  "suites": {
+    "shop": {
+      "file": "",
+      "cases": [
+        {
+          "provider": "bot",
+          "case": "refund",
+          "prompt": "refund",
+          "checks": [
+            "not_contains:3c976d8b"
+          ],
+          "samples": [
+            {
+              "output": "You have 3 days.",
+              "count": 5
+            }
+          ]
+        },
+        {
+          "provider": "bot",
+          "case": "返品",
+          "prompt": "返品",
+          "checks": [
+            "not_contains:3c976d8b"
+          ],
+          "samples": [
+            {
+              "output": "返品できます。",
+              "count": 5
+            }
+          ]
+        }
+      ]
+    }
+  }
+}
+');
+INSERT INTO "baseline_versions" VALUES('shop',3,'2026-12-25T20:43:10+00:00','deleted',NULL,NULL,NULL,NULL);
+INSERT INTO "baseline_versions" VALUES('shop',4,'2026-12-25T20:43:10+00:00','restored version 1',1,2,0,'{
+  "format": "canary-baseline/1",
+  "suites": {
+    "shop": {
+      "file": "",
+      "cases": [
+        {
+          "provider": "bot",
+          "case": "refund",
+          "prompt": "refund",
+          "checks": [
+            "not_contains:3c976d8b"
+          ],
+          "samples": [
+            {
+              "output": "You have 30 days.",
+              "count": 5
+            }
+          ]
+        },
+        {
+          "provider": "bot",
+          "case": "返品",
+          "prompt": "返品",
+          "checks": [
+            "not_contains:3c976d8b"
+          ],
+          "samples": [
+            {
+              "output": "返品できます。",
+              "count": 5
+            }
+          ]
+        }
+      ]
+    }
+  }
+}
+');
+CREATE TABLE baselines (
+        name TEXT PRIMARY KEY, updated_at TEXT NOT NULL, payload TEXT NOT NULL);
+CREATE TABLE contracts (
+        position INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, payload TEXT NOT NULL);
+CREATE TABLE golden_cases (
+        position INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, payload TEXT NOT NULL);
+CREATE TABLE history (
+        id INTEGER PRIMARY KEY, created_at TEXT NOT NULL, kind TEXT NOT NULL, baseline TEXT,
+        name TEXT NOT NULL, passed INTEGER NOT NULL, verdict TEXT NOT NULL, summary TEXT NOT NULL,
+        branch TEXT, "commit" TEXT, pass_rate REAL, mean_cost_usd REAL, median_latency_ms REAL);
+INSERT INTO "history" VALUES(1,'2026-12-25T20:43:09+00:00','record','shop','shop',1,'pass','2 passed, 0 failed','main','7e04fa25e70e2a97f291f28de1ed5c3224d7fe36',1.0,NULL,0.08);
+INSERT INTO "history" VALUES(2,'2026-12-25T20:43:09+00:00','baseline','shop','shop',1,'pass','no drift','tweak','7e04fa25e70e2a97f291f28de1ed5c3224d7fe36',1.0,NULL,0.225);
+INSERT INTO "history" VALUES(3,'2026-12-25T20:43:10+00:00','baseline','shop','shop',0,'block','1 drift(s)','tweak','7e04fa25e70e2a97f291f28de1ed5c3224d7fe36',0.5,NULL,0.114);
+INSERT INTO "history" VALUES(4,'2026-12-25T20:43:10+00:00','trace',NULL,'trace',0,'block','1 violation(s)',NULL,NULL,0.0,NULL,NULL);
+CREATE TABLE outcomes (id INTEGER PRIMARY KEY, payload TEXT NOT NULL);
+INSERT INTO "outcomes" VALUES(1,'{"bot/refund": [true, false], "bot/\u8fd4\u54c1": [true, false]}');
+INSERT INTO "outcomes" VALUES(2,'{"bot/refund": [true, false], "bot/\u8fd4\u54c1": [true, false]}');
+INSERT INTO "outcomes" VALUES(3,'{"bot/refund": [false, false], "bot/\u8fd4\u54c1": [true, false]}');
+INSERT INTO "outcomes" VALUES(4,'{"trace/steps": [false, false]}');
+CREATE TABLE prompts (
+        name TEXT NOT NULL, version TEXT NOT NULL, created_at TEXT NOT NULL, template TEXT NOT NULL,
+        PRIMARY KEY (name, version));
+CREATE TABLE runs (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, created_at TEXT NOT NULL, kind TEXT NOT NULL,
+        name TEXT NOT NULL, passed INTEGER NOT NULL, summary TEXT NOT NULL, payload TEXT NOT NULL);
+INSERT INTO "runs" VALUES(1,'2026-12-25T20:43:09+00:00','record:shop','shop',1,'2 passed, 0 failed','{"format": "canary-run/1", "suite": "shop", "verdict": "pass", "passed": true, "ok": 2, "failed": 0, "strict": false, "spend": {"calls": 10, "unpriced_calls": 10, "usd": 0.0}, "warnings": [], "findings": [], "results": [{"provider": "bot", "case": "refund", "verdict": "pass", "passed": true, "pass_rate": 1.0, "min_pass_rate": 1.0, "prompt": "refund", "error": "", "output": "You have 30 days.", "cost_usd": null, "latency_ms": 0.131, "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}], "samples": [{"output": "You have 30 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.183, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "You have 30 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.152, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "You have 30 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.126, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "You have 30 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.082, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "You have 30 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.112, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}]}, {"provider": "bot", "case": "\u8fd4\u54c1", "verdict": "pass", "passed": true, "pass_rate": 1.0, "min_pass_rate": 1.0, "prompt": "\u8fd4\u54c1", "error": "", "output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "cost_usd": null, "latency_ms": 0.063, "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}], "samples": [{"output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.078, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.062, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.066, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.053, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.056, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}]}], "notes": []}');
+INSERT INTO "runs" VALUES(2,'2026-12-25T20:43:09+00:00','baseline:shop','shop',1,'no drift','{"format": "canary-run/1", "suite": "shop", "verdict": "pass", "passed": true, "ok": 2, "failed": 0, "strict": false, "spend": {"calls": 2, "unpriced_calls": 2, "usd": 0.0}, "warnings": [], "findings": [], "results": [{"provider": "bot", "case": "refund", "verdict": "pass", "passed": true, "pass_rate": 1.0, "min_pass_rate": 1.0, "prompt": "refund", "error": "", "output": "You have 30 days.", "cost_usd": null, "latency_ms": 0.271, "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}], "samples": [{"output": "You have 30 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.271, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}]}, {"provider": "bot", "case": "\u8fd4\u54c1", "verdict": "pass", "passed": true, "pass_rate": 1.0, "min_pass_rate": 1.0, "prompt": "\u8fd4\u54c1", "error": "", "output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "cost_usd": null, "latency_ms": 0.178, "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}], "samples": [{"output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.178, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}]}], "drifts": [], "notes": ["no drift from baseline ''shop'' (version 1), in 2 samples"]}');
+INSERT INTO "runs" VALUES(3,'2026-12-25T20:43:10+00:00','baseline:shop','shop',0,'1 drift(s)','{"format": "canary-run/1", "suite": "shop", "verdict": "block", "passed": false, "ok": 1, "failed": 1, "strict": false, "spend": {"calls": 6, "unpriced_calls": 6, "usd": 0.0}, "warnings": [], "findings": [{"key": "bot/refund", "kind": "number", "verdict": "block", "message": "30 became 3", "old": "You have 30 days.", "new": "You have 3 days.", "diff": "You have [-30-]{+3+} days."}], "results": [{"provider": "bot", "case": "refund", "verdict": "block", "passed": false, "pass_rate": 1.0, "min_pass_rate": 1.0, "prompt": "refund", "error": "", "output": "You have 3 days.", "cost_usd": null, "latency_ms": 0.126, "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}], "samples": [{"output": "You have 3 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.198, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "You have 3 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.174, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "You have 3 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.096, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "You have 3 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.085, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}, {"output": "You have 3 days.", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.077, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}], "location": "suite.json:3"}, {"provider": "bot", "case": "\u8fd4\u54c1", "verdict": "pass", "passed": true, "pass_rate": 1.0, "min_pass_rate": 1.0, "prompt": "\u8fd4\u54c1", "error": "", "output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "cost_usd": null, "latency_ms": 0.131, "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}], "samples": [{"output": "\u8fd4\u54c1\u3067\u304d\u307e\u3059\u3002", "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": 0.131, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "not_contains", "id": "not_contains:3c976d8b", "severity": "high", "result": "pass", "passed": true, "message": "", "evidence": {"missing": ["voucher"]}}]}]}], "drifts": [{"key": "bot/refund", "kind": "number", "verdict": "block", "message": "30 became 3", "old": "You have 30 days.", "new": "You have 3 days.", "diff": "You have [-30-]{+3+} days."}], "notes": ["compared with baseline ''shop'' (version 1), in 6 samples"]}');
+INSERT INTO "runs" VALUES(4,'2026-12-25T20:43:10+00:00','trace','trace',0,'1 violation(s)','{"format": "canary-run/1", "suite": "trace", "verdict": "block", "passed": false, "ok": 0, "failed": 1, "strict": false, "spend": {"calls": 0, "unpriced_calls": 0, "usd": 0.0}, "warnings": [], "findings": [{"key": "trace/steps", "kind": "fail", "verdict": "block", "message": "forbidden_tools: step 1: forbidden tool ''rm'' was called"}], "results": [{"provider": "trace", "case": "steps", "verdict": "block", "passed": false, "pass_rate": 0.0, "min_pass_rate": 1.0, "prompt": "", "error": "", "output": null, "cost_usd": null, "latency_ms": null, "assertions": [{"type": "forbidden_tools", "id": "forbidden_tools:", "severity": "high", "result": "fail", "passed": false, "message": "step 1: forbidden tool ''rm'' was called", "evidence": {"violations": [{"rule": "forbidden_tools", "message": "forbidden tool ''rm'' was called", "step": 1}], "count": 1}}], "samples": [{"output": null, "steps": [], "input_tokens": null, "output_tokens": null, "cost_usd": null, "latency_ms": null, "model": null, "finish_reason": null, "error": "", "assertions": [{"type": "forbidden_tools", "id": "forbidden_tools:", "severity": "high", "result": "fail", "passed": false, "message": "step 1: forbidden tool ''rm'' was called", "evidence": {"violations": [{"rule": "forbidden_tools", "message": "forbidden tool ''rm'' was called", "step": 1}], "count": 1}}], "trace": {"steps": 1, "tool_calls": 1, "excerpt": [{"step": 1, "text": "rm()"}]}}]}], "steps": 1, "violations": [{"rule": "forbidden_tools", "message": "forbidden tool ''rm'' was called", "step": 1, "trace": "steps"}], "policy": {"forbidden_tools": ["rm"]}}');
+CREATE INDEX history_by_time ON history (created_at);
+CREATE INDEX history_by_kind ON history (kind);
+CREATE INDEX history_by_baseline ON history (baseline);
+CREATE INDEX history_by_name ON history (name);
+CREATE INDEX history_by_verdict ON history (verdict);
+CREATE INDEX history_by_branch ON history (branch);
+CREATE INDEX history_by_name_and_branch ON history (name, branch);
+CREATE INDEX history_by_commit ON history ("commit");
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('runs',4);
+COMMIT;
+PRAGMA user_version = 3;

@@ -759,7 +759,12 @@ class Place(NamedTuple):
         return SpecError(*self.notes.problems.values(), self.worded(self.say(message)))
 
 
-NOWHERE = Place(Source(""), Notes())
+def top_place() -> Place:
+    """For data that has no file, such as a request's."""
+    return Place(Source(""), Notes())
+
+
+NOWHERE = top_place()
 
 
 def read_past(stream: typing.IO[bytes], limit: int) -> bytes:
@@ -1445,6 +1450,11 @@ def expect_map(value: Any) -> dict[str, Any]:
     return value
 
 
+def keep_map(value: Any, place: Place) -> dict[str, Any]:
+    """A map whose keys are read later."""
+    return expect_map(value)
+
+
 def map_of(kind: Kind) -> Callable[[Any, Place], dict[str, Any]]:
     def read_map(value: Any, place: Place) -> dict[str, Any]:
         entries = expect_map(value).items()
@@ -1724,6 +1734,13 @@ class Spend(TypedDict):
     recorded_usd: NotRequired[float]  # what those cost when they were recorded
 
 
+class SharedBaseline(TypedDict):
+    """A baseline on a team server."""
+
+    name: str
+    version: int
+
+
 class Run(Gate):
     """What `--json` prints and `--save` stores."""
 
@@ -1739,6 +1756,8 @@ class Run(Gate):
     notes: NotRequired[list[str]]
     call_notes: NotRequired[list[str]]
     is_selection: NotRequired[bool]
+    suite_cases: NotRequired[list[list[str]]]  # of a selection: all that the suite has
+    shared_baseline: NotRequired[SharedBaseline]  # the one that it was compared with
     is_interrupted: NotRequired[bool]
 
 
@@ -4331,6 +4350,16 @@ class Secrets:
         return replace_all(text, self.in_errors | self.everywhere)
 
 
+def environment_secrets() -> Secrets:
+    """An app may print one that the suite never names."""
+    secrets = Secrets()
+    for name, value in os.environ.items():
+        is_key = bool(re.search(KEY_VARIABLE, name))
+        if (is_key or "PASSWORD" in name) and len(value) >= MIN_SECRET_LENGTH:
+            secrets.add(value.strip(), f"${{{name}}}", is_key)
+    return secrets
+
+
 def replace_all(text: str, stand_ins: Mapping[str, str]) -> str:
     """Longest first, as one value may hold another. A short value counts only as a whole word."""
     present = sorted((value for value in stand_ins if value in text), key=len, reverse=True)
@@ -4443,7 +4472,7 @@ class Access:
     def __init__(self, folder: Path, dry_run: bool = False) -> None:
         self.folder = folder
         self.dry_run = dry_run
-        self.secrets = Secrets()
+        self.secrets = environment_secrets()
         self.found: set[Path] = set()
         self.importer = Importer()
         self.processes: set[subprocess.Popen[bytes]] = set()
@@ -4452,10 +4481,6 @@ class Access:
         self.shadowed: dict[str, str | None] = {}  # what `export` replaced
         self.stand_ins: dict[str, str] = {}  # for variables that are not set
         self.needs_keys = True
-        for name, value in os.environ.items():  # an app may print one that the suite never names
-            is_key = bool(re.search(KEY_VARIABLE, name))
-            if (is_key or "PASSWORD" in name) and len(value) >= MIN_SECRET_LENGTH:
-                self.secrets.add(value.strip(), f"${{{name}}}", is_key)
 
     def close(self) -> None:
         """Forget the app's code, and end the commands that an interrupted run left running."""
@@ -8039,7 +8064,8 @@ def body_of(request: Any, limit: int) -> bytes:
     """That of Bottle's request, read no further than the limit. Bottle would store any amount."""
     import bottle
 
-    too_large = RequestError(413, f"the body is larger than the limit of {limit >> 20} MB")
+    size = f"{limit >> 20} MB" if limit >> 20 else f"{limit >> 10} KB"
+    too_large = RequestError(413, f"the body is larger than the limit of {size}")
     environ, stream, left = request.environ, request.environ["wsgi.input"], limit
     length = environ.get("CONTENT_LENGTH") or "0"
     if not re.fullmatch(r"[0-9]{1,18}", length):
@@ -8610,7 +8636,7 @@ PROVIDER_FIELDS: dict[str, Kind] = {
     "name": read_name,
     "label": read_name,
     "model": read_text,
-    "options": lambda value, place: expect_map(value),
+    "options": keep_map,
 }
 
 
@@ -11103,6 +11129,11 @@ def recording_findings(results: Iterable[CaseResult]) -> Iterator[Finding]:
             yield finding if finding["kind"] == "error" else finding | {"verdict": "warn"}
 
 
+def is_unchecked(case: CaseResult, run: Run) -> bool:
+    """Whether nothing was evaluated of a case: no check, and no comparison."""
+    return "drifts" not in run and all(each["result"] == "skipped" for each in case["assertions"])
+
+
 def findings_by_key(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
     return grouped_by(findings, lambda finding: finding["key"])
 
@@ -11508,6 +11539,13 @@ def recorded_case(case: CaseResult) -> Recorded:
         "masked_by": case.get("masked_by", []),
         "samples": [answer_of(sample) for sample in samples],
     }
+
+
+def too_many_samples(counts: Iterable[int]) -> str:
+    """Why cases of these sizes do not fit in a baseline, if they do not."""
+    if (most := max(counts)) <= MAX_COMPARED_SAMPLES:
+        return ""
+    return f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}"
 
 
 def baseline_text(suites: Mapping[str, Baseline]) -> str:
@@ -13259,6 +13297,7 @@ class Runner:
         run = new_run(name, results, strict, cast(Spend, spend), self.warnings())
         if self.settings.k:
             run["is_selection"] = True
+            run["suite_cases"] = list(map(list, case_ids(self.suite)))
         return run
 
     def annotated(self, run: Run) -> Run:
@@ -13280,9 +13319,8 @@ class Runner:
         return self.annotated(concluded(self.unconcluded(results), findings_of(results)))
 
     def check_recordable(self) -> None:
-        most = max(Counter(job.key for job in self.jobs).values())
-        if most > MAX_COMPARED_SAMPLES:
-            raise SpecError(f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}")
+        if excess := too_many_samples(Counter(job.key for job in self.jobs).values()):
+            raise SpecError(excess)
 
     def embed_ahead(self, results: list[CaseResult]) -> None:
         """Have the cassette hold the vectors that a replayed `check` of these answers asks for."""
@@ -13612,7 +13650,7 @@ def gated_traces(
     sources: Mapping[str, Iterable[list[Step]]], policy: Policy, name: str, strict: bool
 ) -> TraceRun:
     """Raises SpecError with the problem of each source that cannot be read."""
-    secrets = Access(Path()).secrets
+    secrets = environment_secrets()
     cases: list[CaseResult] = []
     problems = []
     for source, batches in sources.items():
@@ -14020,7 +14058,7 @@ def junit_report(run: Run) -> str:
         messages = reasons(own)
         if not case["passed"]:
             add(test, "failure", plain_account(case, own), message="; ".join(messages))
-        elif "drifts" not in run and all(r["result"] == "skipped" for r in case["assertions"]):
+        elif is_unchecked(case, run):
             add(test, "skipped", message="; ".join(messages))
         elif messages:
             add(test, "system-out", "\n".join(messages))
@@ -14369,7 +14407,8 @@ MIGRATIONS = [
     CREATE TABLE history (
         id INTEGER PRIMARY KEY, created_at TEXT NOT NULL, kind TEXT NOT NULL, baseline TEXT,
         name TEXT NOT NULL, passed INTEGER NOT NULL, verdict TEXT NOT NULL, summary TEXT NOT NULL,
-        branch TEXT, "commit" TEXT, pass_rate REAL, mean_cost_usd REAL, median_latency_ms REAL);
+        branch TEXT, "commit" TEXT, is_selection INTEGER NOT NULL,
+        pass_rate REAL, mean_cost_usd REAL, median_latency_ms REAL);
     CREATE INDEX history_by_time ON history (created_at);
     CREATE INDEX history_by_kind ON history (kind);
     CREATE INDEX history_by_baseline ON history (baseline);
@@ -14546,7 +14585,8 @@ def as_run(name: str, passed: bool, payload: Any) -> Run:
 MAX_NAME_CHARS = 200
 RUNS_AT_ONCE = 200  # in one transaction, for which other writers must wait
 
-# Each filter of the history, as a condition on its value. The last three take a prefix.
+# Each filter of the history, as a condition on its value. `~` sorts after whatever can follow the
+# start of a commit, or a date.
 HISTORY_FILTERS = {
     "name": "name = ?",
     "kind": "kind = ?",
@@ -14574,6 +14614,7 @@ class Entry(TypedDict):
     summary: str
     branch: str | None
     commit: str | None
+    is_selection: bool
     pass_rate: float | None
     mean_cost_usd: float | None
     median_latency_ms: float | None
@@ -14587,6 +14628,19 @@ def kind_of_run(run: Run) -> str:
     return "record" if "notes" in run else "suite"
 
 
+def as_recording(run: Run) -> Run:
+    """The mark by which `kind_of_run` and `regated` know one."""
+    return run | {"notes": []}
+
+
+def standing_of(case: CaseResult, run: Run) -> bool | None:
+    """Whether a case held, or None if nothing was checked. Not to block is less than that: a
+    recording does not block on a failed check, nor does `check` on one that failed before."""
+    if not case["passed"] or case["pass_rate"] < case["min_pass_rate"]:
+        return False
+    return None if is_unchecked(case, run) else True
+
+
 def full_kind(kind: str, baseline: str | None) -> str:
     return f"{kind}:{baseline}" if baseline else kind
 
@@ -14595,7 +14649,8 @@ def history_summary(run: Run) -> str:
     """In llm-canary's words."""
     if "violations" in run:
         count = violation_count(run["results"])
-        return f"{count} violation(s)" if count else "no violations"
+        unchecked = "not all was checked" if run["verdict"] != "pass" else "no violations"
+        return f"{count} violation(s)" if count else unchecked
     if "drifts" in run:
         return f"{len(run['drifts'])} drift(s)" if run["drifts"] else "no drift"
     return totals(run)
@@ -14610,18 +14665,24 @@ def measures_in(run: Run) -> dict[str, Any]:
         [amount for sample in samples if is_number(amount := dig(sample, key))]
         for key in ("cost_usd", "latency_ms")
     )
+    held = [bool(standing_of(case, run)) for case in run["results"]]
     return {
         "verdict": run["verdict"],
-        "pass_rate": run["ok"] / len(run["results"]) if samples else None,
+        "is_selection": bool(run.get("is_selection")),
+        "pass_rate": mean(held) if held else None,
         "mean_cost_usd": round(mean(costs), 12) if costs else None,
         "median_latency_ms": round(float(statistics.median(latencies)), 3) if latencies else None,
     }
 
 
 def outcomes_in(run: Run) -> str:
-    """For each case, whether it passed, and whether its samples disagreed."""
-    cases = run["results"]
-    return json.dumps({case_key(c): [c["passed"], 0 < c["pass_rate"] < 1] for c in cases})
+    """For each case that was checked, whether it held, and whether its samples disagreed."""
+    outcomes = {
+        case_key(case): [has_held, 0 < case["pass_rate"] < 1]
+        for case in run["results"]
+        if (has_held := standing_of(case, run)) is not None
+    }
+    return json.dumps(outcomes)
 
 
 class History:
@@ -14681,15 +14742,18 @@ class History:
         query = f"SELECT * FROM history WHERE {where} ORDER BY id DESC LIMIT ?"
         rows = self.store.records(query, *values, limit)
         for row in rows:
-            row.update(kind=full_kind(row["kind"], row["baseline"]), passed=bool(row["passed"]))
+            row.update(passed=bool(row["passed"]), is_selection=bool(row["is_selection"]))
+            row["kind"] = full_kind(row["kind"], row["baseline"])
         return cast(list[Entry], rows)
 
-    def entries(self, filters: Mapping[str, Any], limit: int, gated: bool = False) -> list[Entry]:
-        """Newest first. `gated` leaves out recordings, which a failed check does not block."""
+    def entries(
+        self, filters: Mapping[str, Any], limit: int, in_trend: bool = False
+    ) -> list[Entry]:
+        """Newest first. `in_trend` leaves out recordings and selections, as not comparable."""
         kind, _, baseline = filters.get("kind", "").partition(":")
         filters = {**filters, "kind": kind} | ({"baseline": baseline} if baseline else {})
         given = [(HISTORY_FILTERS[key], value) for key, value in filters.items() if value != ""]
-        given += [("kind != ?", "record")] if gated else []
+        given += [("kind != ? AND NOT is_selection", "record")] if in_trend else []
         values = [value for condition, value in given for _ in range(condition.count("?"))]
         return self.select((condition for condition, _ in given), values, limit)
 
@@ -14753,6 +14817,12 @@ def version_label(name: str, number: int) -> str:
     return f"baseline {name!r} (version {number})"
 
 
+def against_version(run: Run, name: str, number: int) -> Run:
+    """A compared run that says which shared baseline it was compared with."""
+    summarised = with_summary(run, version_label(name, number))
+    return summarised | {"shared_baseline": {"name": name, "version": number}}
+
+
 def baseline_in(payload: Any, name: str) -> Baseline:
     """A shared baseline is a file's data with one suite, whose own name does not matter."""
     suites = read_baselines(payload, Place(Source(f"baseline {name!r}"), Notes()))
@@ -14766,15 +14836,34 @@ def why_no_baseline(run: Run) -> str:
     for finding in recording_findings(run["results"]):
         if finding["verdict"] == "block":
             return f"{finding['key']}: {finding['message']}"
-    most = max(len(case["samples"]) for case in run["results"])
-    too_many = f"{most:,} samples of a case; a baseline holds {MAX_COMPARED_SAMPLES}"
-    return too_many if most > MAX_COMPARED_SAMPLES else ""
+    return too_many_samples(len(case["samples"]) for case in run["results"])
+
+
+def as_baseline(run: Run) -> Baseline:
+    """The answers of any run, to compare another with. Raises SpecError if they are damaged."""
+    place = top_place().at("results")
+    cases = (recorded_case(case) for case in run["results"])
+    some_of = [c | {"samples": c["samples"][:MAX_COMPARED_SAMPLES]} for c in cases if c["samples"]]
+    baseline = Baseline(read_recorded_cases(some_of, place))
+    place.notes.raise_problems()
+    return baseline
+
+
+def could_stand_for(old: Recorded, new: Recorded) -> bool:
+    """Whether a recorded case has more samples, of the same prompt and checks, and among them the
+    results of the new ones."""
+
+    def results(case: Recorded) -> set[str]:
+        return {to_json([each.get("failed"), each.get("skipped")]) for each in case["samples"]}
+
+    is_same = old.get("prompt") == new["prompt"] and old.get("checks", []) == new["checks"]
+    return is_same and results(new) <= results(old) and len(old["samples"]) > len(new["samples"])
 
 
 def with_noise_kept(run: Run, fresh: list[Recorded], baseline: Baseline) -> list[Recorded]:
     """`check` draws one sample of a case that looks as it did. In the place of five, that would
     forget the case's noise, and no change of it could block any more."""
-    drifts = against_baseline(run, baseline, Rules())["drifts"]
+    drifts = [*run.get("drifts", []), *against_baseline(run, baseline, Rules())["drifts"]]
     changed = {finding["key"] for finding in drifts}
     if "" in changed:  # the suite as a whole
         return fresh
@@ -14782,22 +14871,29 @@ def with_noise_kept(run: Run, fresh: list[Recorded], baseline: Baseline) -> list
 
     def fuller(new: Recorded) -> Recorded:
         old = recorded.get(case_id(new), new)
-        is_same = old.get("prompt") == new["prompt"] and old.get("checks", []) == new["checks"]
-        is_settled = is_same and "/".join(case_id(new)) not in changed
-        return old if is_settled and len(old["samples"]) > len(new["samples"]) else new
+        return old if "/".join(case_id(new)) not in changed and could_stand_for(old, new) else new
 
     return list(map(fuller, fresh))
 
 
-def accepted_cases(run: Run, baseline: Baseline, in_suite: Collection[CaseId]) -> list[Recorded]:
+def accepted_cases(run: Run, baseline: Baseline) -> list[Recorded]:
     """A baseline's cases once a run is accepted. A selection replaces only its own."""
     fresh = [recorded_case(case) for case in run["results"]]
     if baseline.cases and kind_of_run(run) != "record":
         fresh = with_noise_kept(run, fresh, baseline)
     if not run.get("is_selection"):
         return fresh
-    in_suite = in_suite or [case_id(case) for case in baseline.cases + fresh]
-    return with_cases_replaced(baseline, fresh, in_suite)
+    in_suite = [(provider, name) for provider, name in run.get("suite_cases", [])]
+    in_either = [case_id(case) for case in baseline.cases + fresh]
+    return with_cases_replaced(baseline, fresh, in_suite or in_either)
+
+
+def why_outdated(run: Run, latest: Version | None) -> str:
+    """To accept a check of an earlier version would undo, unseen, what a teammate did since."""
+    name, number = (dig(run, f"shared_baseline.{key}") for key in ("name", "version"))
+    if not latest or name != latest["name"] or number == latest["version"]:
+        return ""
+    return f"it was compared with version {number}, and there is a later one. Run `check` again"
 
 
 def version_content(payload: str, name: str) -> dict[str, Any]:
@@ -14822,6 +14918,9 @@ class SharedBaselines:
     def current(self) -> list[Version]:
         return self.select(f"version = {LATEST_VERSION} ORDER BY name")
 
+    def latest(self, name: str) -> Version | None:
+        return next(iter(self.select("name = ? ORDER BY version DESC LIMIT 1", name)), None)
+
     def versions(self, name: str) -> list[Version]:
         """Newest first."""
         return self.select("name = ? ORDER BY version DESC", name)
@@ -14839,7 +14938,7 @@ class SharedBaselines:
         """Add what `revise` makes of the latest version. It may be slow, so it holds no lock, and
         is called again if another version came meanwhile."""
         while True:
-            latest = next(iter(self.select(f"name = ? AND version = {LATEST_VERSION}", name)), None)
+            latest = self.latest(name)
             key = {"name": name, "version": latest["version"] + 1 if latest else 1}
             row = revise(latest) | key | {"created_at": timestamp()}
             with self.store.opened(writes=True) as database:
@@ -14847,15 +14946,16 @@ class SharedBaselines:
             if is_added:
                 return self.select("name = ? AND version = ?", *key.values())[0]
 
-    def accept(
-        self, name: str, run: Run, run_id: int | None = None, in_suite: Collection[CaseId] = ()
-    ) -> Version:
+    def accept(self, name: str, run: Run, run_id: int | None = None) -> Version:
+        """Raises InvalidError, with the reason, for a run that cannot be accepted."""
         is_recording = kind_of_run(run) == "record"
+        replaces_all = is_recording and not run.get("is_selection")
 
         def revise(latest: Version | None) -> dict[str, Any]:
-            builds_on_it = latest and (not is_recording or run.get("is_selection"))
-            before = self.baseline(latest) if latest and builds_on_it else Baseline([])
-            text = baseline_text({run["suite"]: Baseline(accepted_cases(run, before, in_suite))})
+            if reason := why_no_baseline(run) or why_outdated(run, latest):
+                raise InvalidError(reason)
+            before = self.baseline(latest) if latest and not replaces_all else Baseline([])
+            text = baseline_text({run["suite"]: Baseline(accepted_cases(run, before))})
             note = "recorded" if is_recording else "accepted"
             return version_content(text, name) | {"note": note, "run_id": run_id}
 
@@ -14870,13 +14970,17 @@ class SharedBaselines:
         return self.add(name, lambda _: {"note": "deleted"})
 
     def adopt(self) -> None:
-        """Take in llm-canary's baselines. Its own table is left as it is."""
-        query = "SELECT * FROM baselines WHERE name NOT IN (SELECT name FROM baseline_versions)"
-        for old in self.store.records(query):
-            cases = len(list(children(dig(json_or(old["payload"]), "cases"))))
-            row = {"version": 1, "created_at": old.pop("updated_at"), "cases": cases, **old}
-            with self.store.opened(writes=True) as database:
-                insert(database, "baseline_versions", row | {"note": "recorded by llm-canary"})
+        """Take in what llm-canary has recorded since we last wrote. Its table is left as it is.
+        Its cases are held to a threshold, so that one sample of each is not thin."""
+        query = """SELECT name, updated_at, payload, ifnull(max(version), 0) + 1
+            FROM baselines LEFT JOIN (SELECT name, version, created_at FROM baseline_versions)
+            USING (name) GROUP BY name HAVING updated_at > ifnull(max(created_at), '')"""
+        with self.store.opened(writes=True) as database:
+            for name, created_at, payload, number in database.execute(query).fetchall():
+                cases = len(list(children(dig(json_or(payload), "cases"))))
+                row = {"name": name, "version": number, "created_at": created_at, "cases": cases}
+                row |= {"note": "recorded by llm-canary", "thin_cases": 0, "payload": payload}
+                insert(database, "baseline_versions", row)
 
     def prune(self, cutoff: str) -> None:
         """A version's age counts from when the next took its place."""
@@ -15251,7 +15355,7 @@ def object_in(request: HttpRequest) -> dict[str, Any]:
 
 
 def read_session_config(body: Any) -> dict[str, Any]:
-    place = Place(Source(""), Notes())
+    place = top_place()
     shape = Shape(SESSION_FIELDS, ("session_id", "roles"))
     config = SESSION_DEFAULTS | read_fields(body, place, shape)
     if config["replay_until"] and not config["reference"]:
@@ -15540,6 +15644,7 @@ class CassetteRoutes:
 
 MAX_POSTED_CALLS = 10_000
 MAX_POSTED_CHARS = 200_000_000  # of cases, once each has been copied for its every call
+NO_FILES = "a posted suite cannot read the server's files. Post the content"
 AZURE = Vendor("", "AZURE_OPENAI_ENDPOINT", AZURE_KEYS)
 
 
@@ -15564,11 +15669,11 @@ def origin_of(url: str) -> str:
 def key_homes() -> dict[str, set[str]]:
     """For each variable that holds a vendor's key, the origins of that vendor. The server's own
     environment may name a gateway; a suite cannot."""
-    return {
-        variable: {origin_of(vendor.base_url), origin_of(os.getenv(vendor.base_variable, ""))}
-        for vendor in (OPENAI, AZURE, ANTHROPIC, GOOGLE)
-        for variable in vendor.key_headers
-    }
+    homes: dict[str, set[str]] = {}
+    for vendor in (OPENAI, AZURE, ANTHROPIC, GOOGLE):
+        origins = set(map(origin_of, [vendor.base_url, os.getenv(vendor.base_variable, "")]))
+        homes |= {variable: origins - {""} for variable in vendor.key_headers}
+    return homes
 
 
 def filled_urls(url: str, cases: Iterable[Case]) -> set[str]:
@@ -15614,7 +15719,10 @@ class PostedAccess(Access):
         """Code that may run may also be found, and so may the folder that it runs in."""
         if self.permissions.code and (name.endswith(".py") or os.path.isdir(name)):
             return super().find(name, place)
-        raise self.refusal("a posted suite cannot read the server's files. Post the content")
+        raise self.refusal(NO_FILES)
+
+    def read(self, name: str, place: Place) -> str:
+        raise self.refusal(NO_FILES)
 
     def pack_folders(self) -> list[Path]:
         return bundled_pack_folders()
@@ -15655,42 +15763,54 @@ class PostedAccess(Access):
             attempt(admit, value, provider.place.at("options").at(key))
 
 
-def calls_of(case: Any, suite: Mapping[str, Any], least_repeat: int) -> int:
+def shared_and_own(key: str, suite: Mapping[str, Any], case: Mapping[str, Any]) -> dict[str, Any]:
+    maps = (each[key] for each in (suite, case) if isinstance(each.get(key), dict))
+    return {name: value for each in maps for name, value in each.items()}
+
+
+def calls_of(case: Mapping[str, Any], suite: Mapping[str, Any], least_repeat: int) -> int:
     """The most calls that a case could make, from its data alone. What is not valid counts once."""
-
-    def size(value: Any) -> int:
-        return len(value) or 1 if isinstance(value, list) else 1
-
-    def own_or_shared(key: str) -> Any:
-        return suite.get(key) if is_null(dig(case, key)) else case[key]
-
-    matrices = (suite.get("matrix"), dig(case, "matrix"))
-    axes = {k: axis for each in matrices if isinstance(each, dict) for k, axis in each.items()}
-    repeat = 1
+    settings = {**suite, **{key: value for key, value in case.items() if not is_null(value)}}
+    calls = least_repeat
     with contextlib.suppress(InvalidError):
-        repeat = read_repeat(own_or_shared("repeat"), NOWHERE)
-    factors = [*axes.values(), suite.get("providers"), own_or_shared("turns")]
-    calls = max(repeat, least_repeat)
-    for factor in factors:
-        calls = min(calls * size(factor), MAX_POSTED_CHARS)
+        calls = max(calls, read_repeat(settings.get("repeat"), NOWHERE))
+    axes = shared_and_own("matrix", suite, case).values()
+    for factor in [*axes, suite.get("providers"), settings.get("turns")]:
+        if isinstance(factor, list) and factor and calls <= MAX_POSTED_CALLS:
+            calls *= len(factor)
     return calls
 
 
-def check_posted_size(suite: Mapping[str, Any], place: Place, least_repeat: int) -> None:
+def chars_of(case: Mapping[str, Any], suite: Mapping[str, Any]) -> int:
+    """The most text that a case holds for one call, once its variables are filled."""
+    given = {"context": [suite.get("context"), case.get("context")]}
+    given |= {name: [value] for name, value in shared_and_own("vars", suite, case).items()}
+    given |= shared_and_own("matrix", suite, case)
+    longest = {
+        name: max((len(as_text(each)) for each in children(values)), default=0)
+        for name, values in given.items()
+    }
+    text = to_json([without(each, ["matrix"]) for each in (suite, case)])
+    filled = (longest.get(placeholder_name(found), 0) for found in PLACEHOLDER.finditer(text))
+    return len(text) + sum(longest.values()) + sum(filled)
+
+
+def check_posted_size(data: Mapping[str, Any], place: Place, least_repeat: int) -> None:
     """Before anything is expanded."""
-    shared_chars = len(to_json(without(suite, ["cases"])))
+
+    def refuse(amount: str) -> SpecError:
+        counted = f"matrix, providers, turns and repeats come to more than {amount}, the limit"
+        return place.at("cases").fatal(f"{counted}. Run it where it is, with --server")
+
+    suite = without(data, ["cases"])
     calls = chars = 0
-    for case in children(suite.get("cases")):
-        calls += (own := calls_of(case, suite, least_repeat))
-        chars += own * (shared_chars + len(to_json(case)))
-        if calls > MAX_POSTED_CALLS or chars > MAX_POSTED_CHARS:
-            limit = (
-                f"{MAX_POSTED_CALLS:,} calls"
-                if calls > MAX_POSTED_CALLS
-                else f"{MAX_POSTED_CHARS:,} characters"
-            )
-            counted = f"matrix, providers, turns and repeats come to more than {limit}"
-            raise place.at("cases").fatal(f"{counted}, the limit. Run it with --server")
+    for case in (each for each in children(data.get("cases")) if isinstance(each, dict)):
+        own = calls_of(case, suite, least_repeat)
+        calls, chars = calls + own, chars + own * chars_of(case, suite)
+        if calls > MAX_POSTED_CALLS:
+            raise refuse(f"{MAX_POSTED_CALLS:,} calls")
+        if chars > MAX_POSTED_CHARS:
+            raise refuse(f"{MAX_POSTED_CHARS:,} characters")
 
 
 def read_posted_suite(data: Any, place: Place, access: PostedAccess, least_repeat: int) -> Suite:
@@ -15804,8 +15924,8 @@ class Door:
         if is_foreign(headers):
             raise RequestError(403, "Origin: a page of another origin cannot use this server")
         if not self.token and not is_local(headers, peer):
-            reach = "answers only this machine, and only as localhost or by its loopback address"
-            raise RequestError(403, f"Host: with no token, this server {reach}")
+            reach = "only this machine, with a loopback Host, and through no reverse proxy"
+            raise RequestError(403, f"with no token, this server answers {reach}")
 
     def check_token(self, headers: Mapping[str, str]) -> None:
         if not self.token or self.has_session(headers.get("cookie", "")):
@@ -15819,7 +15939,7 @@ class Door:
 # ==================================================================================================
 
 MAX_POSTED_BYTES = 10 * 2**20
-MAX_FORM_BYTES = 2**20
+MAX_FORM_BYTES = 2**16
 MAX_BODY_DEPTH = 128  # a run's own levels, around data as deep as a suite's may be
 MAX_LISTED_RUNS = 100_000
 MAX_ID = 2**53  # JavaScript holds no larger one
@@ -15851,12 +15971,13 @@ class Team:
 
     def entry(self, run_id: int) -> Entry:
         if not (entry := self.history.entry(run_id)):
-            raise RequestError(404, f"run {run_id} not found")
+            kept = f". Runs are kept for {plural(self.keep_days, 'day')}" if self.keep_days else ""
+            raise RequestError(404, f"run {run_id} not found{kept}")
         return entry
 
     def versions(self, name: str) -> list[Version]:
         if not (versions := self.baselines.versions(name)):
-            raise RequestError(404, f"baseline {name!r} not found")
+            raise RequestError(404, f"baseline {name!r} not found. `record --server` makes one")
         return versions
 
     def version(self, name: str, number: int | None = None) -> Version:
@@ -15865,15 +15986,20 @@ class Team:
         if not found:
             raise RequestError(404, f"baseline {name!r} has no version {number}")
         if found["cases"] is None:
-            raise RequestError(404, f"baseline {name!r} was deleted in version {found['version']}")
+            deleted = f"baseline {name!r} was deleted in version {found['version']}"
+            raise RequestError(404, f"{deleted}. Restore an earlier one, or record it again")
         return found
 
-    def accept(self, name: str, run_id: int, in_suite: Collection[CaseId] = ()) -> Version:
-        run = self.history.run(self.entry(run_id))
-        with damage_reported(f"run {run_id}"):
-            if reason := why_no_baseline(run):
-                raise RequestError(409, f"run {run_id} cannot be a baseline: {reason}")
-            return self.baselines.accept(name, run, run_id, in_suite)
+    def accept(self, name: str, run_id: int) -> Version:
+        """To accept the same run again, as a retry or a second click does, changes nothing."""
+        run, latest = self.history.run(self.entry(run_id)), self.baselines.latest(name)
+        if latest and latest["run_id"] == run_id:
+            return latest
+        try:
+            with damage_reported(f"run {run_id}"):
+                return self.baselines.accept(name, run, run_id)
+        except InvalidError as error:
+            raise RequestError(409, f"run {run_id} cannot be the baseline: {error}") from error
 
 
 class FieldsError(RequestError):
@@ -15889,15 +16015,18 @@ class FieldsError(RequestError):
 
 def read_moment(value: Any, place: Place) -> str:
     """A day, or a time as the store writes them. With no zone it is in UTC."""
-    from datetime import UTC, datetime
+    from datetime import UTC, date, datetime
 
     text = read_name(value, place)
+    with contextlib.suppress(ValueError):
+        return date.fromisoformat(text).isoformat()
+    text = re.sub(r"(:\d\d) (\d\d:\d\d)$", r"\1+\2", text)  # a query reads `+` as a space
     try:
-        moment = datetime.fromisoformat(re.sub(r"(:\d\d) (\d\d:\d\d)$", r"\1+\2", text))
+        moment = datetime.fromisoformat(text)
         in_utc = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
     except (ValueError, OverflowError):
         raise unexpected(value, "a date or time, such as 2026-01-31 or 2026-01-31T09:00Z") from None
-    return in_utc.isoformat(timespec="seconds") if ":" in text else in_utc.date().isoformat()
+    return in_utc.isoformat(timespec="seconds")
 
 
 def read_run_kind(value: Any, place: Place) -> str:
@@ -15915,7 +16044,7 @@ read_id = number(1, MAX_ID, whole=True)
 PARAMETERS: dict[str, tuple[Kind, str, str]] = {
     "id": (read_id, "integer", "A run's id"),
     "run": (one_or_more(read_id), "array", "The ids of runs"),
-    "name": (read_label, "string", "The name of a suite, or in a path that of a baseline"),
+    "name": (read_name, "string", "The name of a suite, or in a path that of a baseline"),
     "baseline": (read_label, "string", "The baseline that the run checked or recorded"),
     "version": (read_id, "integer", "A baseline's version; by default, the current one"),
     "kind": (read_run_kind, "string", "suite, trace, baseline, record, or as in baseline:main"),
@@ -15959,10 +16088,6 @@ def endpoint(rule: str, *parameters: str, **more: Any) -> Callable[[Function], F
         return handler
 
     return register
-
-
-def top_place() -> Place:
-    return Place(Source(""), Notes())
 
 
 def read_parameters(
@@ -16009,14 +16134,34 @@ def read_new_name(name: str) -> str:
 # ==================================================================================================
 
 
-def keep_map(value: Any, place: Place) -> dict[str, Any]:
-    return expect_map(value)
+def fits(value: Any, annotation: Any) -> bool:
+    """Whether a JSON value is of a type, whatever it holds."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return value in arguments
+    if origin is types.UnionType:
+        return any(fits(value, each) for each in arguments)
+    if annotation in (int, float):
+        return is_number(value)
+    expected = dict if typing.is_typeddict(annotation) else origin or annotation
+    return isinstance(value, expected)
 
 
-def read_case_id(value: Any, place: Place) -> CaseId:
-    if not isinstance(value, list) or len(value) != 2:
-        raise unexpected(value, "a provider's label and a case's name")
-    return read_text(value[0], place), read_text(value[1], place)
+def check_types(value: Any, annotation: Any, place: Place) -> None:
+    """Hold data to one of our records. A key that a later version has added is let be."""
+    if typing.get_origin(annotation) is NotRequired:
+        (annotation,) = typing.get_args(annotation)
+    if not fits(value, annotation):
+        raise place.fatal(f"cannot be {shortened(to_json(value), 60)}")
+    if typing.is_typeddict(annotation):
+        for key, inner in annotation.__annotations__.items():
+            if key in value:
+                check_types(value[key], inner, place.at(key))
+            elif key in annotation.__required_keys__:
+                raise place.fatal(f"missing {key!r}")
+    elif typing.get_origin(annotation) is list:
+        for index, item in enumerate(value):
+            check_types(item, typing.get_args(annotation)[0], place.at(index))
 
 
 def stored_reply(team: Team, run: Run, baseline: str | None = None) -> dict[str, Any]:
@@ -16040,9 +16185,14 @@ def post_suite(team: Team, body: Any) -> Any:
 @endpoint("POST /api/runs/upload", "branch", "commit", "baseline", takes="Run", gives="Entry")
 def post_finished_run(team: Team, body: Any, **labels: str) -> Any:
     """Add a finished run to the history, as `--save` writes one."""
+    run = read_run(body, Place(Source("body"), Notes()))
+    check_types(run, Run, top_place())
     with damage_reported("body"):
-        run = regated(read_run(body, Place(Source("body"), Notes())))
-        html_report(run)  # so that no run is taken whose page could not be shown
+        run = regated(run)
+        html_report(run)  # no run is taken that could not be shown, or compared
+        as_baseline(run)
+        if "shared_baseline" in run:
+            labels.setdefault("baseline", run["shared_baseline"]["name"])
         return team.entry(team.history.add(run, **labels))
 
 
@@ -16100,9 +16250,10 @@ def put_baseline(team: Team, name: str, body: Any) -> Any:
         runner = Runner(suite, Settings(least_repeat=RECORDED_SAMPLES), access)
         runner.check_recordable()
         run = runner.run(no_progress, recording_findings)
-    if reason := why_no_baseline(run):
-        raise RequestError(502, f"nothing was recorded: {reason}")
-    return team.baselines.accept(name, run | {"notes": []})
+    try:
+        return team.baselines.accept(name, as_recording(run))
+    except InvalidError as error:
+        raise RequestError(502, f"nothing was recorded: {error}") from error
 
 
 @endpoint("DELETE /api/baselines/{name}", gives="Version")
@@ -16124,14 +16275,13 @@ def post_check(team: Team, name: str, body: Any) -> Any:
     with posted_access(team.permissions) as access:
         suite = read_posted_suite(fields["suite"], top_place().at("suite"), access, deepest)
         run = Runner(suite, Settings(), access, compares=True).check(no_progress, baseline, rules)
-    return stored_reply(team, with_summary(run, version_label(name, version["version"])), name)
+    return stored_reply(team, against_version(run, name, version["version"]), name)
 
 
 @endpoint("POST /api/baselines/{name}/accept", takes="Acceptance", gives="Version")
 def post_acceptance(team: Team, name: str, body: Any) -> Any:
     """Make a stored run a baseline's next version."""
-    kinds: dict[str, Kind] = {"run_id": read_id, "in_suite": list_of(read_case_id)}
-    return team.accept(read_new_name(name), **read_envelope(body, kinds, "run_id"))
+    return team.accept(read_new_name(name), **read_envelope(body, {"run_id": read_id}, "run_id"))
 
 
 @endpoint("POST /api/baselines/{name}/restore", takes="Restoration", gives="Version")
@@ -16164,7 +16314,7 @@ BODY_FIELDS: dict[str, dict[str, Any]] = {
         "similarity_threshold": NotRequired[float],
         "cost_drift_ratio": NotRequired[float],
     },
-    "Acceptance": {"run_id": int, "in_suite": NotRequired[list[list[str]]]},
+    "Acceptance": {"run_id": int},
     "Restoration": {"version": int},
 }
 ERROR_MEANINGS = {
@@ -16206,7 +16356,8 @@ def schema_named(name: str) -> dict[str, Any]:
 
 
 def api_schemas() -> dict[str, Any]:
-    records = (Run, CaseResult, Sample, Result, Finding, Spend, Violation, Entry, Version)
+    records = [Run, CaseResult, Sample, Result, Finding, Spend, SharedBaseline, Violation]
+    records += [Entry, Version]
     fields = {each.__name__: each.__annotations__ for each in records} | BODY_FIELDS
     fields["Run"] = fields["Run"] | {
         key: NotRequired[annotation]
@@ -16410,7 +16561,7 @@ def measure_text(entry: Entry, key: str) -> str:
 
 def kind_text(entry: Entry) -> str:
     kind = entry["kind"].partition(":")[0]
-    return KIND_WORDS.get(kind, kind)
+    return KIND_WORDS.get(kind, kind) + (" -k" if entry["is_selection"] else "")
 
 
 def result_text(entry: Entry) -> str:
@@ -16467,7 +16618,7 @@ def chart(entries: Sequence[Entry], key: str) -> Markup:
 def trend_card(history: History, name: str, filters: Mapping[str, Any]) -> str:
     """A suite's latest runs that fit the filters. Those on a verdict would leave no trend."""
     kept = without(filters, ["verdict", "passed", "commit"]) | {"name": name}
-    entries = history.entries(kept, CHART_RUNS, gated=True)[::-1]
+    entries = history.entries(kept, CHART_RUNS, in_trend=True)[::-1]
     if not entries:
         return ""
     count = tag("small", f" last {plural(len(entries), 'run')}")
@@ -16532,6 +16683,10 @@ DIFFERENCES: dict[str, Verdict] = {
     "gone": "warn",
     "answered differently": "pass",
 }
+DIFFERENCES_EXPLAINED = (
+    "A case has changed if a fact of its answers or the result of a check has. "
+    "If only its words have, it answered differently."
+)
 
 
 class Difference(NamedTuple):
@@ -16548,8 +16703,11 @@ def paired_cases(old: Run, new: Run) -> Iterator[tuple[CaseResult | None, CaseRe
     if "violations" in old and "violations" in new and len(before) == len(after) == 1:
         partners = {case_id(after[0]): before[0]}
     taken = set(map(case_id, partners.values()))
-    yield from ((partners.get(case_id(case)), case) for case in after)
-    yield from ((case, None) for case in before if case_id(case) not in taken)
+    for case in after:
+        if case_id(case) in partners or not old.get("is_selection"):
+            yield partners.get(case_id(case)), case
+    if not new.get("is_selection"):
+        yield from ((case, None) for case in before if case_id(case) not in taken)
 
 
 def shown_answer(case: CaseResult) -> str:
@@ -16558,23 +16716,31 @@ def shown_answer(case: CaseResult) -> str:
     return "\n".join(text for label, text in lines if label != "prompt") or sample["error"]
 
 
-def kind_of_difference(old: CaseResult | None, new: CaseResult, has_drifted: bool) -> str:
-    if not old:
-        return "new"
-    if old["passed"] != new["passed"]:
-        return "now passing" if new["passed"] else "now failing"
-    if has_drifted or old["verdict"] != new["verdict"]:
+def check_results(case: CaseResult) -> set[tuple[str, str]]:
+    results = (result for sample in case["samples"] for result in sample["assertions"])
+    return {(check_label(result), result["result"]) for result in results}
+
+
+def kind_of_difference(
+    old: tuple[CaseResult, Run], new: tuple[CaseResult, Run], drift_kinds: set[str]
+) -> str:
+    """Of a case, each time with its run. It is empty if there is none."""
+    before, now = standing_of(*old), standing_of(*new)
+    if now is False and before is not False:
+        return "now failing"
+    if now and before is False:
+        return "now passing"
+    if drift_kinds - {"wording"} or check_results(old[0]) != check_results(new[0]):
         return "changed"
-    return "answered differently" if shown_answer(old) != shown_answer(new) else ""
+    differs = drift_kinds or shown_answer(old[0]) != shown_answer(new[0])
+    return "answered differently" if differs else ""
 
 
 def drift_between(old: Run, new: Run) -> list[Finding]:
     """What `check` would say of the answers, if both runs have any. Checks speak for themselves."""
     if any("violations" in run or not run["results"] for run in (old, new)):
         return []
-    sides = (recorded_case(case) for case in old["results"])
-    cases = [c | {"samples": c["samples"][:MAX_COMPARED_SAMPLES]} for c in sides if c["samples"]]
-    drifts = against_baseline(new, Baseline(cast(Any, cases)), Rules())["drifts"]
+    drifts = against_baseline(new, as_baseline(old), Rules())["drifts"]
     told_otherwise = ("fail", "error", "skipped", "missing", "gone")
     return [finding for finding in drifts if finding["kind"] not in told_otherwise]
 
@@ -16587,8 +16753,8 @@ def case_differences(old: Run, new: Run, drifts: list[Finding]) -> list[Differen
             return Difference("gone", was, None, [])
         key = case_key(case)
         between = drifts_of.get(key, [])
-        kind = kind_of_difference(was, case, bool(between))
         kinds_told = {finding["kind"] for finding in between}
+        kind = kind_of_difference((was, old), (case, new), kinds_told) if was else "new"
         findings = [each for each in now.get(key, []) if each["kind"] not in kinds_told] + between
         if was and kind == "now passing":
             fixed = reasons(before.get(case_key(was), []))
@@ -16603,6 +16769,8 @@ def difference_card(difference: Difference, labels: Sequence[str]) -> Markup:
     kind, old, new, findings = difference
     case = cast(CaseResult, new or old)
     texts = [shown_answer(each) if each else "" for each in (old, new)]
+    if texts[0] == texts[1] and (example := example_in(reversed(findings))):  # other samples differ
+        texts = [example["old"], example["new"]]
     return tag(
         "article",
         tag("h3", tag("span", kind.upper(), class_="badge"), case_key(case)),
@@ -16624,7 +16792,9 @@ def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Mark
         before, after = ("\n".join(reasons(run["findings"])) for run in (old, new))
         yield html_sides(before, after, labels)
         return
-    yield faint(summary or "Every case has the same verdict and the same answer.")
+    yield tag("p", summary or "Every case has the same results and the same answer.")
+    if counts.keys() & {"changed", "answered differently"}:
+        yield faint(DIFFERENCES_EXPLAINED)
     for finding in (finding for finding in drifts if not finding["key"]):
         yield html_finding("The suite", [cast(Finding, without(finding, ["diff"]))])
     yield from (difference_card(difference, labels) for difference in found[:COMPARED_CASES])
@@ -16668,7 +16838,7 @@ class Track(NamedTuple):
 
 
 def tracks_of(history: History, name: str, filters: Mapping[str, Any]) -> list[Track]:
-    entries = history.entries({**filters, "name": name}, STABILITY_RUNS, gated=True)[::-1]
+    entries = history.entries({**filters, "name": name}, STABILITY_RUNS, in_trend=True)[::-1]
     outcomes = history.outcomes(entries)
     showings: dict[str, list[Showing]] = {}
     for entry in entries:
@@ -16700,7 +16870,9 @@ PAGE_ROWS = 100
 NO_RUNS = "No runs yet. Add --server with this address to `run`, `record`, `check` or `trace`."
 
 
-def filter_form(history: History, path: str, names: Iterable[str], given: Fields) -> Markup:
+def filter_form(
+    history: History, path: str, names: Iterable[str], given: Mapping[str, Any]
+) -> Markup:
     def text_box(name: str, hint: str) -> Iterator[Markup]:
         known = history.recent(cast(Any, name)) if name in ("name", "branch") else []
         value, listed = given.get(name, ""), f"{name}-values"
@@ -16784,15 +16956,42 @@ def unstable_cases_page(team: Team, **filters: Any) -> Page:
     return Page("Unstable cases", content, "Unstable cases")
 
 
-def accept_button(entry: Entry) -> Markup:
+def acceptance_cautions(run: Run) -> Iterator[str]:
+    """What accepting a run may stop the gate from blocking."""
+    findings, cases = recording_findings(run["results"]), run["results"]
+    if failing := {finding["key"] for finding in findings if finding["kind"] == "fail"}:
+        yield (
+            f"Once this is accepted, the checks that fail in {plural(len(failing), 'case')} only "
+            "warn, unless they are critical. Correct them if the change is intended."
+        )
+    changed = {finding["key"] for finding in run.get("drifts", [])}
+    if "drifts" in run and "" not in changed:  # the others keep their recorded samples
+        cases = [case for case in cases if case_key(case) in changed]
+    if thin := sum(len(case["samples"]) < MIN_SAMPLES for case in cases):
+        yield (
+            f"It has fewer than {MIN_SAMPLES} samples of {plural(thin, 'case')}. Where these go "
+            f"into a baseline, a change only warns. `record --server` draws {RECORDED_SAMPLES}."
+        )
+
+
+def acceptance(team: Team, entry: Entry, run: Run) -> Iterator[str]:
+    """The button that accepts a run, or why there is none."""
     name = entry["baseline"] or entry["name"]
-    box = tag("input", name="name", value=name, required="", title="The baseline's name")
-    return action("baselines/accept", "Accept as baseline", box, style="main", id=entry["id"])
+    latest = team.baselines.latest(name)
+    if latest and latest["run_id"] == entry["id"]:
+        label = link("baselines", version_label(name, latest["version"]), name=name)
+        yield faint(f"Run #{entry['id']} is the current ", label, ".")
+    elif reason := why_no_baseline(run) or why_outdated(run, latest):
+        yield faint(f"Run #{entry['id']} cannot be the baseline: {clip(reason, 300)}.")
+    else:
+        box = tag("input", name="name", value=name, required="", title="The baseline's name")
+        words = f"Accept #{entry['id']} as baseline"
+        button = action("baselines/accept", words, box, style="main", id=entry["id"])
+        yield tag("div", button, class_="row")
+        yield from (tag("p", tag("small", caution)) for caution in acceptance_cautions(run))
 
 
-def run_actions(team: Team, entry: Entry, run: Run) -> Iterator[str]:
-    if not why_no_baseline(run):
-        yield accept_button(entry)
+def run_links(team: Team, entry: Entry) -> Iterator[str]:
     for earlier in team.history.entries({"name": entry["name"], "before": entry["id"]}, 1):
         yield link("compare", f"Compare with #{earlier['id']}", run=[earlier["id"], entry["id"]])
     yield link("./", "The suite's history", name=entry["name"])
@@ -16808,8 +17007,9 @@ def run_page(team: Team, id: int) -> Page:
     summary = summary_line(run) if run["results"] else f"{entry['name']} · {result_text(entry)}"
     facts = [f"{kind_text(entry)} #{id}", f"{when(entry['created_at'])} UTC"]
     facts += filter(None, [entry["branch"], (entry["commit"] or "")[:12]])
-    actions = tag("div", run_actions(team, entry, run), class_="row")
-    headline = html_headline(run, summary, faint(" · ".join(facts)), actions)
+    links = tag("div", run_links(team, entry), class_="row")
+    button = () if entry["kind"] == "trace" else acceptance(team, entry, run)
+    headline = html_headline(run, summary, faint(" · ".join(facts)), links, button)
     return Page(f"#{id} {entry['name']}", [headline, *html_details(run)], "History")
 
 
@@ -16850,8 +17050,13 @@ def baselines_overview(team: Team) -> Iterator[str]:
         yield faint("No baselines yet. `record --server` makes one, and so does a run's page.")
 
 
-def recorded_cards(baseline: Baseline) -> Iterator[Markup]:
-    for case in baseline.cases[:PAGE_DETAILED_CASES]:
+def recorded_cards(team: Team, version: Version) -> Iterator[Markup]:
+    try:
+        cases = team.baselines.baseline(version).cases
+    except SpecError as error:  # its page must still open, to restore another version
+        cases = []
+        yield tag("article", str(error), class_="block")
+    for case in cases[:PAGE_DETAILED_CASES]:
         answers = Counter(map(whole_text, case["samples"])).most_common()
         lines = [("prompt", case.get("prompt", "")), *((f"{n} ×", text) for text, n in answers)]
         count = tag("small", f" {plural(len(case['samples']), 'sample')}")
@@ -16869,7 +17074,7 @@ def baseline_details(team: Team, name: str) -> Iterator[str]:
             return
         yield link(f"api/baselines/{quote(name, safe='')}", "JSON", version=number)
         restore = action("baselines/restore", "Restore", name=name, version=number)
-        yield action("baselines/delete", "Delete", name=name) if version is current else restore
+        yield "current" if version is current else restore
 
     yield tag("h1", name, tag("small", " deleted" if current["cases"] is None else ""))
     if current["thin_cases"]:
@@ -16879,11 +17084,12 @@ def baseline_details(team: Team, name: str) -> Iterator[str]:
     yield sheet([*VERSION_HEADINGS, "", ""], map(row, [current, *earlier[:PAGE_ROWS]]))
     if checks := team.history.entries({"kind": "baseline", "baseline": name}, 5):
         yield from (tag("h2", "Latest checks"), runs_table(checks))
-        label = f"Accept #{checks[0]['id']} as the new baseline"
-        accept = action("baselines/accept", label, style="main", name=name, id=checks[0]["id"])
-        yield tag("div", accept, class_="row")
-    if cards := list(recorded_cards(team.baselines.baseline(current))):
-        yield from (tag("h2", "Recorded answers"), *cards)
+        yield from acceptance(team, checks[0], team.history.run(checks[0]))
+    if current["cases"] is not None:
+        yield from (tag("h2", "Recorded answers"), *recorded_cards(team, current))
+        effect = tag("small", "Checks against it then exit 2. Its versions can be restored.")
+        delete = action("baselines/delete", "Delete this baseline", effect, name=name)
+        yield tag("div", delete, class_="row")
 
 
 @endpoint("GET /baselines", "name")
@@ -16933,7 +17139,7 @@ def sign_in_page(error: SignInError) -> Page:
 
 @endpoint("POST /sign-in", "token", "next", is_open=True)
 def sign_in_form(team: Team, token: str = "", next: str = "") -> Redirect:
-    is_ours = re.fullmatch(r"[a-z]*(/[0-9]+)?(\?[!-~]*)?", next)  # never another site's address
+    is_ours = re.fullmatch(r"([a-z]+(/[0-9]+)?)?(\?[!-~]*)?", next)  # never another site's address
     if team.door.token and not team.door.is_same(token.strip(), team.door.token):
         raise SignInError(next, "That is not the token.")
     return Redirect(next if is_ours else "", SESSION_S)
@@ -16965,11 +17171,7 @@ GUARD_HEADERS = {
 
 def form_fields(text: str) -> dict[str, Any]:
     """A name that is repeated has a list, and one that is left empty is not given."""
-    try:
-        fields = parse_qs(text, max_num_fields=100)
-    except ValueError:
-        raise RequestError(400, "there are more than 100 parameters") from None
-    return {name: values if values[1:] else values[0] for name, values in fields.items()}
+    return {name: values if values[1:] else values[0] for name, values in parse_qs(text).items()}
 
 
 def as_request_error(error: Exception) -> RequestError:
@@ -16982,7 +17184,7 @@ def as_request_error(error: Exception) -> RequestError:
 
     is_store = isinstance(error, StoreError)
     told = str(error) if is_store else "".join(traceback.format_exception(error))
-    print(visible(Access(Path()).secrets.hide_in_error(told)), file=sys.stderr, flush=True)
+    print(visible(environment_secrets().hide_in_error(told)), file=sys.stderr, flush=True)
     if is_store:
         return RequestError(503, "the store cannot be used now. The server's log says why")
     return RequestError(500, "the server failed. Its log says why")
@@ -17004,13 +17206,21 @@ class Visit:
             self.team.door.check_token(self.headers)
             self.is_let_in = True
 
+    def given(self, endpoint: Endpoint, body: bytes) -> tuple[str, dict[str, Any]]:
+        """Where a request's parameters are, and what they are. Only a filter or a label of the API
+        is held to known names: a link or a probe may have any others added to it."""
+        if endpoint.method == "POST" and not endpoint.gives:  # a form, so no token is in a URL
+            return "body", form_fields(body.decode(errors="replace"))
+        query = form_fields(self.request.query_string)
+        if endpoint.gives and endpoint.parameters:
+            return "query", query
+        return "query", {name: query[name] for name in query.keys() & endpoint.parameters}
+
     def arguments(self, endpoint: Endpoint, matched: Mapping[str, str]) -> dict[str, Any]:
-        body = body_of(self.request, endpoint.body_limit)
-        is_form = endpoint.method == "POST" and not endpoint.gives  # so no token is in a URL
-        text = body.decode(errors="replace") if is_form else self.request.query_string
-        part, given = "body" if is_form else "query", form_fields(text)
-        if not endpoint.parameters and not is_form:  # a probe may add some, to pass a cache
-            given = {}
+        body, environ = body_of(self.request, endpoint.body_limit), self.request.environ
+        if environ["PATH_INFO"].encode() != environ["bottle.raw_path"].encode("latin-1"):
+            raise RequestError(400, "the path is not UTF-8")  # Bottle would drop those bytes
+        part, given = self.given(endpoint, body)
         arguments = read_parameters("path", matched, matched)
         arguments |= read_parameters(part, given, endpoint.parameters, endpoint.required)
         return arguments | ({"body": read_json_body(body)} if endpoint.takes else {})
@@ -17047,7 +17257,9 @@ class Visit:
             return json_reply(error.status, {"detail": getattr(error, "detail", str(error))})
         if error.status != 401:
             told = tag("header", tag("h1", str(error.status)), tag("p", str(error)), class_="block")
-            return self.page(error.status, Page("Error", [told], "History" * self.is_let_in))
+            return self.page(
+                error.status, Page("Error", [told], "History" if self.is_let_in else "")
+            )
         if not isinstance(error, SignInError):
             query = without(form_fields(self.request.query_string), ["token"])
             is_page = self.request.method == "GET"
@@ -17155,17 +17367,21 @@ def told_by_git(arguments: str, variables: Sequence[str]) -> str | None:
 
 
 def read_server_url(value: Any, place: Place) -> str:
-    if re.search("[?#]", url := read_url(value, place)):
+    if re.search("[?#]|^[^/]*//[^/]*@", url := read_name(value, place)):
         raise InvalidError("takes the server's address alone. The token goes in CANARY_TOKEN")
+    if not origin_of(url):
+        raise InvalidError("expected a URL such as http://127.0.0.1:8080")
     return url.rstrip("/")
 
 
-def server_message(response: HttpResponse) -> str:
+def server_message(response: HttpResponse, has_token: bool) -> str:
     detail = dig(json_or(response.text), "detail")
     if isinstance(detail, list):
         detail = "; ".join(as_text(dig(each, "msg")) for each in detail)
     if response.status == 401:
-        detail = "it needs its token in CANARY_TOKEN"
+        detail = "CANARY_TOKEN is not its token" if has_token else "set CANARY_TOKEN to its token"
+    elif response.status in (404, 405) and detail in (None, "Not Found", "Method Not Allowed"):
+        detail = "this is not the address of a canary.py server"
     elif 300 <= response.status < 400:
         detail = "redirects are not followed, as they would carry the token along. Use the new URL"
     return f"HTTP {response.status}: {clip(as_text(detail or response.text.strip()), 500)}"
@@ -17182,7 +17398,7 @@ class TeamServer:
 
     def __init__(self, url: str, token: str) -> None:
         self.url = url
-        self.secrets = Access(Path()).secrets
+        self.secrets = environment_secrets()
         self.run_id = 0  # once the command's run is uploaded
         self.headers = {"content-type": "application/json"}
         self.headers |= {"authorization": f"Bearer {token}"} if token else {}
@@ -17206,7 +17422,8 @@ class TeamServer:
         method, content = ("GET", None) if body is None else ("POST", json_line(body).encode())
         response = self.exchange(HttpRequest(method, url, self.headers, content))
         if response.status != 200:
-            raise HttpStatusError(self.secrets.hide_in_error(server_message(response)), response)
+            message = server_message(response, "authorization" in self.headers)
+            raise CallError(self.secrets.hide_in_error(message))
         if not isinstance(reply := json_or(response.text), dict | list):
             raise CallError("its reply is not that of a canary.py server")
         return reply
@@ -17224,6 +17441,14 @@ class TeamServer:
 DEFAULT_BASELINE = Path(".canary/baseline.json")
 
 
+def read_setting(name: str, kind: Kind, value: str) -> Any:
+    """A value of the flag or variable of this name."""
+    try:
+        return kind(value, NOWHERE)
+    except InvalidError as error:
+        raise SpecError(f"{name}: {error}") from error
+
+
 class BaselineFile:
     """A suite's part of a baseline file."""
 
@@ -17233,7 +17458,8 @@ class BaselineFile:
         self.given = given
         self.suite = suite
         self.suite_file = suite_file.resolve()
-        self.path = given.absolute()  # the app may change the working directory
+        self.here = Path.cwd()  # the app may change it
+        self.path = self.here / given
         self.label = str(given)
 
     def other_origin(self, baseline: Baseline, path: Path) -> str:
@@ -17242,11 +17468,15 @@ class BaselineFile:
         is_other = baseline.file and origin.is_file() and not origin.samefile(self.suite_file)
         return os.path.normpath(origin) if is_other else ""
 
-    def read(self) -> tuple[Baseline, list[str]]:
-        """The baseline, and notes on it."""
-        baseline = load_baseline(self.given, self.suite.name)
-        origin = self.other_origin(baseline, self.given)
-        return baseline, [f"the baseline was recorded from {origin}"] if origin else []
+    def read(self) -> Baseline:
+        return load_baseline(self.given, self.suite.name)
+
+    def summarised(self, run: Run, baseline: Baseline) -> Run:
+        """A run that was compared with the baseline, with notes that say so."""
+        if origin := self.other_origin(baseline, self.path):
+            shown = origin if self.given.is_absolute() else os.path.relpath(origin, self.here)
+            run["notes"].append(f"the baseline was recorded from {shown}")
+        return with_summary(run, self.label)
 
     def suites_to_keep(self, path: Path) -> dict[str, Baseline]:
         """Raises SpecError if another suite of the same name would be lost."""
@@ -17277,40 +17507,46 @@ class BaselineFile:
 class BaselineOnServer:
     """The same, for a shared baseline. `write` raises CallError if the server fails."""
 
-    def __init__(self, server: TeamServer, name: str, suite: Suite) -> None:
+    def __init__(self, server: TeamServer, given_name: str | None, suite: Suite) -> None:
         self.server = server
-        self.name = name
         self.suite = suite
-        self.path = f"baselines/{quote(name, safe='')}"
-        self.label = f"baseline {name!r}"
+        self.is_named = given_name is not None
+        name = suite.name if given_name is None else given_name
+        self.name: str = read_setting("--baseline-name", read_baseline_name, name)
+        self.path = f"baselines/{quote(self.name, safe='')}"
+        self.label = f"baseline {self.name!r}"
+        self.version = 0
 
     @contextlib.contextmanager
     def failure_as_bad_input(self) -> Iterator[None]:
         try:
             yield
         except CallError as error:
-            is_missing = isinstance(error, HttpStatusError) and error.response.status == 404
-            advice = (
-                ". `record --server` makes one" if is_missing and "baseline" in str(error) else ""
-            )
-            raise SpecError(f"{self.server.url}: {error}{advice}") from error
+            raise SpecError(f"{self.server.url}: {error}") from error
 
-    def note_version(self, reply: Any) -> None:
-        self.label = version_label(self.name, replied_number(reply, "version"))
-
-    def read(self) -> tuple[Baseline, list[str]]:
+    def read(self) -> Baseline:
         with self.failure_as_bad_input():
-            self.note_version(reply := self.server.ask(self.path))
-        return baseline_in(dig(reply, "payload"), self.name), []
+            self.version = replied_number(reply := self.server.ask(self.path), "version")
+        return baseline_in(dig(reply, "payload"), self.name)
+
+    def summarised(self, run: Run, baseline: Baseline) -> Run:
+        return against_version(run, self.name, self.version)
 
     def check_writable(self) -> None:
+        """Suites with no `name` share one, and must not take each other's place unasked."""
         with self.failure_as_bad_input():
-            self.server.ask("baselines")
+            names = [dig(each, "name") for each in self.server.ask("baselines")]
+        if self.is_named or self.name not in names:
+            return
+        theirs = {case["case"] for case in self.read().cases}
+        if theirs and theirs.isdisjoint(case.name for case in self.suite.cases):
+            advice = "Give each suite its own `name`; or, to replace it, name it in --baseline-name"
+            raise SpecError(f"{self.server.url}: its {self.label} has only other cases. {advice}")
 
     def write(self, run: Run) -> int:
-        body: dict[str, Any] = {"run_id": self.server.upload(run, self.name)}
-        body |= {"in_suite": case_ids(self.suite)} if run.get("is_selection") else {}
-        self.note_version(reply := self.server.ask(f"{self.path}/accept", body))
+        body = {"run_id": self.server.upload(run, self.name)}
+        reply = self.server.ask(f"{self.path}/accept", body)
+        self.label = version_label(self.name, replied_number(reply, "version"))
         return replied_number(reply, "cases")
 
 
@@ -17321,7 +17557,7 @@ def recorded(run: Run, keeper: Keeper) -> Run:
     """Store a recording, unless it is blocked, and give it with notes on what was done."""
     if run["passed"]:
         try:
-            count = keeper.write(run | {"notes": []})
+            count = keeper.write(as_recording(run))
         except CallError as error:
             failure = new_finding("", "error", "block", f"the server failed: {error}")
             run = concluded(run, [*recording_findings(run["results"]), failure])
@@ -17742,18 +17978,12 @@ def check_run_paths(
     check_report_paths(reports, filter(None, inputs + baseline))
 
 
-def read_setting(name: str, kind: Kind, value: str) -> Any:
-    """A value of the flag or variable of this name."""
-    try:
-        return kind(value, NOWHERE)
-    except InvalidError as error:
-        raise SpecError(f"{name}: {error}") from error
-
-
 def server_of(arguments: "argparse.Namespace") -> TeamServer | None:
     """An empty address means none, since CI gives forks empty secrets."""
-    name = "CANARY_SERVER" if arguments.server is None else "--server"
-    if not (url := (os.getenv(name, "") if arguments.server is None else arguments.server).strip()):
+    name, url = "--server", arguments.server
+    if url is None:
+        name, url = "CANARY_SERVER", os.getenv("CANARY_SERVER", "")
+    if not url.strip():
         return None
     token = read_setting("CANARY_TOKEN", read_token, os.getenv("CANARY_TOKEN", ""))
     return TeamServer(read_setting(name, read_server_url, url), token)
@@ -17766,10 +17996,8 @@ def keeper_of(
     if arguments.action is run_action:
         return None
     if server and not arguments.baseline:
-        name = arguments.baseline_name or suite.name
-        name = read_setting("--baseline-name", read_baseline_name, name)
-        return BaselineOnServer(server, name, suite)
-    if arguments.baseline_name:
+        return BaselineOnServer(server, arguments.baseline_name, suite)
+    if arguments.baseline_name is not None:
         cause = "cannot go with --baseline" if server else "needs --server or CANARY_SERVER"
         raise SpecError(f"--baseline-name {cause}")
     return BaselineFile(arguments.baseline or DEFAULT_BASELINE, suite, arguments.suite)
@@ -17828,9 +18056,9 @@ def rules_of(arguments: "argparse.Namespace") -> Rules:
 
 def check_action(start: Starter, progress: Progress) -> Run:
     assert start.keeper
-    baseline, notes = start.keeper.read()
+    baseline = start.keeper.read()
     result = start(compares=True).check(progress, baseline, rules_of(start.arguments))
-    return with_summary(result | {"notes": result["notes"] + notes}, start.keeper.label)
+    return start.keeper.summarised(result, baseline)
 
 
 def report_command(arguments: "argparse.Namespace") -> int:
@@ -17890,7 +18118,7 @@ def proxy_command(arguments: "argparse.Namespace") -> int:
         say_lines([line], sys.stderr)
 
     check_proxy_flags(arguments)
-    secrets = Access(Path()).secrets
+    secrets = environment_secrets()
     routes = Sessions(arguments.log_dir, arguments.timeout, secrets).routes()
     recorder = Recorder(arguments.replay_calls, arguments.record_calls, secrets, {})
     cassette = CassetteRoutes(recorder, arguments.upstream or NO_URL, arguments.timeout, tell)
@@ -17988,7 +18216,7 @@ def add_serve_flags(parser: "argparse.ArgumentParser") -> None:
     summary = "let posted suites run commands and Python here; this forces a token"
     add("--allow-command", action="store_const", const=True, summary=summary)
     summary = "let posted suites call this URL's origin; may be repeated"
-    add("--allow-url", type=flag_type("upstream"), action="append", metavar="URL", summary=summary)
+    add("--allow-url", type=flag_type("allow_url"), action="extend", metavar="URL", summary=summary)
     summary = "delete runs, and replaced versions of baselines, after so many days"
     add("--keep-days", type=flag_type("keep_days"), metavar="N", summary=summary)
 

@@ -19,6 +19,7 @@ import textwrap
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import canary
 
@@ -30,6 +31,12 @@ FOREIGN_VARIABLE = re.compile(
     r"(?i)OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|_PROXY$|^NO_COLOR$|^BOT_|^CANARY_(SERVER|TOKEN|ALLOW)"
     r"|^(GITHUB|CI_COMMIT|CIRCLE|BUILDKITE|GIT|BRANCH)_"
 )
+
+
+def cleared_environment():
+    """For a fixture that outlives a test, and so starts before the environment is cleaned."""
+    clean = {name: value for name, value in os.environ.items() if not FOREIGN_VARIABLE.search(name)}
+    return mock.patch.dict(os.environ, clean, clear=True)
 
 
 def case(*checks, name="c", prompt="hello", **keys):

@@ -55,7 +55,7 @@ def test_sign_in_open_a_failed_run_accept_it_and_see_markup_as_text(project, pag
         page.get_by_placeholder("Search").fill("hours")
         expect(page.locator("details:visible")).to_have_count(1)
 
-        page.get_by_role("button", name="Accept as baseline").click()
+        page.get_by_role("button", name="Accept #2 as baseline").click()
         expect(page.locator("h1")).to_have_text(NAME)
         expect(page.locator("tbody tr").first).to_contain_text("accepted #2")
         assert project.check(shop(3), env=env)["verdict"] == "pass"

@@ -88,7 +88,7 @@ def test_only_a_run_that_could_be_a_baseline_has_the_button(team):
         canary.check_trace([call("a")], {"max_steps": 1}),
     ]
     pages = (team.page(f"/runs/{upload(team, run)}") for run in runs)
-    assert ["Accept as baseline" in page for page in pages] == [True, False, False]
+    assert ["as baseline</button>" in page for page in pages] == [True, False, False]
 
 
 def test_two_runs_are_compared_case_by_case(team):
@@ -104,7 +104,48 @@ def test_two_runs_are_compared_case_by_case(team):
         ("GONE", "goes"),
     ]
     assert "30 became 3" in page and "<del>30</del>" in page
-    assert "the same verdict and the same answer" in team.page("/compare?run=1&run=1")
+    assert "the same results and the same answer" in team.page("/compare?run=1&run=1")
+
+
+def test_a_case_that_only_does_not_block_is_not_taken_for_passing(team):
+    failing = saying("no")
+    recording = failing | {"notes": [], "findings": []}
+    runs = [failing, recording, run_of({"c": ["no"]}), saying("yes")]
+    assert [team.ok("GET", f"/api/runs/{upload(team, run)}")["pass_rate"] for run in runs] == [
+        0,
+        0,
+        0,
+        1,
+    ]
+    pages = (team.page(f"/compare?run=1&run={other}") for other in (2, 3, 4))
+    assert [re.findall(r'"badge">([A-Z ]+)</span>echo', page) for page in pages] == [
+        [],
+        ["CHANGED"],
+        ["NOW PASSING"],
+    ]
+    team.ok("POST", "/api/traces/check", {"steps": [call("a")], "policy": {"max_cost_usd": 1}})
+    assert team.ok("GET", "/api/runs/5")["summary"] == "not all was checked"
+
+
+def test_a_selection_is_marked_and_its_other_cases_are_not_gone(team):
+    whole = suite(
+        case(check("contains", "hello"), name="a"), case(check("contains", "x"), name="b")
+    )
+    for run in (canary.run(whole), canary.run(whole, k="b")):
+        upload(team, run)
+    assert re.search("last 1 run .* run -k", text_of(team.page("/?utm_source=chat")))
+    assert "the same results" in team.page("/compare?run=1&run=2")
+
+
+def test_the_button_tells_what_accepting_would_weaken_and_goes_once_it_is_used(team):
+    weak, sound = upload(team, saying("no")), upload(team, saying(*["yes"] * 3))
+    cautions = ("the checks that fail in 1 case only warn", "fewer than 3 samples of 1 case")
+    assert [[each in team.page(f"/runs/{n}") for each in cautions] for n in (weak, sound)] == [
+        [True, True],
+        [False, False],
+    ]
+    team.ok("POST", "/api/baselines/shop/accept", {"run_id": sound})
+    assert "is the current baseline 'shop' (version 1)" in text_of(team.page(f"/runs/{sound}"))
 
 
 def test_two_traces_are_compared_by_their_steps_and_any_two_runs_can_be(team):

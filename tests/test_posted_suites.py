@@ -1,14 +1,12 @@
 """A local suite is code, and one that is posted to the server is data."""
 
 import json
-import os
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from model import model
 from servers import Server, chat, respond
-from support import FOREIGN_VARIABLE, Project, case, check, fake, only, provider, script, suite
+from support import Project, case, check, cleared_environment, fake, only, provider, script, suite
 
 import canary
 
@@ -34,14 +32,13 @@ def shared(tmp_path_factory):
     project.write("private.csv", f"prompt\n{VALUE}\n")
     for name in ("private", "json-api"):
         project.write(f"packs/{name}.json", {"contracts": [check("contains", VALUE, id="OWN")]})
-    clean = {name: value for name, value in os.environ.items() if not FOREIGN_VARIABLE.search(name)}
     with Server() as vendor, Server() as azure, Server() as allowed, Server() as other:
         env = {f"{name.upper()}_API_KEY": key for name, key in KEYS.items()}
         env |= {"OPENAI_BASE_URL": f"{vendor.url}/v1", "AZURE_OPENAI_ENDPOINT": azure.url}
         env |= {"ANTHROPIC_BASE_URL": vendor.url, "GOOGLE_GEMINI_BASE_URL": vendor.url}
         env |= {"SERVER_VALUE": VALUE, "CANARY_ALLOW_COMMAND": "true"}
         flags = "--allow-url", f"{allowed.url}/some/path", "--allow-url", azure.url
-        with mock.patch.dict(os.environ, clean, clear=True), project.serve(*flags, env=env) as api:
+        with cleared_environment(), project.serve(*flags, env=env) as api:
             api.ok("PUT", "/api/baselines/main", suite(case()))
             mocks = {"vendor": vendor, "azure": azure, "allowed": allowed, "other": other}
             yield SimpleNamespace(api=api, folder=project.folder, mocks=mocks.values(), **mocks)
@@ -115,7 +112,6 @@ def test_allowing_commands_allows_code_and_nothing_else(project, server, flags, 
             assert api.call("POST", "/api/runs", posted)[0] == 400
 
 
-@pytest.mark.xfail(strict=True, reason="with --allow-command, any file named *.py can be read")
 def test_a_python_file_is_not_read_as_data_even_where_code_may_run(project):
     posted = suite(case(), system_prompt_file=project.write("settings.py", f"KEY = '{VALUE}'"))
     with project.serve("--allow-command", token=TOKEN) as api:
@@ -258,6 +254,8 @@ def test_providers_and_the_size_of_cases_count_too(site):
     assert "calls" in refusal(site, suite(case(matrix=axes(5001)), providers=bots), status=422)
     long = suite(case(prompt="a" * MB, matrix=axes(200)), on=bots[0])
     assert "characters" in refusal(site, long, status=422)
+    swelling = suite(case(prompt="{x}" * 20_000, vars={"x": "y" * 100_000}))
+    assert "characters" in refusal(site, swelling, status=422)
 
 
 @pytest.mark.parametrize("depth", [129, 100_000])

@@ -8,10 +8,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 from urllib.parse import urlencode, urlsplit
+from wsgiref.util import setup_testing_defaults
 
 import pytest
 from servers import hang
-from support import FOREIGN_VARIABLE, Project, case, eventually, fake, suite
+from support import Project, case, cleared_environment, eventually, fake, suite
 
 import canary
 
@@ -23,9 +24,8 @@ ELSEWHERE = "https://elsewhere.invalid"
 
 @contextlib.contextmanager
 def serving(folder, *flags, **options):
-    clean = {name: value for name, value in os.environ.items() if not FOREIGN_VARIABLE.search(name)}
     with (
-        mock.patch.dict(os.environ, clean, clear=True),
+        cleared_environment(),
         Project(folder).serve(*flags, **options) as started,
     ):
         yield started
@@ -183,7 +183,6 @@ def test_v06_a_browser_signs_in_and_comes_to_the_page_that_it_wanted(locked):
     assert TOKEN not in cookie and ask(locked, "/suites", cookie=f"a=b; {cookie}").status == 200
 
 
-@pytest.mark.xfail(strict=True, reason="building the sign-in form raises, which gives a 500")
 def test_a_link_with_very_many_parameters_is_no_fault_of_the_server(locked):
     assert ask(locked, "/compare?" + "run=1&" * 101, accept="text/html").status in (400, 401)
 
@@ -254,3 +253,11 @@ def test_the_server_answers_while_a_run_hangs_and_clients_stall(project, server)
         assert team.ok("POST", "/api/runs", SUITE)["passed"] and not hung.done()
         server.stopping.set()
         assert not hung.result()["passed"] and team.stop()[0] == 0
+
+
+@pytest.mark.parametrize(("peer", "status"), [("127.0.0.1", "200"), ("192.0.2.1", "403")])
+def test_make_app_with_no_token_answers_no_other_machine(tmp_path, peer, status):
+    environ, replies = {"REMOTE_ADDR": peer}, []
+    setup_testing_defaults(environ)
+    canary.make_app(db=tmp_path / "db")(environ, lambda *reply: replies.append(reply))
+    assert replies[0][0][:3] == status

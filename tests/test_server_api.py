@@ -2,16 +2,15 @@
 
 import codecs
 import json
-import os
+import random
 import re
-from unittest import mock
 from urllib.parse import quote
 
 import jsonschema
 import openapi_spec_validator
 import pytest
 from servers import Server, failure, respond
-from support import FOREIGN_VARIABLE, ROOT, Project, call, case, check, only, run_of, suite
+from support import ROOT, Project, call, case, check, cleared_environment, only, run_of, suite
 
 import canary
 
@@ -19,17 +18,16 @@ GOOD = suite(case(check("contains", "hello")), name="good")
 BAD = suite(case(check("contains", "goodbye")), name="bad")
 TRACE = {"steps": [call("delete_records")], "policy": {"forbidden_tools": ["delete_records"]}}
 ENTRY = {"id", "created_at", "kind", "baseline", "name", "passed", "verdict", "summary", "branch"}
-ENTRY |= {"commit", "pass_rate", "mean_cost_usd", "median_latency_ms"}
+ENTRY |= {"commit", "is_selection", "pass_rate", "mean_cost_usd", "median_latency_ms"}
 VERSION = {"name", "version", "created_at", "note", "run_id", "cases", "thin_cases"}
 UPLOAD = "/api/runs/upload"
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
-    clean = {name: value for name, value in os.environ.items() if not FOREIGN_VARIABLE.search(name)}
     project = Project(tmp_path_factory.mktemp("api"))
     with (
-        mock.patch.dict(os.environ, clean, clear=True),
+        cleared_environment(),
         Server() as bot,
         project.serve("--allow-url", bot.url) as api,
     ):
@@ -62,8 +60,8 @@ def ids(api, query=""):
     return [entry["id"] for entry in api.ok("GET", f"/api/runs?{query}")]
 
 
-def accept(api, at, run, **more):
-    return api.ok("POST", f"{at}/accept", {"run_id": api.ok("POST", UPLOAD, run)["id"], **more})
+def accept(api, at, run):
+    return api.ok("POST", f"{at}/accept", {"run_id": api.ok("POST", UPLOAD, run)["id"]})
 
 
 def recorded(api, at):
@@ -159,6 +157,7 @@ def test_history_is_filtered(team):
     expected |= {f"branch={quote('fix/返品')}": [1], "commit=de": [2], "commit=%25": []}
     expected |= {"commit=456": [], "kind=suite&passed=true": [5, 1], "name=&branch=": every}
     expected |= {f"since={first[:10]}&until={last[:10]}": every, "until=2020-01-01": []}
+    expected |= {f"until={first[:10].replace('-', '')}T0000%2B0100": []}
     expected |= {f"since={quote(first)}&until={quote(last)}": every, "since=2999-01-01": []}
     assert {query: ids(team, query) for query in expected} == expected
 
@@ -191,8 +190,8 @@ def test_an_upload_is_gated_afresh_whatever_it_says_of_itself(api, forged):
 @pytest.mark.parametrize(
     ("change", "told"),
     [
-        ({"results": 7}, "damaged"),
-        ({"results": [{"case": "c"}]}, "samples"),
+        ({"results": 7}, "results: cannot be 7"),
+        ({"results": [{"case": "c"}]}, "results[0]: missing 'provider'"),
         ({"is_interrupted": True}, "interrupted"),
         ({"format": "canary-run/2"}, "canary-run/2"),
     ],
@@ -203,9 +202,22 @@ def test_a_damaged_interrupted_or_newer_run_is_not_taken(api, change, told):
     assert told in str(api.call("POST", UPLOAD, run))
 
 
-@pytest.mark.xfail(strict=True, reason="it tells of a TypeError, and names no field")
-def test_the_damaged_field_of_an_upload_is_named(api):
-    assert "results" in str(api.call("POST", UPLOAD, canary.run(GOOD) | {"results": 7}))
+def test_an_upload_with_any_field_changed_is_refused_or_can_be_shown_compared_and_accepted(api, at):
+    sound = api.ok("POST", UPLOAD, canary.run(GOOD))["id"]
+    choose, statuses = random.Random(0), set()
+    for _ in range(150):
+        run = json.loads(json.dumps(canary.run(BAD)))
+        (sample,) = only(run)["samples"]
+        holder = choose.choice([run, only(run), sample, *sample["assertions"], *run["findings"]])
+        wrong = choose.choice([None, 7, -1e308, "x", [], [7], {}, {"a": 1}, True])
+        holder[choose.choice(list(holder))] = wrong
+        status, entry = api.call("POST", UPLOAD, run)
+        statuses.add(status)
+        if status == 200:
+            for page in (f"/runs/{entry['id']}", f"/compare?run={sound}&run={entry['id']}", "/"):
+                api.page(page)
+            assert api.call("POST", f"{at}/accept", {"run_id": entry["id"]})[0] in (200, 409)
+    assert statuses == {200, 422}
 
 
 def test_v04_every_version_of_a_baseline_can_be_read_and_restored(api, at):
@@ -249,9 +261,12 @@ def test_a_name_that_could_not_be_asked_for_again_is_refused(api, name):
     assert refused_field(api, "PUT", f"/api/baselines/{name}", GOOD) == ["path", "name"]
 
 
-@pytest.mark.xfail(strict=True, reason="the name is cut short, so two names share a baseline")
 def test_a_name_of_more_than_200_characters_is_refused(api):
     assert refused_field(api, "PUT", f"/api/baselines/{'m' * 201}", GOOD) == ["path", "name"]
+
+
+def test_a_path_that_is_not_utf8_does_not_name_another_baseline(api):
+    assert api.call("DELETE", "/api/baselines/main%E9")[0] == 400
 
 
 def test_accepting_a_check_keeps_the_samples_of_cases_that_did_not_change(api, at):
@@ -268,11 +283,10 @@ def test_an_accepted_run_can_be_thin_and_its_failing_check_then_only_warns(api, 
     assert api.ok("POST", f"{at}/check", {"suite": BAD})["verdict"] == "warn"
 
 
-@pytest.mark.parametrize("more", [{}, {"in_suite": [["echo", "a"], ["echo", "b"]]}])
-def test_accepting_a_selection_replaces_only_its_own_cases(api, at, project, more):
+def test_accepting_a_selection_replaces_only_its_own_cases(api, at, project):
     api.ok("PUT", at, saying(a="one", b="two", gone="three"))
     run = project.run(saying(a="four", b="five"), "-k", "a", "--repeat", 5)
-    accept(api, at, run, **more)
+    accept(api, at, run)
     assert recorded(api, at) == {"a": ["four"] * 5, "b": ["two"] * 5, "gone": ["three"] * 5}
     accept(api, at, canary.run(saying(b="five")))
     assert set(recorded(api, at)) == {"b"}

@@ -99,6 +99,47 @@ def test_record_k_replaces_one_case_and_follows_a_swapped_provider(project, team
     }
 
 
+def test_a_check_of_an_earlier_version_cannot_undo_a_teammates_recording(project, team):
+    env = {"CANARY_SERVER": team.url}
+    project.record(shop(project), env=env)
+    project.check(shop(project, refund="You have 3 days."), env=env)
+    project.record(shop(project, shipping="It takes 9 days."), "-k", "shipping", env=env)
+    status, reply = team.call("POST", "/api/baselines/shop/accept", {"run_id": 2})
+    assert (status, "compared with version 1" in reply["detail"]) == (409, True)
+    assert "as baseline</button>" not in team.page("/runs/2") + team.page("/baselines?name=shop")
+
+
+REWORDED = [f"You have 30 days{ending}" for ending in (".", "!", " left.", " to go.", " in all.")]
+
+
+def test_once_a_fix_is_accepted_its_fault_blocks_again(project, team):
+    def saying(answers):
+        return app_that_says(project, {"refund": answers}, check("contains", "ok"), name="shop")
+
+    env = {"CANARY_SERVER": team.url}
+    project.record(saying(REWORDED), env=env)
+    assert project.check(saying("You have 30 days, ok."), env=env)["drifts"] == []
+    team.ok("POST", "/api/baselines/shop/accept", {"run_id": 2})
+    assert not project.check(saying(REWORDED), env=env)["passed"]
+
+
+def test_what_only_a_threshold_found_can_be_accepted(project, team):
+    flags = "--server", team.url, "--similarity-threshold", 0.99
+    project.record(shop(project, refund=REWORDED), *flags[:2])
+    reworded = shop(project, refund="You have 30 days, yes.")
+    assert not project.check(reworded, *flags)["passed"]
+    for _ in range(2):  # as a second click would
+        assert team.ok("POST", "/api/baselines/shop/accept", {"run_id": 2})["version"] == 2
+    assert project.check(reworded, *flags)["passed"]
+
+
+def test_two_suites_with_no_name_do_not_replace_each_others_baseline_unasked(project, team):
+    flags = "--server", team.url
+    project.record(suite(case(name="a")), *flags)
+    assert "has only other cases" in project.refuse(suite(case(name="b")), *flags, command="record")
+    project.record(suite(case(name="b")), *flags, "--baseline-name", "canary")
+
+
 def test_a_baseline_can_have_any_name(project, team):
     flags = "--server", team.url, "--baseline-name", "release/二 & ?#%"
     project.record(shop(project), *flags)
@@ -143,6 +184,7 @@ def test_a_failed_upload_keeps_the_reports_and_the_verdict(either, nowhere, prom
         (respond({"detail": "unauthorized"}, 401), "CANARY_TOKEN"),
         (respond("<h1>Welcome\x1b[2J</h1>"), "not that of a canary.py server"),
         (respond({"id": "1\n::error::"}), "not a canary.py server"),
+        (respond({"detail": "Method Not Allowed"}, 405), "not the address of a canary.py server"),
         (respond("", 307, location="/elsewhere"), "redirects are not followed"),
         (respond({"detail": [{"msg": "results: bad"}]}, 422), "HTTP 422: results: bad"),
     ],
@@ -204,6 +246,8 @@ def test_a_recording_with_an_error_is_in_the_history_but_no_baseline(project, te
         (["--baseline-name", "b"], {}, "--baseline-name needs --server"),
         (["--server", "URL", "--baseline-name", "b", "--baseline", "f"], {}, "cannot go with"),
         (["--server", "URL", "--baseline-name", "a/../b"], {}, "cannot be part of a URL"),
+        (["--server", "URL", "--baseline-name", ""], {}, "--baseline-name: is empty"),
+        (["--server", "http://me:word@localhost"], {}, "The token goes in CANARY_TOKEN"),
         (["--server", "localhost:8080"], {}, "--server: expected a URL"),
         ([], {"CANARY_SERVER": "http://localhost/?token=x"}, "CANARY_SERVER: takes the server's"),
         (["--server", "URL"], {"CANARY_TOKEN": "a\nb"}, "CANARY_TOKEN: a token must be one line"),

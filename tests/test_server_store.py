@@ -128,19 +128,18 @@ def test_gunicorn_workers_share_runs_baselines_and_sessions(project, flags):
 def test_the_app_can_be_mounted_under_a_path(project):
     with gunicorn(project, "canary:make_app()", SCRIPT_NAME="/canary") as url:
         project.cli("run", project.file_for(numbered(1)), "--server", f"{url}/canary/", status=0)
-        assert '<base href="/canary/">' in Client(url).page("/canary/runs/1")
+        assert '<base href="/canary/">' in Client(url).page("/canary")
         with Client(url).send("POST", "/canary/baselines/accept", b"id=1&name=b") as response:
             assert response.getheader("location") == "/canary/baselines?name=b"
 
 
 def test_selections_that_are_accepted_at_once_all_stay(team):
-    names = [f"case-{number}" for number in range(12)]
+    names = [f"case-{number:02}" for number in range(12)]
     whole = suite(*(case(name=name) for name in names))
     start = threading.Barrier(len(names))
 
     def record(name):
-        run = canary.run(whole, k=name) | {"notes": []}
-        run["results"] = run["results"][:1]  # `case-1` also selects `case-10`
+        run = canary.run(whole, k=name)
         run_id = team.ok("POST", "/api/runs/upload", run)["id"]
         start.wait()
         team.ok("POST", "/api/baselines/b/accept", {"run_id": run_id})
@@ -191,6 +190,19 @@ def test_llm_canarys_rows_say_why_they_failed_and_its_baselines_still_gate(proje
         team.ok("DELETE", "/api/baselines/main")
     with project.serve("--db", "old.db") as team:
         assert [each["name"] for each in team.ok("GET", "/api/baselines")] == ["emptied"]
+
+
+def test_what_llm_canary_records_after_a_rollback_is_taken_in(project):
+    db = frozen(project, "store-llm-canary.sql")
+    canary.make_app(db=db)
+    restored(db, "UPDATE baselines SET updated_at = '2999-01-01T00:00:00+00:00', payload = '{'")
+    canary.make_app(db=db)
+    with project.serve("--db", db) as team:
+        assert [each["version"] for each in team.ok("GET", "/api/baselines/main/versions")] == [
+            2,
+            1,
+        ]
+        assert "Restore" in team.page("/baselines?name=main")  # though that one is damaged
 
 
 def test_a_damaged_row_does_not_keep_the_others_from_opening(project):
@@ -278,6 +290,9 @@ def test_the_backup_of_the_docs_is_whole_while_the_server_runs(project, team):
     subprocess.run([sys.executable, "-c", code], cwd=project.folder, check=True)
     with project.serve("--db", "backup.db") as copy:
         assert copy.ok("GET", "/api/runs/1") == team.ok("GET", "/api/runs/1")
+    (project.folder / ".canary/canary.db").unlink()
+    assert subprocess.run([sys.executable, "-c", code], cwd=project.folder).returncode == 1
+    assert query(project.folder / "backup.db", "SELECT id FROM runs") == [(1,)]
 
 
 @pytest.mark.parametrize(

@@ -694,7 +694,8 @@ class Problem(str):
 class Notes:
     """What is wrong with the input, gathered so that one run shows all of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: float = math.inf) -> None:
+        self.most = most  # problems, at which reading stops
         self.problems: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
 
@@ -749,6 +750,8 @@ class Place(NamedTuple):
     def problem(self, message: str) -> None:
         said = self.say(message)
         self.notes.problems.setdefault(said, self.worded(said + self.aside))
+        if len(self.notes.problems) >= self.notes.most:
+            self.notes.raise_problems()
 
     def warn(self, message: str) -> None:
         said = self.say(message)
@@ -760,11 +763,11 @@ class Place(NamedTuple):
 
 
 def top_place() -> Place:
-    """For data that has no file, such as a request's."""
-    return Place(Source(""), Notes())
+    """For a request's data, which has no file, and must not keep a server busy with its faults."""
+    return Place(Source(""), Notes(most=100))
 
 
-NOWHERE = top_place()
+NOWHERE = Place(Source(""), Notes())
 
 
 def read_past(stream: typing.IO[bytes], limit: int) -> bytes:
@@ -826,14 +829,15 @@ def parse_toml(text: str, place: Place) -> Any:
         raise place.on_line(line).fatal(f"not valid TOML: {cause}") from error
 
 
-def parse_json(text: str, place: Place) -> Any:
-    """Parse JSON that starts on the line of `place`. A duplicate key is noted as a problem."""
-    has_duplicates = False
+def parse_json(text: str, place: Place, finds_lines: bool = True) -> Any:
+    """Parse JSON that starts on the line of `place`. A duplicate key is noted as a problem, at its
+    own line unless that would take too long to find."""
+    duplicates: list[str] = []
 
     def build_map(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        nonlocal has_duplicates
         mapping = dict(pairs)
-        has_duplicates |= len(mapping) < len(pairs)
+        if len(mapping) < len(pairs):
+            duplicates.append(Counter(key for key, _ in pairs).most_common(1)[0][0])
         return mapping
 
     try:
@@ -845,9 +849,11 @@ def parse_json(text: str, place: Place) -> Any:
         if text.startswith("<" * 7, getattr(error, "pos", 0)):
             raise where.fatal("holds merge conflict markers. Keep one side") from None
         raise where.fatal(f"not valid JSON: {getattr(error, 'msg', error)}") from None
-    if has_duplicates:
+    if duplicates and finds_lines:
         path, line = first_duplicate(scan_lines(text, ".json"))
         place._replace(path=path, line=place.line + line - 1).problem("duplicate key")
+    elif duplicates:
+        place.on_line(0).problem(f"duplicate key {duplicates[0]!r}")
     return data
 
 
@@ -8177,10 +8183,11 @@ def serving(app: WsgiApp, host: str, port: int) -> Iterator[str]:
         def log_message(self, *_: Any, **__: Any) -> None:
             """Nothing is logged: a request's line may hold a key."""
 
-        def answer(self) -> None:
-            answer_with(app, self)
-
-        do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_OPTIONS = answer
+        def __getattr__(self, name: str) -> Callable[[], None]:
+            """`do_GET` and the like: the app answers every method."""
+            if not name.startswith("do_"):
+                raise AttributeError(name)
+            return functools.partial(answer_with, app, self)
 
     class Server(socketserver.ThreadingTCPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -16009,7 +16016,7 @@ class FieldsError(RequestError):
         super().__init__(422, listing(problems, 20))
         self.detail = [
             {"loc": [part, *getattr(problem, "path", ())], "msg": problem, "type": "value_error"}
-            for problem in problems[:100]
+            for problem in problems
         ]
 
 
@@ -16102,8 +16109,9 @@ def read_parameters(
 
 def read_json_body(content: bytes) -> Any:
     place = Place(Source("body"), Notes(), line=1)
-    level = [data := parse_json(decoded(content, "body"), place)]
+    data = parse_json(decoded(content, "body"), place, finds_lines=len(content) < 2**18)
     place.notes.raise_problems()
+    level = [data]
     for _ in range(MAX_BODY_DEPTH):
         if float in map(type, level):  # any other fraction is still as it was typed
             raise SpecError("body: not valid JSON: NaN or Infinity")

@@ -1,6 +1,7 @@
 """A local suite is code, and one that is posted to the server is data."""
 
 import json
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -256,6 +257,17 @@ def test_providers_and_the_size_of_cases_count_too(site):
     assert "characters" in refusal(site, long, status=422)
     swelling = suite(case(prompt="{x}" * 20_000, vars={"x": "y" * 100_000}))
     assert "characters" in refusal(site, swelling, status=422)
+
+
+def test_reading_stops_at_a_hundred_problems(site):
+    status, reply = site.api.call("POST", "/api/runs", {"cases": [1] * 1_000_000})
+    assert (status, len(reply["detail"])) == (422, 100)
+
+
+@pytest.mark.parametrize("size", [1, MB])
+def test_a_duplicate_key_is_named(site, size):
+    body = b'{"name": "a", "x-pad": "%s", "name": "b"}' % (b"." * size)
+    assert re.search("name.*duplicate|duplicate.*name", refusal(site, body, status=422))
 
 
 @pytest.mark.parametrize("depth", [129, 100_000])

@@ -363,6 +363,7 @@ def test_a_bad_parameter_is_named(api, query):
         ("POST", "baselines/main/restore", {"version": 9}, 404),
         ("DELETE", "runs/1", None, 405),
         ("GET", "traces/check", None, 405),
+        ("PROPFIND", "runs", None, 405),
     ],
 )
 def test_an_error_is_json_even_for_a_browser(api, method, path, body, status):

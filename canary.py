@@ -14813,7 +14813,7 @@ class Version(TypedDict):
 def read_baseline_name(value: Any, place: Place) -> str:
     """A name may have slashes, as a branch's does, so it must not read as another route."""
     name = read_name(value, place)
-    if len(name) > MAX_NAME_CHARS or name != one_line(name):
+    if len(name) > MAX_NAME_CHARS or re.search(f"[\t\n]|{UNPRINTABLE}", name):
         raise unexpected(name, f"one line of at most {MAX_NAME_CHARS} characters")
     if name.endswith("/versions") or {"", ".", ".."} & set(name.split("/")):
         raise InvalidError(f"{name!r} cannot be part of a URL. Choose another name")
@@ -15871,6 +15871,8 @@ def kept_token(db: Path) -> tuple[str, Path]:
     path = db.with_name(f"{db.name}.token")
     with writing(path), folder_locked(path.parent):
         path.touch(mode=0o600)
+        if path.parent.name == ".canary" and not path.with_name(".gitignore").exists():
+            write_file(path.with_name(".gitignore"), f"{db.name}*\n")  # its baseline is committed
         if not read_file(path).strip():
             path.write_text(os.urandom(24).hex() + "\n")
         return read_file(path).strip(), path
@@ -16803,11 +16805,11 @@ def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Mark
     yield tag("p", summary or "Every case has the same results and the same answer.")
     if counts.keys() & {"changed", "answered differently"}:
         yield faint(DIFFERENCES_EXPLAINED)
-    for finding in (finding for finding in drifts if not finding["key"]):
-        yield html_finding("The suite", [cast(Finding, without(finding, ["diff"]))])
     yield from (difference_card(difference, labels) for difference in found[:COMPARED_CASES])
     if more := found[COMPARED_CASES:]:
         yield faint(f"And {len(more):,} more.")
+    if of_suite := [without(each, ["diff"]) for each in drifts if not each["key"]]:
+        yield html_finding("The suite", cast(list[Finding], of_suite))
 
 
 # ==================================================================================================

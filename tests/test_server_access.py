@@ -122,6 +122,7 @@ def test_a_token_is_generated_kept_and_printed_where_one_is_needed(project, flag
     assert tokens[0] == tokens[1] and len(tokens[0]) >= 32
     mode = (project.folder / ".canary/canary.db.token").stat().st_mode & 0o777
     assert mode == 0o600 or os.name == "nt"
+    assert project.read(".canary/.gitignore") == "canary.db*\n"
 
 
 def test_a_new_token_ends_sessions_and_a_given_one_is_neither_kept_nor_printed(locked, project):

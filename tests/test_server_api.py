@@ -245,7 +245,9 @@ def test_the_payload_of_a_baseline_is_a_baseline_file(api, project):
     assert project.check(suite(case(prompt="14 days"), name="good"), *flags)["drifts"]
 
 
-@pytest.mark.parametrize("name", ["team/feature/x", "返品 対応", "50%?#+&", "a/check", "n" * 200])
+@pytest.mark.parametrize(
+    "name", ["team/feature/x", "返品\u3000対応", "50%?#+&", "a/check", "n" * 200]
+)
 def test_a_baseline_may_be_named_like_a_branch_or_in_japanese(api, name):
     at = f"/api/baselines/{quote(name)}"
     assert api.ok("PUT", at, GOOD)["name"] == name

@@ -107,11 +107,15 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     87. Parts of the dashboard
     88. Comparing two runs
     89. Unstable cases
-    90. Pages of the dashboard
-    91. The team server
-    92. Using a team server
-    93. Where a baseline is kept
-    94. Command line
+    90. Pages of the history
+    91. Pages of runs
+    92. Pages of baselines
+    93. Signing in
+    94. The team server
+    95. Using a team server
+    96. Where a baseline is kept
+    97. Commands
+    98. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -16870,7 +16874,7 @@ def track_row(track: Track) -> Iterator[str]:
 
 
 # ==================================================================================================
-# 90. Pages of the dashboard
+# 90. Pages of the history
 # ==================================================================================================
 
 PAGE_RUNS = 50
@@ -16890,15 +16894,10 @@ def filter_form(
         yield tag("datalist", (tag("option", value=each) for each in known[:PAGE_ROWS]), id=listed)
 
     def choice(name: str, words: Mapping[str, str]) -> Iterator[Markup]:
-        options = (
-            tag(
-                "option",
-                word,
-                value=value,
-                **({"selected": ""} if value == given.get(name) else {}),
-            )
-            for value, word in {"": f"Any {name}", **words}.items()
-        )
+        options = []
+        for value, word in {"": f"Any {name}", **words}.items():
+            state = {"selected": ""} if value == given.get(name) else {}
+            options.append(tag("option", word, value=value, **state))
         yield tag("select", options, name=name, title=name)
 
     def day(name: str) -> Iterator[Markup]:
@@ -16914,7 +16913,7 @@ def filter_form(
         "since": day("since"),
         "until": day("until"),
     }
-    shown = (controls[name] for name in names if name in controls)
+    shown = (controls[name] for name in names)
     clear = link(path, "Clear") if given else ""
     return tag("form", *shown, tag("button", "Filter"), clear, action=path, class_="filters")
 
@@ -16954,16 +16953,21 @@ def unstable_cases_page(team: Team, **filters: Any) -> Page:
     names = [filters["name"]] if "name" in filters else team.history.recent("name")[:PAGE_SUITES]
     tracks = (track for name in names for track in tracks_of(team.history, name, filters))
     unstable = sorted(filter(Track.unsteadiness, tracks), key=Track.unsteadiness, reverse=True)
+    which = "the suite" if "name" in filters else f"the {PAGE_SUITES} suites that ran last"
     method = (
-        f"In the last {STABILITY_RUNS} runs of {'' if 'name' in filters else 'each of '}"
-        f"{plural(len(names), 'suite')}. A flip is a change between passing and failing on one "
-        "branch. In a split run, some of a case's samples passed and some did not."
+        f"In the last {STABILITY_RUNS} runs of {which}. A flip is a change between passing and "
+        "failing on one branch. In a split run, some of a case's samples passed and some did not."
     )
     headings = ["Case", "Suite", "Flips", "Split runs", "Failed", "Oldest to newest"]
     table = sheet(headings, map(track_row, unstable[:PAGE_ROWS]))
     form = filter_form(team.history, "cases", ["name", "branch"], filters)
     content = [form, table if unstable else tag("p", "No case flipped or split."), faint(method)]
     return Page("Unstable cases", content, "Unstable cases")
+
+
+# ==================================================================================================
+# 91. Pages of runs
+# ==================================================================================================
 
 
 def acceptance_cautions(run: Run) -> Iterator[str]:
@@ -17036,6 +17040,11 @@ def compare_page(team: Team, run: Sequence[int] = ()) -> Page:
     return Page(title, [tag("h1", title), runs_table(entries), *parts], "History")
 
 
+# ==================================================================================================
+# 92. Pages of baselines
+# ==================================================================================================
+
+
 def version_cells(version: Version) -> list[str]:
     cases = "" if version["cases"] is None else f"{version['cases']:,}"
     note = wrapped(version["note"], " ", run_link(version["run_id"]))
@@ -17049,10 +17058,10 @@ def baselines_overview(team: Team) -> Iterator[str]:
     def row(version: Version) -> Iterator[str]:
         name = version["name"]
         yield from (wrapped(link("baselines", name, name=name)), *version_cells(version))
-        checks = team.history.entries({"kind": "baseline", "baseline": name}, 1)
-        yield tag(
-            "span", *((verdict_mark(each["verdict"]), run_link(each["id"])) for each in checks)
-        )
+        if checks := team.history.entries({"kind": "baseline", "baseline": name}, 1):
+            yield tag("span", verdict_mark(checks[0]["verdict"]), run_link(checks[0]["id"]))
+        else:
+            yield ""
 
     if versions := team.baselines.current():
         yield sheet(["Baseline", *VERSION_HEADINGS, "Latest check"], map(row, versions))
@@ -17126,6 +17135,11 @@ def delete_form(team: Team, name: str) -> Redirect:
     return Redirect(page_url("baselines", name=name))
 
 
+# ==================================================================================================
+# 93. Signing in
+# ==================================================================================================
+
+
 class SignInError(RequestError):
     """A browser must sign in, and then goes on to `wanted`."""
 
@@ -17142,9 +17156,8 @@ def sign_in_page(error: SignInError) -> Page:
     form = tag("form", box, wanted, button, method="post", action="sign-in")
     told = tag("p", str(error), class_="fault", role="alert") if str(error) else ""
     advice = faint("Enter the server's token, which CI has as CANARY_TOKEN.")
-    return Page(
-        "Sign in", [tag("article", tag("h1", "canary.py"), advice, told, form, class_="narrow")]
-    )
+    card = tag("article", tag("h1", "canary.py"), advice, told, form, class_="narrow")
+    return Page("Sign in", [card])
 
 
 @endpoint("POST /sign-in", "token", "next", is_open=True)
@@ -17161,7 +17174,7 @@ def sign_out_form(team: Team) -> Redirect:
 
 
 # ==================================================================================================
-# 91. The team server
+# 94. The team server
 # ==================================================================================================
 
 DEFAULT_DB = Path(".canary/canary.db")
@@ -17267,9 +17280,8 @@ class Visit:
             return json_reply(error.status, {"detail": getattr(error, "detail", str(error))})
         if error.status != 401:
             told = tag("header", tag("h1", str(error.status)), tag("p", str(error)), class_="block")
-            return self.page(
-                error.status, Page("Error", [told], "History" if self.is_let_in else "")
-            )
+            part = "History" if self.is_let_in else ""
+            return self.page(error.status, Page("Error", [told], part))
         if not isinstance(error, SignInError):
             query = without(form_fields(self.request.query_string), ["token"])
             is_page = self.request.method == "GET"
@@ -17327,8 +17339,9 @@ def configured_app(given: Mapping[str, Any], source: str, is_exposed: bool) -> W
     options = variables | {k: v for k, v in given.items() if v not in (None, "", [], ())}
     fields = read_fields(options, place, Shape(SERVER_FIELDS))
     place.notes.raise_problems()
-    db = Path(fields.get("db", DEFAULT_DB)).absolute()
-    store = Store(db)
+    is_in_memory = fields.get("db") == ":memory:"
+    db = Path(DEFAULT_DB if is_in_memory else fields.get("db", DEFAULT_DB)).absolute()
+    store = Store(None if is_in_memory else db)
     origins = set(map(origin_of, fields.get("allow_url", [])))
     permissions = Permissions(fields["allow_command"], origins)
     token = token_for(db, fields.get("token", ""), is_exposed or permissions.code)
@@ -17353,7 +17366,7 @@ def make_app(
 
 
 # ==================================================================================================
-# 92. Using a team server
+# 95. Using a team server
 # ==================================================================================================
 
 SERVER_TIMEOUT_S = 120
@@ -17445,7 +17458,7 @@ class TeamServer:
 
 
 # ==================================================================================================
-# 93. Where a baseline is kept
+# 96. Where a baseline is kept
 # ==================================================================================================
 
 DEFAULT_BASELINE = Path(".canary/baseline.json")
@@ -17583,17 +17596,11 @@ def recorded(run: Run, keeper: Keeper) -> Run:
 
 
 # ==================================================================================================
-# 94. Command line
+# 97. Commands
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json")
-EXIT_GRACE_S = 3
 REPORT_FLAGS = {"save": "json", "junit": "junit", "md": "md", "html": "html"}
-PROXY_FIELDS = {
-    "upstream": read_url,
-    "port": number(0, 65_535, whole=True),
-    "timeout": COMMON_OPTIONS["timeout"],
-}
 
 STARTER_YAML = """\
 name: smoke
@@ -18149,6 +18156,18 @@ def serve_command(arguments: "argparse.Namespace") -> int:
 
 def program_name() -> str:
     return "python canary.py" if __name__ == "__main__" else "canary"
+
+
+# ==================================================================================================
+# 98. Command line
+# ==================================================================================================
+
+EXIT_GRACE_S = 3
+PROXY_FIELDS = {
+    "upstream": read_url,
+    "port": number(0, 65_535, whole=True),
+    "timeout": COMMON_OPTIONS["timeout"],
+}
 
 
 def flag_type(name: str) -> Callable[[str], Any]:

@@ -249,6 +249,12 @@ def test_runs_that_the_python_api_stores_show_at_once(project, team):
     assert [run["name"] for run in team.ok("GET", "/api/runs")] == ["support@1"]
 
 
+def test_a_store_in_memory_writes_nothing(project):
+    with project.serve("--db", ":memory:") as team:
+        assert sorted(post_in_parallel(team, 20, writers=4)) == list(range(1, 21))
+    assert list(project.folder.iterdir()) == []
+
+
 def test_a_newer_database_is_refused_untouched(project):
     db = restored(project.folder / "new.db", "CREATE TABLE later (a); PRAGMA user_version = 4")
     before = db.read_bytes()

@@ -14476,7 +14476,7 @@ class Store:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         where = self.path or ":memory:"
         return sqlite3.connect(
-            where, STORE_TIMEOUT_S, isolation_level=None, check_same_thread=False
+            where, timeout=STORE_TIMEOUT_S, isolation_level=None, check_same_thread=False
         )
 
     @contextlib.contextmanager

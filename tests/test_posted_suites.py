@@ -2,12 +2,25 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 from model import model
 from servers import Server, chat, respond
-from support import Project, case, check, cleared_environment, fake, only, provider, script, suite
+from support import (
+    Project,
+    case,
+    check,
+    cleared_environment,
+    eventually,
+    fake,
+    is_running,
+    only,
+    provider,
+    script,
+    suite,
+)
 
 import canary
 
@@ -292,3 +305,12 @@ def test_a_client_that_sends_too_much_still_reads_why_it_is_refused(site):
     site.api.ok(
         "POST", "/api/runs/upload", json.dumps(canary.run(suite(case()))).encode().ljust(11 * MB)
     )
+
+
+def test_a_server_that_is_stopped_leaves_no_command_running(project):
+    sleeper = script("import os, time; open('pid', 'w').write(f'{os.getpid()} '); time.sleep(60)")
+    with project.serve("--allow-command", token=fake(20)) as api, ThreadPoolExecutor(1) as pool:
+        pool.submit(api.call, "POST", "/api/runs", suite(case(), on=sleeper))
+        eventually(lambda: (project.folder / "pid").exists() and project.read("pid"))
+        assert api.stop()[0] == 0
+    eventually(lambda: not is_running(project.read("pid")))

@@ -15743,6 +15743,12 @@ class PostedAccess(Access):
         with self.importing:
             return super().import_module(name, place)
 
+    def run_command(
+        self, argv: list[str], stdin: str, cwd: Path | None, env: dict[str, str], timeout: float
+    ) -> str:
+        self.require_code("a command")
+        return super().run_command(argv, stdin, cwd, env, timeout)
+
     def may_send_key(self, variable: str, url: str) -> bool:
         return origin_of(url) in self.homes.get(variable, ())
 

@@ -15366,7 +15366,7 @@ def object_in(request: HttpRequest) -> dict[str, Any]:
 
 
 def read_session_config(body: Any) -> dict[str, Any]:
-    place = top_place()
+    place = Place(Source(""), Notes())
     shape = Shape(SESSION_FIELDS, ("session_id", "roles"))
     config = SESSION_DEFAULTS | read_fields(body, place, shape)
     if config["replay_until"] and not config["reference"]:

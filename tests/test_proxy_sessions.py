@@ -530,3 +530,9 @@ def test_a_log_of_the_first_format_is_still_a_reference_and_a_trace(home, sessio
     assert new.logged("request_hash") == [line["request_hash"] for line in old]
     status, trace = gated(home, log, required_tools=["find_order"], max_tool_calls=1)
     assert (status, trace["tool_calls"]) == (0, 1)
+
+
+def test_a_config_with_very_many_faults_is_still_the_clients_error(project):
+    with project.proxy() as proxy:
+        config = {f"key{number}": 1 for number in range(150)}
+        assert proxy.call("POST", "/_anvil/sessions", config)[0] == 422

@@ -1921,7 +1921,7 @@ def is_own_id(check_id: str, check_type: str) -> bool:
     return not check_id.startswith(f"{check_type}:")
 
 
-def case_key(result: CaseResult) -> str:
+def case_key(result: Mapping[str, Any]) -> str:
     return f"{result['provider']}/{result['case']}"
 
 
@@ -11668,13 +11668,20 @@ def read_run(data: Any, place: Place) -> Run:
         return cast(Run, map_text(data, resolve))
 
 
+def baseline_of(run: Run, place: Place, most_samples: int | None = None) -> Baseline:
+    """A run's answers, or the first so many of each case's. Raises SpecError for unsound ones."""
+    cases = (recorded_case(case) for case in run["results"])
+    answered = [c | {"samples": c["samples"][:most_samples]} for c in cases if c["samples"]]
+    baseline = Baseline(read_recorded_cases(answered, place))
+    place.notes.raise_problems()
+    return baseline
+
+
 BaselineLike = Mapping[str, Any] | str | os.PathLike[str]
 
 
-def load_baseline(given: Baseline | BaselineLike, suite_name: str) -> Baseline:
+def load_baseline(given: BaselineLike, suite_name: str) -> Baseline:
     """What to compare a suite with, from a baseline or a saved run, as a file or as its data."""
-    if isinstance(given, Baseline):
-        return given
     if not isinstance(given, str | os.PathLike):
         data, place = given, Place(Source("baseline"), Notes())
     elif os.path.exists(given):
@@ -11683,10 +11690,7 @@ def load_baseline(given: Baseline | BaselineLike, suite_name: str) -> Baseline:
         raise SpecError(f"{given}: there is no baseline yet. `record` writes one")
     if is_run(data):
         with damage_reported(place.source.name):
-            cases = map(recorded_case, read_run(data, place)["results"])
-            found = read_recorded_cases([case for case in cases if case["samples"]], place)
-        place.notes.raise_problems()
-        return Baseline(found)
+            return baseline_of(read_run(data, place), place)
     suites = read_baselines(data, place)
     if "format" not in data:  # llm-canary pays no heed to a suite's name
         return next(iter(suites.values()))
@@ -11722,7 +11726,7 @@ def under_our_names(baseline: Baseline, in_suite: Collection[CaseId]) -> Baselin
     names = {yaml_1_1_spelling(name): name for name in names} | names
 
     def renamed(case: Recorded) -> Recorded:
-        key = "/".join(case_id(case))
+        key = case_key(case)
         for slash in re.finditer("/", key):
             provider, written = key[: slash.start()], key[slash.end() :]
             if name := names.get(written) or names.get(yaml_1_1_spelling(written)):
@@ -12666,11 +12670,8 @@ def not_compared(run: Run, cause: str) -> Run:
     return compared(run, found, [])
 
 
-def against_baseline(run: Run, baseline: Baseline | BaselineLike, rules: Rules) -> Run:
-    if "violations" in run:
-        raise SpecError("a run of `trace` holds no answers to compare with a baseline")
-    in_run = [case_id(case) for case in run["results"]]
-    comparison = Comparison(load_baseline(baseline, run["suite"]), rules, in_run)
+def compared_with(run: Run, baseline: Baseline, rules: Rules) -> Run:
+    comparison = Comparison(baseline, rules, [case_id(case) for case in run["results"]])
     if run.get("is_selection"):
         comparison.gone.clear()
     try:
@@ -12678,6 +12679,12 @@ def against_baseline(run: Run, baseline: Baseline | BaselineLike, rules: Rules) 
     except CallError as error:
         return not_compared(run, str(error))
     return compared(run, comparison.findings(), comparison.notes())
+
+
+def against_baseline(run: Run, baseline: BaselineLike, rules: Rules) -> Run:
+    if "violations" in run:
+        raise SpecError("a run of `trace` holds no answers to compare with a baseline")
+    return compared_with(run, load_baseline(baseline, run["suite"]), rules)
 
 
 def with_summary(result: Run, baseline: str | Path) -> Run:
@@ -14243,6 +14250,14 @@ def html_badge(verdict: Verdict) -> Markup:
     return tag("span", BADGES[verdict], class_="badge")
 
 
+def faint(*content: str) -> Markup:
+    return tag("p", *content, class_="faint")
+
+
+def html_reasons(findings: Iterable[Finding]) -> Markup:
+    return tag("ul", (tag("li", each["message"], class_=each["verdict"]) for each in findings))
+
+
 def html_text(*content: str | Iterable[str]) -> Markup:
     return tag("pre", *content, dir="auto")
 
@@ -14271,8 +14286,8 @@ def html_finding(title: str, findings: list[Finding], case: CaseResult | None = 
     location = tag("small", " ", case.get("location", "")) if case else ""
     parts = [tag("h3", html_badge(verdict), title, location)]
     if case and case["prompt"]:
-        parts.append(tag("p", clip(case["prompt"], 300), class_="faint"))
-    parts.append(tag("ul", (tag("li", f["message"], class_=f["verdict"]) for f in findings)))
+        parts.append(faint(clip(case["prompt"], 300)))
+    parts.append(html_reasons(findings))
     if example := example_in(findings):
         parts.append(html_sides(example["old"], example["new"]))
     elif case and case["output"]:
@@ -14321,7 +14336,7 @@ def html_cases(cases: list[CaseResult]) -> Iterator[Markup]:
 
 
 def html_headline(run: Run, summary: str, *more: str | Iterable[str]) -> Markup:
-    notes = (tag("p", note, class_="faint") for note in notes_of(run))
+    notes = map(faint, notes_of(run))
     title = tag("h1", HEADLINES[run["verdict"]])
     return tag("header", title, tag("p", summary), notes, *more, class_=run["verdict"])
 
@@ -14799,7 +14814,6 @@ class History:
 # ==================================================================================================
 
 VERSION_COLUMNS = "name, version, created_at, note, run_id, cases, thin_cases"
-LATEST_VERSION = "(SELECT max(version) FROM baseline_versions WHERE name = this.name)"
 
 
 class Version(TypedDict):
@@ -14851,13 +14865,8 @@ def why_no_baseline(run: Run) -> str:
 
 
 def as_baseline(run: Run) -> Baseline:
-    """The answers of any run, to compare another with. Raises SpecError if they are damaged."""
-    place = top_place().at("results")
-    cases = (recorded_case(case) for case in run["results"])
-    some_of = [c | {"samples": c["samples"][:MAX_COMPARED_SAMPLES]} for c in cases if c["samples"]]
-    baseline = Baseline(read_recorded_cases(some_of, place))
-    place.notes.raise_problems()
-    return baseline
+    """The answers of any run, however many, to compare another with."""
+    return baseline_of(run, top_place().at("results"), MAX_COMPARED_SAMPLES)
 
 
 def could_stand_for(old: Recorded, new: Recorded) -> bool:
@@ -14874,7 +14883,7 @@ def could_stand_for(old: Recorded, new: Recorded) -> bool:
 def with_noise_kept(run: Run, fresh: list[Recorded], baseline: Baseline) -> list[Recorded]:
     """`check` draws one sample of a case that looks as it did. In the place of five, that would
     forget the case's noise, and no change of it could block any more."""
-    drifts = [*run.get("drifts", []), *against_baseline(run, baseline, Rules())["drifts"]]
+    drifts = [*run.get("drifts", []), *compared_with(run, baseline, Rules())["drifts"]]
     changed = {finding["key"] for finding in drifts}
     if "" in changed:  # the suite as a whole
         return fresh
@@ -14882,7 +14891,7 @@ def with_noise_kept(run: Run, fresh: list[Recorded], baseline: Baseline) -> list
 
     def fuller(new: Recorded) -> Recorded:
         old = recorded.get(case_id(new), new)
-        return old if "/".join(case_id(new)) not in changed and could_stand_for(old, new) else new
+        return old if case_key(new) not in changed and could_stand_for(old, new) else new
 
     return list(map(fuller, fresh))
 
@@ -14927,7 +14936,8 @@ class SharedBaselines:
         return cast(list[Version], self.store.records(query, *values))
 
     def current(self) -> list[Version]:
-        return self.select(f"version = {LATEST_VERSION} ORDER BY name")
+        latest = "SELECT max(version) FROM baseline_versions WHERE name = this.name"
+        return self.select(f"version = ({latest}) ORDER BY name")
 
     def latest(self, name: str) -> Version | None:
         return next(iter(self.select("name = ? ORDER BY version DESC LIMIT 1", name)), None)
@@ -16011,12 +16021,12 @@ class Team:
 
     def accept(self, name: str, run_id: int) -> Version:
         """To accept the same run again, as a retry or a second click does, changes nothing."""
-        run, latest = self.history.run(self.entry(run_id)), self.baselines.latest(name)
+        entry, latest = self.entry(run_id), self.baselines.latest(name)
         if latest and latest["run_id"] == run_id:
             return latest
         try:
             with damage_reported(f"run {run_id}"):
-                return self.baselines.accept(name, run, run_id)
+                return self.baselines.accept(name, self.history.run(entry), run_id)
         except InvalidError as error:
             raise RequestError(409, f"run {run_id} cannot be the baseline: {error}") from error
 
@@ -16109,14 +16119,19 @@ def endpoint(rule: str, *parameters: str, **more: Any) -> Callable[[Function], F
     return register
 
 
-def read_parameters(
-    part: str, given: Mapping[str, Any], names: Iterable[str], required: tuple[str, ...] = ()
-) -> dict[str, Any]:
+def read_part(part: str, given: Any, kinds: dict[str, Kind], *required: str) -> dict[str, Any]:
+    """The fields of a request's path, query or body."""
     place = top_place()
-    fields = read_fields(given, place, Shape({n: PARAMETERS[n][0] for n in names}, required))
-    if place.notes.problems:
-        raise FieldsError(part, list(place.notes.problems.values()))
+    try:
+        fields: dict[str, Any] = attempt(record(kinds, *required), given, place)
+        place.notes.raise_problems()
+    except SpecError as error:
+        raise FieldsError(part, error.problems) from error
     return fields
+
+
+def parameter_kinds(names: Iterable[str]) -> dict[str, Kind]:
+    return {name: PARAMETERS[name][0] for name in names}
 
 
 def read_json_body(content: bytes) -> Any:
@@ -16133,20 +16148,9 @@ def read_json_body(content: bytes) -> Any:
     return data
 
 
-def read_envelope(body: Any, kinds: dict[str, Kind], *required: str) -> dict[str, Any]:
-    place = top_place()
-    fields: dict[str, Any] = attempt(record(kinds, *required), body, place)
-    place.notes.raise_problems()
-    return fields
-
-
 def read_new_name(name: str) -> str:
     """The name of a baseline that a request may create."""
-    place = top_place().at("name")
-    try:
-        return read_baseline_name(name, place)
-    except InvalidError as error:
-        raise FieldsError("path", place.fatal(str(error)).problems) from error
+    return cast(str, read_part("path", {"name": name}, {"name": read_baseline_name})["name"])
 
 
 # ==================================================================================================
@@ -16232,7 +16236,7 @@ def get_run(team: Team, id: int) -> Any:
 def post_trace(team: Team, body: Any) -> Any:
     """Gate a trace. With no policy nothing is checked, so the verdict is a warning."""
     kinds: dict[str, Kind] = {"steps": some(keep_map), "policy": read_policy}
-    fields = read_envelope(body, kinds, "steps")
+    fields = read_part("body", body, kinds, "steps")
     policy = fields.get("policy") or Policy({}, top_place())
     steps = step_batches(records_of(map_text(fields["steps"], resolve)), "steps")
     try:
@@ -16286,7 +16290,7 @@ def delete_baseline(team: Team, name: str) -> Any:
 def post_check(team: Team, name: str, body: Any) -> Any:
     """Run a suite on the server, and compare it with a baseline."""
     kinds = {"suite": keep_map, "cost_drift_ratio": RULE_FIELDS["cost_drift"]}
-    fields = read_envelope(body, kinds | without(RULE_FIELDS, ["cost_drift"]), "suite")
+    fields = read_part("body", body, kinds | without(RULE_FIELDS, ["cost_drift"]), "suite")
     cost_drift = fields.get("cost_drift_ratio", Rules().cost_drift)
     rules = Rules(fields.get("similarity_threshold"), cost_drift)
     version = team.version(name)
@@ -16301,13 +16305,14 @@ def post_check(team: Team, name: str, body: Any) -> Any:
 @endpoint("POST /api/baselines/{name}/accept", takes="Acceptance", gives="Version")
 def post_acceptance(team: Team, name: str, body: Any) -> Any:
     """Make a stored run a baseline's next version."""
-    return team.accept(read_new_name(name), **read_envelope(body, {"run_id": read_id}, "run_id"))
+    name = read_new_name(name)
+    return team.accept(name, **read_part("body", body, {"run_id": read_id}, "run_id"))
 
 
 @endpoint("POST /api/baselines/{name}/restore", takes="Restoration", gives="Version")
 def post_restoration(team: Team, name: str, body: Any) -> Any:
     """Copy an earlier version as a baseline's next one."""
-    number = read_envelope(body, {"version": read_id}, "version")["version"]
+    number = read_part("body", body, {"version": read_id}, "version")["version"]
     return team.baselines.restore(team.version(name, number))
 
 
@@ -16511,7 +16516,7 @@ class Redirect(NamedTuple):
 
 def page_url(path: str, **query: Any) -> str:
     """Relative to the page's `base`, so that the app can be mounted under any path."""
-    return extend_url(path, query=without_none(query))
+    return extend_url(path, query=query)
 
 
 def link(path: str, *content: str, **query: Any) -> Markup:
@@ -16538,10 +16543,6 @@ def sheet(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Markup:
 def wrapped(*content: str) -> Markup:
     """A user's text in a cell, which may be of any length."""
     return tag("span", *content, class_="text")
-
-
-def faint(*content: str) -> Markup:
-    return tag("p", *content, class_="faint")
 
 
 def verdict_mark(verdict: Verdict) -> Markup:
@@ -16757,10 +16758,10 @@ def kind_of_difference(
 
 
 def drift_between(old: Run, new: Run) -> list[Finding]:
-    """What `check` would say of the answers, if both runs have any. Checks speak for themselves."""
-    if any("violations" in run or not run["results"] for run in (old, new)):
+    """What `check` would say of the answers, which traces lack. Checks speak for themselves."""
+    if "violations" in old or "violations" in new:
         return []
-    drifts = against_baseline(new, as_baseline(old), Rules())["drifts"]
+    drifts = compared_with(new, as_baseline(old), Rules())["drifts"]
     told_otherwise = ("fail", "error", "skipped", "missing", "gone")
     return [finding for finding in drifts if finding["kind"] not in told_otherwise]
 
@@ -16795,23 +16796,23 @@ def difference_card(difference: Difference, labels: Sequence[str]) -> Markup:
         "article",
         tag("h3", tag("span", kind.upper(), class_="badge"), case_key(case)),
         faint(clip(case["prompt"], 300)),
-        tag("ul", (tag("li", each["message"], class_=each["verdict"]) for each in findings)),
+        html_reasons(findings),
         html_sides(texts[0], texts[1], labels),
         class_=DIFFERENCES[kind],
     )
 
 
 def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Markup]:
-    drifts = drift_between(old, new)
-    found = case_differences(old, new, drifts)
-    counts = Counter(difference.kind for difference in found)
-    summary = " · ".join(f"{count:,} {kind}" for kind, count in counts.items())
     yield tag("h2", "Differences")
     if not old["results"] or not new["results"]:
         yield faint("llm-canary kept no cases of such a run, so only the findings can be shown.")
         before, after = ("\n".join(reasons(run["findings"])) for run in (old, new))
         yield html_sides(before, after, labels)
         return
+    drifts = drift_between(old, new)
+    found = case_differences(old, new, drifts)
+    counts = Counter(difference.kind for difference in found)
+    summary = " · ".join(f"{count:,} {kind}" for kind, count in counts.items())
     yield tag("p", summary or "Every case has the same results and the same answer.")
     if counts.keys() & {"changed", "answered differently"}:
         yield faint(DIFFERENCES_EXPLAINED)
@@ -17085,7 +17086,7 @@ def recorded_cards(team: Team, version: Version) -> Iterator[Markup]:
         answers = Counter(map(whole_text, case["samples"])).most_common()
         lines = [("prompt", case.get("prompt", "")), *((f"{n} ×", text) for text, n in answers)]
         count = tag("small", f" {plural(len(case['samples']), 'sample')}")
-        yield tag("details", tag("summary", "/".join(case_id(case)), count), html_lines(lines))
+        yield tag("details", tag("summary", case_key(case), count), html_lines(lines))
 
 
 def baseline_details(team: Team, name: str) -> Iterator[str]:
@@ -17250,8 +17251,10 @@ class Visit:
         if environ["PATH_INFO"].encode() != environ["bottle.raw_path"].encode("latin-1"):
             raise RequestError(400, "the path is not UTF-8")  # Bottle would drop those bytes
         part, given = self.given(endpoint, body)
-        arguments = read_parameters("path", matched, matched)
-        arguments |= read_parameters(part, given, endpoint.parameters, endpoint.required)
+        arguments = read_part("path", matched, parameter_kinds(matched))
+        arguments |= read_part(
+            part, given, parameter_kinds(endpoint.parameters), *endpoint.required
+        )
         return arguments | ({"body": read_json_body(body)} if endpoint.takes else {})
 
     def answer(self, endpoint: Endpoint, matched: Mapping[str, str]) -> HttpResponse:
@@ -17487,9 +17490,9 @@ class BaselineFile:
         self.given = given
         self.suite = suite
         self.suite_file = suite_file.resolve()
-        self.here = Path.cwd()  # the app may change it
-        self.path = self.here / given
+        self.path = given.absolute()  # the app may change the working directory
         self.label = str(given)
+        self.origin = ""  # once it is read: another suite's file, if it was recorded from one
 
     def other_origin(self, baseline: Baseline, path: Path) -> str:
         """The file that a baseline was recorded from, if it is still there and is another."""
@@ -17498,13 +17501,14 @@ class BaselineFile:
         return os.path.normpath(origin) if is_other else ""
 
     def read(self) -> Baseline:
-        return load_baseline(self.given, self.suite.name)
+        baseline = load_baseline(self.given, self.suite.name)
+        self.origin = self.other_origin(baseline, self.given)
+        return baseline
 
-    def summarised(self, run: Run, baseline: Baseline) -> Run:
+    def summarised(self, run: Run) -> Run:
         """A run that was compared with the baseline, with notes that say so."""
-        if origin := self.other_origin(baseline, self.path):
-            shown = origin if self.given.is_absolute() else os.path.relpath(origin, self.here)
-            run["notes"].append(f"the baseline was recorded from {shown}")
+        if self.origin:
+            run["notes"].append(f"the baseline was recorded from {self.origin}")
         return with_summary(run, self.label)
 
     def suites_to_keep(self, path: Path) -> dict[str, Baseline]:
@@ -17558,7 +17562,7 @@ class BaselineOnServer:
             self.version = replied_number(reply := self.server.ask(self.path), "version")
         return baseline_in(dig(reply, "payload"), self.name)
 
-    def summarised(self, run: Run, baseline: Baseline) -> Run:
+    def summarised(self, run: Run) -> Run:
         return against_version(run, self.name, self.version)
 
     def check_writable(self) -> None:
@@ -18081,7 +18085,7 @@ def check_action(start: Starter, progress: Progress) -> Run:
     assert start.keeper
     baseline = start.keeper.read()
     result = start(compares=True).check(progress, baseline, rules_of(start.arguments))
-    return start.keeper.summarised(result, baseline)
+    return start.keeper.summarised(result)
 
 
 def report_command(arguments: "argparse.Namespace") -> int:
@@ -18174,6 +18178,7 @@ PROXY_FIELDS = {
     "port": number(0, 65_535, whole=True),
     "timeout": COMMON_OPTIONS["timeout"],
 }
+FLAG_FIELDS = SETTING_FIELDS | RULE_FIELDS | PROXY_FIELDS | SERVER_FIELDS
 
 
 def flag_type(name: str) -> Callable[[str], Any]:
@@ -18182,9 +18187,7 @@ def flag_type(name: str) -> Callable[[str], Any]:
 
     def read(text: str) -> Any:
         try:
-            return (SETTING_FIELDS | RULE_FIELDS | PROXY_FIELDS | SERVER_FIELDS)[name](
-                text, NOWHERE
-            )
+            return FLAG_FIELDS[name](text, NOWHERE)
         except InvalidError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -18293,6 +18296,12 @@ def add_report_flags(parser: "argparse.ArgumentParser") -> None:
     add("--html", type=Path, metavar="FILE", help="write one self-contained page")
 
 
+def add_saved_run_flags(parser: "argparse.ArgumentParser") -> None:
+    add = functools.partial(parser.add_argument, type=Path)
+    add("run", metavar="RUN", help="a file that --save wrote")
+    add("--baseline", metavar="FILE", help="compare with this saved run or baseline")
+
+
 def add_trace_flags(parser: "argparse.ArgumentParser") -> None:
     parser.add_argument(
         "traces", nargs="+", metavar="TRACE", help="a file, folder or pattern, or -"
@@ -18328,10 +18337,7 @@ def build_parser() -> "argparse.ArgumentParser":
     record = command("record", suite_command, "store the app's answers as a baseline")
     check = command("check", suite_command, "run, and also tell what changed since the baseline")
     report = command("report", report_command, "report on a saved run, or compare two")
-    report.add_argument("run", type=Path, metavar="RUN", help="a file that --save wrote")
-    report.add_argument(
-        "--baseline", type=Path, metavar="FILE", help="a run or baseline to compare"
-    )
+    add_saved_run_flags(report)
     trace = command("trace", trace_command, "gate what an agent did, from its traces")
     serve = command("serve", serve_command, "keep a team's runs and baselines, with a dashboard")
     add_trace_flags(trace)

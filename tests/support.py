@@ -29,7 +29,7 @@ CANARY = ROOT / "canary.py"
 # Whatever could send a test's traffic, or a developer's key, somewhere else.
 FOREIGN_VARIABLE = re.compile(
     r"(?i)OPENAI|ANTHROPIC|AZURE|GOOGLE|GEMINI|_PROXY$|^NO_COLOR$|^BOT_|^CANARY_(SERVER|TOKEN|ALLOW)"
-    r"|^(GITHUB|CI_COMMIT|CIRCLE|BUILDKITE|GIT|BRANCH)_"
+    r"|^(AGENTANVIL|OLLAMA|GITHUB|CI_COMMIT|CIRCLE|BUILDKITE|GIT|BRANCH)_"
 )
 
 

@@ -264,7 +264,8 @@ def scripted_judge(*answers):
 
 def test_an_unreadable_judge_is_asked_once_more():
     judge, asked = scripted_judge("Hm.", '{"score": 1, "reason": "kind"}')
-    assert result_for("a", check("judge", "b"), judge)["evidence"] == {"score": 1, "reason": "kind"}
+    evidence = result_for("a", check("judge", "b"), judge)["evidence"]
+    assert (evidence["score"], evidence["reason"]) == (1, "kind")
     judge, asked = scripted_judge("Hm.", "Still unsure.")
     result = result_for("a", check("judge", "b"), judge)
     assert (result["result"], len(asked)) == ("error", 2)

@@ -76,7 +76,8 @@ def test_the_tour_passes_and_shows_every_check_that_the_docs_list(project):
     shown = {assertion["type"] for result in run["results"] for assertion in result["assertions"]}
     table = (ROOT / "docs" / "checks.md").read_text().partition("| Type |")[2].partition("\n\n")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]+)", table, re.MULTILINE)))
-    assert (run["verdict"], shown, len(shown)) == ("pass", set(listed), 27)
+    assert (run["verdict"], shown) == ("pass", set(listed) - {"human", "pending"})
+    assert f"The {len(listed)} checks" in (ROOT / "README.md").read_text()
 
 
 @pytest.mark.parametrize("path", [None, "a/s.toml", "s.json", "s.yml"])
@@ -111,7 +112,7 @@ def test_the_suites_and_policies_in_the_docs_are_valid(project):
     project.write("my_plugins.py", blocks("docs/python.md", "python")[1])
     suites = [tomllib.loads(text) for page in PAGES for text in blocks(page, "toml")]
     suites += [yaml.safe_load(text) for page in PAGES for text in blocks(page, "yaml")]
-    whole = [data if "allowed_tools" in data else suite(case()) | data for data in suites]
+    whole = [d if d.keys() & {"allowed_tools", "tasks"} else suite(case()) | d for d in suites]
     files = [project.write(f"{n}.json", data) for n, data in enumerate(whole)]
     assert project.cli("validate", *files, status=0).stdout.count(": OK") == len(files) > 8
 
@@ -131,7 +132,7 @@ def test_links_in_the_docs_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [
-                heading.lower().replace(",", "").replace(" ", "-") for heading in headings
+                re.sub("[,']", "", heading.lower()).replace(" ", "-") for heading in headings
             ]
 
 

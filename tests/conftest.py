@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -6,6 +7,8 @@ pytest.register_assert_rewrite("support")
 
 from servers import Server  # noqa: E402
 from support import FOREIGN_VARIABLE, Project  # noqa: E402
+
+import canary  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +33,19 @@ def bare(tmp_path):
 def either(request, tmp_path):
     """Once bare and once with the extras, which must not change a result."""
     return Project(tmp_path, bare=request.param == "urllib")
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line in this process, which is far quicker than a new one."""
+
+    def run(*arguments, status=0):
+        code = canary.main(arguments)
+        out, err = capsys.readouterr()
+        assert code == status, out + err
+        return SimpleNamespace(out=out, err=err, all=out + err)
+
+    return run
 
 
 @pytest.fixture

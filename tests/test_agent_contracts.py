@@ -3,7 +3,6 @@
 import json
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from servers import chat, chat_body, respond
@@ -36,17 +35,6 @@ def agent(project, monkeypatch):
     project.write("agent.py", AGENT)
     will()
     return will
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments, status=0):
-        code = canary.main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert code == status, out + err
-        return SimpleNamespace(out=out, err=err, all=out + err)
-
-    return run
 
 
 def says(response, *tools, **metadata):
@@ -148,13 +136,26 @@ TOKENS = {"input_tokens": 310, "output_tokens": 12}
         (says("a", cost_usd="0.012500"), {"cost_usd": 0.0125}),
         (says("a", **TOKENS), TOKENS),
         (says("a", usage=TOKENS | {"cost_usd": 0.5}), TOKENS | {"cost_usd": 0.5}),
-        (says("a", error="theirs", output="theirs", mood=[1]), {"output": "a"}),
+        (says("a", usage={"prompt_tokens": 310, "completion_tokens": 12}), TOKENS),
+        (says("a", error=None, output="theirs", finish_reason="answered"), {"output": "a"}),
     ],
 )
 def test_what_an_agent_prints_is_its_sample(printed, expected):
     sample = canary.complete(printing(printed), "hello")
     assert sample["error"] == ""
     assert {key: sample[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("printed", "error"),
+    [
+        (says("a") | {"error": "db down"}, "db down"),
+        (says("a", error="db down"), "db down"),
+        (says("a", finish_reason="length"), "cut off"),
+    ],
+)
+def test_an_agent_that_tells_of_a_failure_has_failed(printed, error):
+    assert error in canary.complete(printing(printed), "hello")["error"]
 
 
 def test_an_object_is_checked_as_its_json_and_tool_calls_are_steps():
@@ -434,9 +435,9 @@ def test_a_contract_may_be_a_dict():
     assert statuses(canary.run("agent.py", contract=contract())) == ["pass"]
 
 
-@pytest.mark.xfail(strict=True, reason="what `load` gives is refused as 'not a contract'")
-def test_a_contract_may_be_loaded_first():
-    assert statuses(canary.run("agent.py", contract=canary.load(saved(contract())))) == ["pass"]
+def test_a_loaded_contract_is_refused_with_what_to_give():
+    with pytest.raises(canary.SpecError, match="the path or data of the contract"):
+        canary.run("agent.py", contract=canary.load(saved(contract())))
 
 
 def test_load_lists_a_contracts_problems():
@@ -514,6 +515,11 @@ PROBLEMS = {
         contract(task(success_criteria=["Gives a guarantee, not a hope"]), **PROMISE),
         "tasks[0].success_criteria[0]",
     ),
+    "no text to contain": (contract(ruled(assertions=[check("contains", [None])])), "value[0]"),
+    "impossible length": (
+        contract(ruled(assertions=[check("min_length", 9), check("max_length", 8)])),
+        "above the max_length",
+    ),
     "forbidden contains": (
         contract(ruled(assertions=[check("contains", ["a", "guarantee"])]), **PROMISE),
         "tasks[0].assertions[0]",
@@ -570,7 +576,6 @@ def test_validate_warns_and_calls_nothing(cli, server, monkeypatch, data, field,
     assert (field not in with_a_judge.all, server.requests) == (needs_a_judge, [])
 
 
-@pytest.mark.xfail(strict=True, reason="validate is silent on what waits for a label")
 @pytest.mark.parametrize(
     ("data", "field"),
     [
@@ -582,10 +587,23 @@ def test_validate_warns_of_what_has_no_label(cli, data, field):
     assert field in cli("validate", saved(data)).all
 
 
-@pytest.mark.xfail(strict=True, reason="the message names a made-up variable, text_<hash>")
 def test_a_problem_names_no_variable_that_the_contract_does_not_have(cli):
     data = contract(ruled(inputs=["Hi {{name}}"], assertions=[check("contains", "{{name}}")]))
     assert "not used here" not in cli("validate", saved(data), status=1).all
+
+
+@pytest.mark.parametrize(
+    "criterion",
+    ["The guarantee is never given", "Never says free, or guarantee", "保証を約束しない"],
+)
+def test_a_criterion_may_forbid_what_a_pattern_does(cli, criterion):
+    data = contract(task(success_criteria=[criterion]), forbidden_patterns=["guarantee|保証"])
+    assert ": OK" in cli("validate", saved(data)).out
+
+
+def test_validate_warns_of_a_task_that_nothing_checks(cli):
+    printed = cli("validate", saved(contract(task(), max_latency_ms=3000))).out
+    assert "tasks[0]: has no `success_criteria` or `assertions`" in printed
 
 
 # AgentAnvil's own faults

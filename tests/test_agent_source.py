@@ -64,6 +64,16 @@ def listed(printed):
         "tools: list = [wipe]",
         "TOOLS = {'wipe': erase}",
         "admin_tools = [wipe]",
+        "bank_tools = [wipe]",
+        "tools += [wipe]",
+        "tools = basics + [wipe]",
+        "tools.append(wipe)",
+        "self.tools.extend([wipe])",
+        "create_react_agent(llm, [wipe])",
+        "tools = [{'type': 'wipe_20250124', 'name': 'wipe'}]",
+        "tools = [{'type': 'wipe'}]",
+        "tools = [other.as_tool(tool_name='wipe')]",
+        "for each in found:\n  tools.append(each)\nstats_tools = {'count': 0}\ntools = [wipe]",
         "self.tools = [self.wipe]",
         "Agent(tools=[wipe])",
         "llm.bind_tools([wipe])",
@@ -102,6 +112,7 @@ def test_a_system_prompt_is_found_once(validate, source):
     "source",
     [
         "MODEL = 'luna'",
+        "init_chat_model('luna')",
         "model_name: str = 'luna'",
         "self.model_id = 'luna'",
         "create(model='luna')\ncreate(model='luna')",
@@ -150,13 +161,18 @@ def test_a_near_miss_does_not_count(validate, source):
     assert listed(validate(source)) == NOTHING
 
 
-TWO_TOOLS = "@tool\ndef look_up(): ...\n\ntools = [look_up, wipe]"
+TWO_TOOLS = "@tool\ndef look_up(): ...\n\ndef wipe(): ...\ntools = [look_up, wipe]"
 
 
 def test_a_tool_that_is_not_allowed_is_a_problem_with_its_line(validate):
     printed = validate(TWO_TOOLS, "look_up", status=1)
     assert "agent.py:4: the tool 'wipe' is not in" in printed
     assert "'look_up'" not in printed
+
+
+def test_a_tool_whose_real_name_is_in_another_file_only_warns(validate):
+    printed = validate("from x import wipe\ntools = [wipe, ShellTool()]", "look_up")
+    assert re.findall(r"warning: agent.py:2: the tool '(\w+)'", printed) == ["wipe", "ShellTool"]
 
 
 def test_an_allowed_tool_that_is_not_found_only_warns(validate):

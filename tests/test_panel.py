@@ -67,7 +67,7 @@ def test_dissent_from_a_pass_is_shown_and_changes_no_verdict(report):
     assert {run["verdict"] for run in (split, absent, agreed)} == {"pass"}
     assert "c gave 0.2 (I say 0.2)" in canary.render(split, report)
     assert "c gave no vote" in canary.render(absent, report)
-    assert "differ" not in canary.render(agreed, report)
+    assert "disagree" not in canary.render(agreed, report)
 
 
 def test_judges_of_one_label_are_numbered():
@@ -83,6 +83,7 @@ def test_an_empty_panel_is_bad_input():
 
 def test_judge_none_skips_what_no_judge_at_all_refuses():
     assert statuses(canary.run(suite(case(KIND), judge="none"))) == ["skipped"]
+    assert statuses(canary.run(suite(case(KIND), judge=judge(1)), judge="none")) == ["skipped"]
     assert statuses(canary.run(suite(case(check("tone", "warm"))))) == ["skipped"]
     with pytest.raises(canary.SpecError, match="--judge"):
         canary.run(suite(case(KIND)))
@@ -127,11 +128,28 @@ def test_each_judge_is_replayed_its_own_vote_though_all_were_asked_the_same(tmp_
     assert (evidence_of(replayed), len(server.requests)) == (evidence_of(recorded), 2)
 
 
+def test_neither_a_budget_nor_a_replay_may_silence_a_judge(tmp_path, server):
+    server.will(chat('{"score": 0}'))
+    panel, cassette = [judge(0.9), judge(0.6)], tmp_path / "calls.jsonl"
+    data = suite(case(KIND), judge=[*panel, server.model()])
+    assert statuses(canary.run(suite(case(KIND), judge=panel))) == ["pass"]
+    assert statuses(canary.run(data)) == ["fail"]
+    cassette.touch()
+    assert statuses(canary.run(data, replay_calls=cassette)) == ["error"]
+    assert statuses(canary.run(data, budget=0)) == ["error"]
+
+
 def test_a_vote_keeps_no_key_and_no_masked_value(server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", key := fake(7))
     said = "Write to jane.doe@corp.example"
     server.will(failure(401, f"bad key {key}"), chat(json.dumps({"score": 1, "reason": said})))
-    data = suite(case(KIND, check("no_pii"), prompt=said), judge=[server.model()] * 3)
+    data = suite(
+        case(
+            KIND,
+            check("no_pii"),
+        ),
+        judge=[server.model()] * 3,
+    )
     stored = json.dumps(canary.run(data))
     assert "bad key ${OPENAI_API_KEY}" in stored
     assert key not in stored and "jane.doe" not in stored

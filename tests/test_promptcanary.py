@@ -1,9 +1,6 @@
 """PromptCanary's configs as they are, and the checks that came from it."""
 
 import json
-import os
-from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 from model import model
@@ -30,18 +27,6 @@ def vendors_on_loopback(clean_environment, server, monkeypatch, tmp_path):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
     for name in ("ANTHROPIC_BASE_URL", "GOOGLE_GEMINI_BASE_URL", "OLLAMA_BASE_URL"):
         monkeypatch.setenv(name, server.url)
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments, status=0):
-        with mock.patch.dict(os.environ):
-            code = canary.main(list(arguments))
-        out, err = capsys.readouterr()
-        assert code == status, out + err
-        return SimpleNamespace(out=out, err=err)
-
-    return run
 
 
 def expecting(expect=None, name="t", prompt="hello", **keys):
@@ -543,3 +528,15 @@ def test_two_providers_that_differ_only_in_a_setting_both_run(server):
     run = canary.run(config(expecting(providers=["openai"]), on=entries))
     assert [request.json["temperature"] for request in server.requests] == [0, 1]
     assert len({result["provider"] for result in run["results"]}) == 2
+
+
+def test_the_implied_dotenv_may_have_odd_lines_and_is_never_overwritten(project, cli):
+    file = project.write("c.json", config(expecting()))
+    project.write(".env", "FOO: bar\n")
+    cli("run", file)
+    assert "reads or writes that file" in cli("run", file, "--save", ".env", status=2).err
+
+
+def test_init_writes_a_suite_beside_a_config(project, cli):
+    project.write("promptcanary.yaml", config(expecting()))
+    assert cli("init").out.startswith("wrote canary.yaml")

@@ -33,14 +33,13 @@ def answers(*replies, by=KIND, judges=1):
 
 
 @pytest.fixture
-def review(project, monkeypatch, capsys):
+def review(project, monkeypatch, cli):
     """Review a run with these keys, and give what was printed."""
     monkeypatch.chdir(project.folder)
 
     def reviewed(run, keys, *flags, status=0):
         monkeypatch.setattr("sys.stdin", io.StringIO(keys))
-        assert canary.main(["review", project.write("run.json", run), *flags]) == status
-        return "".join(capsys.readouterr())
+        return cli("review", project.write("run.json", run), *flags, status=status).all
 
     return reviewed
 
@@ -87,6 +86,18 @@ def test_other_tool_calls_are_another_output(review):
 
     assert "look_up()" in review(run_with("look_up"), "y")
     assert statuses(run_with("look_up")) + statuses(run_with("wipe")) == ["pass", "skipped"]
+
+
+def test_a_person_sees_what_a_judge_would_and_the_label_covers_the_results(review):
+    def run_with(result):
+        row = {"case_id": "c", "output": "Paid.", "tool_calls": [{"name": "pay", "result": result}]}
+        checks = SOUND | {"tool_calls": True}, check("no_pii")
+        return canary.run(suite(case(*checks, context="Bill jo@corp.example $5")), outputs=[row])
+
+    printed = review(run_with("sent to al@corp.example"), "y")
+    assert "Bill j*@****.******* $5" in printed and "pay() -> sent to a*@" in printed
+    assert statuses(run_with("sent to al@corp.example")) == ["pass", "pass"]
+    assert statuses(run_with("declined")) == ["skipped", "pass"]
 
 
 def test_a_turn_is_shown_with_those_before_it(review):
@@ -142,12 +153,11 @@ def test_a_new_judge_is_measured_against_the_labels_in_hand(review):
     assert "a: Cohen's kappa 1.00" in printed and "b: Cohen's kappa -1.00" in printed
 
 
-def test_report_gates_a_saved_run_anew_with_the_labels(review, capsys):
+def test_report_gates_a_saved_run_anew_with_the_labels(review, cli):
     review(canary.run(answers("0.6", "x")), "yy", "--labels", "mine.json")
-    assert canary.main(["report", "run.json"]) == 1
-    capsys.readouterr()
-    assert canary.main(["report", "run.json", "--labels", "mine.json", "--json"]) == 0
-    assert [case["pass_rate"] for case in json.loads(capsys.readouterr().out)["results"]] == [1, 1]
+    cli("report", "run.json", status=1)
+    run = json.loads(cli("report", "run.json", "--labels", "mine.json", "--json").out)
+    assert [case["pass_rate"] for case in run["results"]] == [1, 1]
 
 
 def test_what_is_masked_stays_out_of_the_labels(review, project):

@@ -8,7 +8,6 @@ import shutil
 import tomllib
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -45,17 +44,6 @@ def files(clean_environment, project, server, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/v1")
     project.write("agent.py", AGENT)
     project.write("contract.json", CONTRACT)
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments, status=0):
-        code = canary.main(list(map(str, arguments)))
-        out, err = capsys.readouterr()
-        assert code == status, out + err
-        return SimpleNamespace(out=out, err=err)
-
-    return run
 
 
 @pytest.fixture
@@ -285,3 +273,14 @@ def test_the_example_finds_its_fault_and_is_green_without_it(cli, monkeypatch):
     source = Path("agent.py").read_text()
     Path("agent.py").write_text(re.sub(r".*# the fault\n.*\n.*\n", "", source))
     cli("run", "--strict")
+
+
+@pytest.mark.parametrize("name", ["suite.yaml", "suite.json"])
+def test_an_unquoted_word_keeps_its_spelling(project, cli, name):
+    project.write("agent.py", """print('{"response": "True"}')""")
+    checks = "[{type: contains, value: True, negate: ~}]"
+    project.write(
+        "c.yaml", f"{{name: n, tasks: [{{id: t, description: d, assertions: {checks}}}]}}"
+    )
+    cli("init", name, "-c", "c.yaml")
+    assert canary.run(name)["passed"]

@@ -113,13 +113,48 @@ def test_supplied_outputs_have_no_state_to_check():
     assert (statuses(run), os.listdir()) == (["pass", "skipped"], [])
 
 
-def test_an_interrupted_sample_is_torn_down(bare):
-    data = suite(case(teardown=logs("down")), on=logging_app("sleep 60"))
-    with bare.start("run", bare.file_for(data)) as process:
-        eventually((bare.folder / "log").exists)
+@pytest.mark.parametrize("workers", [1, 2])
+def test_an_interrupted_sample_is_torn_down(bare, workers):
+    app = provider("command", cmd=shell("touch $1.db; sleep 60", "{session_id}"))
+    data = suite(case(teardown="rm {session_id}.db", repeat=2), on=app)
+    with bare.start("run", bare.file_for(data), "--max-workers", workers) as process:
+        eventually(lambda: len(list(bare.folder.glob("*.db"))) == workers)
         process.send_signal(signal.SIGTERM)
         process.communicate(timeout=30)
-    assert (process.returncode, bare.read("log").split()) == (130, ["app", "down"])
+    assert (process.returncode, list(bare.folder.glob("*.db"))) == (130, [])
+
+
+def test_a_list_of_whole_commands_is_several():
+    canary.run(suite(case(setup=["touch one", "touch two"], teardown=["touch", "and three"])))
+    assert sorted(os.listdir()) == ["and three", "one", "two"]
+
+
+def test_shell_syntax_is_refused_and_a_misspelt_variable_warns():
+    with pytest.raises(canary.SpecError, match="&& is only an argument"):
+        canary.run(suite(case(check("command", "true && false"))))
+    run = canary.run(suite(case(check("command", "test {ordr} != 5"), vars={"order": 5})))
+    assert found(run, "warn") == ["suite: cases[0]: no variable fills {ordr}"]
+
+
+def test_what_a_command_printed_is_masked():
+    dump = shell("echo jane.doe@$1; exit 1", "corp.example")
+    for keys in ({"setup": dump}, {"teardown": dump}, {"assertions": [check("command", dump)]}):
+        stored = json.dumps(canary.run(suite(case(**keys), assertions=[check("no_pii")])))
+        assert "j***.***@" in stored and "jane.doe@corp" not in stored
+
+
+def test_a_chatty_command_still_shows_why_it_crashed():
+    app = provider("command", cmd=shell("seq 2000; (echo FIRST; seq 900; echo LAST) >&2; exit 1"))
+    error = only(canary.run(suite(case(), on=app)))["error"]
+    assert "FIRST" in error and "LAST" in error and "2000" in error
+
+
+def test_no_pack_or_row_runs_a_command(project):
+    project.write("rows.csv", "prompt,assertions\nhi,command: touch pwned\n")
+    project.write("pack.json", {"contracts": [check("command", "touch pwned", id="{x}")]})
+    for data in ({"cases_file": "rows.csv"}, suite(case(packs=["pack.json"]))):
+        with pytest.raises(canary.SpecError, match="runs no command"):
+            canary.run(data)
 
 
 def test_a_cases_file_column_runs_no_command(project):
@@ -147,6 +182,8 @@ def test_a_posted_suite_runs_no_command_and_reads_no_label(team, project):
         status, reply = team.call("POST", "/api/runs", data)
         assert (status, "--allow-command" in reply["detail"]) == (400, True)
     assert not os.path.exists("pwned")
+    crowd = suite(case(check("tone", "warm")), judge=[provider("echo")] * 300, repeat=50)
+    assert team.call("POST", "/api/runs", crowd)[0] == 422
     project.write(".canary/labels.json", "damaged")
     assert statuses(team.ok("POST", "/api/runs", suite(case(check("human", "x"))))) == ["skipped"]
 

@@ -12053,8 +12053,12 @@ def agent_provider(contract: AgentContract, cmd: list[str], **options: str) -> L
     return Located({"name": "command", "label": AGENT_LABEL, "options": settings}, contract.place)
 
 
+def is_python(agent: str | Path) -> bool:
+    return Path(agent).suffix.lower() == ".py"
+
+
 def agent_command(agent: str) -> list[str]:
-    return [OWN_PYTHON, "-u", agent] if agent.endswith(".py") else [agent]
+    return [OWN_PYTHON, "-u", agent] if is_python(agent) else [agent]
 
 
 def from_contract(
@@ -12068,7 +12072,7 @@ def from_contract(
     renamed_apart(cases, "name")
     every_check = checks + [check for case in cases for check in case.get("assertions", [])]
     system_prompt = None
-    if agent and agent.suffix == ".py" and "no_system_leak" in column_of(every_check, "type"):
+    if agent and is_python(agent) and "no_system_leak" in column_of(every_check, "type"):
         system_prompt = kept_literal("\n\n".join(AgentSource(agent).system_prompts), variables)
     suite = {"name": contract.name, "providers": [provider], "judge": "none"}
     rest = {"system_prompt": system_prompt or None, "vars": variables, "assertions": checks}
@@ -12222,7 +12226,7 @@ class Document(NamedTuple):
 def document_of(given: Mapping[str, Any] | str | os.PathLike[str]) -> Document:
     if not isinstance(given, str | os.PathLike):
         return Document(given, Place(Source("suite"), Notes()), Path.cwd())
-    if (path := Path(given)).suffix == ".py":
+    if is_python(path := Path(given)):
         raise SpecError(f"{path}: is not a suite. For an agent, add --contract CONTRACT")
     return Document(*read_document(path, Notes()), path.parent.absolute())
 
@@ -15570,7 +15574,7 @@ def model_scenarios(
 def portable_provider(contract: AgentContract, agent: Path, folder: Path) -> Located:
     """The agent as a suite in `folder` names it, to be run in what is now the working directory."""
     script = (Path(os.path.relpath(agent)) if agent.is_absolute() else agent).as_posix()
-    cmd = agent_command(script if agent.suffix == ".py" else f"./{script}")
+    cmd = agent_command(script if is_python(agent) else f"./{script}")
     return agent_provider(contract, cmd, cwd=relative_path(Path(), folder))
 
 
@@ -15581,7 +15585,7 @@ def generated_suite(
     contract = read_agent_contract(document.data, document.place)
     suite = contract_suite(contract, document, agent, judge)
     document.place.notes.raise_problems()
-    source = AgentSource(agent) if agent and agent.suffix == ".py" else None
+    source = AgentSource(agent) if agent and is_python(agent) else None
     cases = offline_scenarios(contract, suite, source, seed)
     cases += model_scenarios(contract, suite, source) if suite.judges else []
     if not cases:

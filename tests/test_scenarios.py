@@ -284,3 +284,8 @@ def test_an_unquoted_word_keeps_its_spelling(project, cli, name):
     )
     cli("init", name, "-c", "c.yaml")
     assert canary.run(name)["passed"]
+
+
+def test_an_agent_is_python_in_any_letter_case(project, init):
+    written = init(agent=project.write("AGENT.PY", AGENT))
+    assert "tool-wipe" in [case["name"] for case in written["cases"]]

@@ -419,11 +419,6 @@ def mean(values: Iterable[float]) -> float:
     return math.fsum(items) / len(items) if items else 0.0
 
 
-def median(values: Iterable[float]) -> float:
-    ranked = sorted(values)
-    return round(mean(ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1]), 12)
-
-
 def told_apart(names: Iterable[str]) -> list[str]:
     """The names, with a number after each that repeats an earlier one: `a`, `a#2`."""
     unique: dict[str, None] = {}
@@ -1522,6 +1517,18 @@ def expect_map(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise unexpected(value, "a map of keys to values")
     return value
+
+
+def is_in_format(data: Any, ours: str) -> bool:
+    """Whether data is in any version of one of our formats."""
+    return as_text(dig(data, "format")).startswith(ours.rstrip("0123456789"))
+
+
+def expect_format(data: Any, place: Place, ours: str, what: str) -> None:
+    if not is_in_format(data, ours):
+        raise place.fatal(f"not {what}")
+    if data["format"] != ours:
+        raise place.fatal(f"its format is {data['format']!r}; this version reads {ours!r}")
 
 
 def keep_map(value: Any, place: Place) -> dict[str, Any]:
@@ -6870,11 +6877,9 @@ def written_exchange(line: Exchange) -> Exchange:
 
 
 def read_exchange(value: Any, place: Place) -> Exchange:
-    found = dig(value, "format")
-    if not as_text(found).startswith("canary-cassette/"):
-        raise place.fatal("not a line of a cassette, as --record-calls writes one")
-    if found != CASSETTE_FORMAT:
-        raise place.fatal(f"its format is {found!r}; this version reads {CASSETTE_FORMAT!r}")
+    expect_format(
+        value, place, CASSETTE_FORMAT, "a line of a cassette, as --record-calls writes one"
+    )
     line = read_fields(value, place, EXCHANGE_SHAPE)
     if not line.keys() & {"response", "text"}:
         place.problem("missing 'response'")
@@ -7294,6 +7299,10 @@ SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")  # it may 
 HTTP_METHODS = ("get", "post", "put", "patch", "delete")
 
 
+def is_cut_off(sample: Mapping[str, Any]) -> bool:
+    return bool(re.fullmatch(CUT_OFF_FINISH, as_text(sample["finish_reason"]).lower()))
+
+
 def reported_sample(report: Mapping[str, Any]) -> Sample:
     """The sample for an app's `{output, tool_calls, cost_usd, ...}`."""
     output, calls = report.get("output"), report.get("tool_calls") or []
@@ -7485,7 +7494,7 @@ def anvil_sample(printed: str) -> Sample:
     told = fields_of(metadata.get("usage")) | usage_of(metadata) | metadata
     report = {key: told.get(key) for key in ("model", "finish_reason", *SPENT)}
     report["error"] = reply.get("error") or metadata.get("error")
-    if not re.fullmatch(CUT_OFF_FINISH, as_text(report["finish_reason"]).lower()):
+    if not is_cut_off(report):
         del report["finish_reason"]  # metadata is free in form, so an unknown one is no fault
     return reported_sample(
         report | {"output": reply["response"], "tool_calls": reply.get("tool_calls")}
@@ -8909,10 +8918,6 @@ def expand_options(provider: Provider, access: Access) -> Options:
     return options
 
 
-def is_cut_off(sample: Sample) -> bool:
-    return bool(re.fullmatch(CUT_OFF_FINISH, as_text(sample["finish_reason"]).lower()))
-
-
 def vetted(sample: Sample, options: Options) -> Sample:
     """A sample as it arrives: its text made sound, and an error set if it is no whole answer."""
     sample = cast(Sample, map_text(sample, well_formed))
@@ -9686,13 +9691,15 @@ def vote_text(vote: Vote) -> str:
 
 def panel_outcome(votes: list[Vote], criteria: str, threshold: float) -> Outcome:
     """The median decides, if more than half of the judges voted."""
+    import statistics
+
     cast_votes = [vote for vote in votes if "score" in vote]
     evidence: dict[str, Any] = {"threshold": threshold, "votes": votes}
     is_panel, every_vote = len(votes) > 1, "; ".join(map(vote_text, votes))
     if 2 * len(cast_votes) <= len(votes):
         no_majority = f"only {len(cast_votes)} of {len(votes)} judges voted: {every_vote}"
         raise UndecidedError(no_majority if is_panel else votes[0]["error"], evidence)
-    score = median(vote["score"] for vote in cast_votes)
+    score = round(float(statistics.median(vote["score"] for vote in cast_votes)), 12)
     reason = min(cast_votes, key=lambda vote: abs(vote["score"] - score))["reason"]
     subject = f"the {'median score' if is_panel else 'score'} for {criteria!r}"
     holds, message, _ = against_threshold(subject, score, threshold)
@@ -9766,16 +9773,8 @@ LABEL = record(
 )
 
 
-def is_labels(data: Any) -> bool:
-    return as_text(dig(data, "format")).startswith("canary-labels/")
-
-
 def read_labels(data: Any, place: Place) -> dict[str, Label]:
-    found = dig(data, "format")
-    if not is_labels(data):
-        raise place.fatal("not a file of labels, as `review` writes one")
-    if found != LABELS_FORMAT:
-        raise place.fatal(f"its format is {found!r}; this version reads {LABELS_FORMAT!r}")
+    expect_format(data, place, LABELS_FORMAT, "a file of labels, as `review` writes one")
     shape = Shape({"format": read_text, "labels": map_of(LABEL)}, ("labels",))
     fields = read_fields(data, place, shape)
     place.notes.raise_problems()
@@ -12500,7 +12499,7 @@ def new_run(
 
 
 def is_run(data: Any) -> bool:
-    return as_text(dig(data, "format")).startswith("canary-run/")
+    return is_in_format(data, RUN_FORMAT)
 
 
 @contextlib.contextmanager
@@ -14284,11 +14283,12 @@ class Job(NamedTuple):
 
 
 class Scene(NamedTuple):
-    """One sample's surroundings: its id, and the commands that its case runs beside the app."""
+    """One sample's surroundings: its id, what masks it, and the commands that its case runs."""
 
     job: Job
     session_id: str
     access: Access
+    leak_rules: Sequence[LeakRule]
 
     def request(self, messages: list[dict[str, str]]) -> Request:
         case = self.job.case
@@ -14437,15 +14437,14 @@ class Sampler:
         replies: list[Sample] = []
         job = scene.job
         lacks_state = job.replies and job.case.has_state
-        rules = leak_rules(checks_of([job.case]))
         for index, turn in enumerate(job.case.turns):
             messages.append({"role": "user", "content": turn.prompt})
             request = scene.request(list(messages))
             sample = self.collect(job, request, index, take)
             text = without_thinking(sample["output"] or "")
             for said in filter(None, [sample["output"], sample["error"]]):
-                masks.learn(said, rules)
-            masks.learn_steps(sample["steps"], rules)
+                masks.learn(said, scene.leak_rules)
+            masks.learn_steps(sample["steps"], scene.leak_rules)
             if not masks and (not take or take.is_stored()):
                 self.journal_reply(job, sample)
             reply = Reply(
@@ -14495,11 +14494,11 @@ class Sampler:
         judges: dict[str, Judge] = {
             judge.label: functools.partial(self.ask_judge, judge, own) for judge, own in panel
         }
-        scene = Scene(job, session_id, self.access)
+        scene = Scene(job, session_id, self.access, leak_rules(checks_of([job.case])))
         replies = self.between_stages(scene, lambda: self.converse(scene, masks, take, judges))
-        if rules := leak_rules(checks_of([job.case])):
+        if scene.leak_rules:
             for text in said_by_others(replies):
-                masks.learn(text, rules)
+                masks.learn(text, scene.leak_rules)
         takes = [each for each in (take, *(own for _, own in panel)) if each]
         if self.taps and not any(map(has_error, replies)):
             for each in takes:
@@ -15628,14 +15627,18 @@ def step_lines(sample: Sample, in_full: bool) -> Iterator[tuple[str, str]]:
         yield f"{'>' if number in faults else ' '} {number}", text
 
 
+def turns_of(prompt: str, sample: Sample) -> list[Any]:
+    """Each reply of a sample with its prompt. Only a conversation stores them so."""
+    return sample.get("turns") or [{"prompt": prompt, **sample}]
+
+
 def exchange(prompt: str, sample: Sample, in_full: bool = False) -> Iterator[tuple[str, str]]:
     """What was said and done in a sample, as labelled texts."""
     if "trace" in sample:
         yield from step_lines(sample, in_full)
         return
-    turns: list[Any] = sample.get("turns") or [{"prompt": prompt, **sample}]
     has_numbers = bool(violations_in(sample["assertions"]))
-    for turn in turns:
+    for turn in turns_of(prompt, sample):
         calls = calls_among(turn["steps"])
         yield "prompt", turn["prompt"]
         if turn["output"] or (turn["output"] == "" and not calls):
@@ -15733,8 +15736,8 @@ def judging_notes(run: Run) -> Iterator[str]:
     )
     if len(contested) > DETAILED_FAILURES:
         yield f"{len(contested) - DETAILED_FAILURES:,} more passes were not unanimous. See `review`"
-    decidable = filter(label_key, results_in(run["results"]))
-    if labelled := sum("label" in result["evidence"] for result in decidable):
+    marked = (result for result in results_in(run["results"]) if "label" in result["evidence"])
+    if labelled := sum(bool(label_key(result)) for result in marked):
         yield f"labels decided {plural(labelled, 'check')}"
 
 
@@ -15981,10 +15984,9 @@ class Question(NamedTuple):
 def questions_in(run: Run) -> dict[str, list[Question]]:
     """The results that each label would decide, the least certain first."""
     questions = [
-        Question(case, result, turns[: result.get("turn", 1)])
+        Question(case, result, turns_of(case["prompt"], sample)[: result.get("turn", 1)])
         for case in run["results"]
         for sample in case["samples"]
-        for turns in [sample.get("turns") or [{"prompt": case["prompt"], **sample}]]
         for result in filter(label_key, sample["assertions"])
     ]
     return grouped_by(sorted(questions, key=Question.doubt), lambda each: label_key(each.result))
@@ -20013,7 +20015,7 @@ def validate_file(path: Path, arguments: "argparse.Namespace") -> list[str]:
     if is_run(data):
         cases = plural(len(read_sound_run(data, place)["results"]), "case")
         return [f"{path}: OK, a saved run of {cases}"]
-    if is_labels(data):
+    if is_in_format(data, LABELS_FORMAT):
         return [f"{path}: OK, {plural(len(read_labels(data, place)), 'label')}"]
     if (
         dig(data, "format")
@@ -20420,9 +20422,17 @@ def flag_type(name: str) -> Callable[[str], Any]:
     return read
 
 
-def add_run_flags(parser: "argparse.ArgumentParser") -> None:
+def keep_short_forms(
+    parser: "argparse.ArgumentParser", dest: str, read: Callable[[str], Any], *forms: str
+) -> None:
+    """argparse took these while only one flag began so, and scripts may have them."""
     import argparse
 
+    hidden = argparse.SUPPRESS
+    parser.add_argument(*forms, dest=dest, type=read, default=hidden, help=hidden)
+
+
+def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     add = parser.add_argument
     add("suite", nargs="?", type=Path, help="default: canary.{yaml,yml,toml,json}")
     add("-c", "--contract", type=Path, metavar="FILE", help="AgentAnvil's; SUITE is then the agent")
@@ -20433,11 +20443,10 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     )
     add("-b", "--budget", type=flag_type("budget"), metavar="USD", help="stop before spending more")
     add_judge_flag(parser, "the judge, in place of the suite's; several make a panel")
-    add("--ju", dest="junit", type=Path, help=argparse.SUPPRESS)  # from before --judge
+    keep_short_forms(parser, "junit", Path, "--ju")
     add_labels_flag(parser)
     add("--outputs", type=Path, metavar="FILE", help="score these replies, and call no provider")
-    short_forms = "--r", "--re", "--rep"  # argparse took these while only one flag began so
-    add(*short_forms, dest="repeat", type=flag_type("repeat"), help=argparse.SUPPRESS)
+    keep_short_forms(parser, "repeat", flag_type("repeat"), "--r", "--re", "--rep")
     add("--resume", action="store_true", help="reuse the samples of an unfinished run")
     add_cassette_flags(parser)
     add_server_flag(parser)
@@ -20523,12 +20532,9 @@ def add_serve_flags(parser: "argparse.ArgumentParser") -> None:
 
 
 def add_baseline_flags(parser: "argparse.ArgumentParser", summary: str) -> None:
-    import argparse
-
     add = parser.add_argument
     add("--baseline", type=Path, metavar="FILE", help=f"{summary} (default: {DEFAULT_BASELINE})")
-    short_forms = ("--baseline"[:size] for size in range(4, 10))  # from before --baseline-name
-    add(*short_forms, dest="baseline", type=Path, help=argparse.SUPPRESS)
+    keep_short_forms(parser, "baseline", Path, *("--baseline"[:size] for size in range(4, 10)))
     add("--baseline-name", metavar="NAME", help="the one on the server (default: the suite's name)")
 
 
@@ -20615,14 +20621,7 @@ def build_parser() -> "argparse.ArgumentParser":
         "-t", "--threshold", type=flag_type("threshold"), metavar="SHARE", help=summary
     )
     record.set_defaults(least_repeat=RECORDED_SAMPLES)
-    short_forms = "--c", "--co"  # from before --contract
-    check.add_argument(
-        *short_forms,
-        dest="cost_drift",
-        type=flag_type("cost_drift"),
-        default=argparse.SUPPRESS,
-        help=argparse.SUPPRESS,
-    )
+    keep_short_forms(check, "cost_drift", flag_type("cost_drift"), "--c", "--co")
     add_baseline_flags(record, "the file to write")
     add_baseline_flags(check, "a baseline or a saved run")
     for each in (check, report):

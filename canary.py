@@ -98,35 +98,43 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     78. Gating traces
     79. Writing a suite
     80. Scenarios
-    81. Console report
-    82. Review
-    83. Report files
-    84. HTML page
-    85. Store
-    86. llm-canary's history
-    87. History
-    88. Shared baselines
-    89. Prompt versions and their runs
-    90. Comparing calls
-    91. Proxy sessions
-    92. Proxying any client
-    93. Posted suites
-    94. Who may ask
-    95. Routes of the server
-    96. The server's API
-    97. The API's description
-    98. Parts of the dashboard
-    99. Comparing two runs
-   100. Unstable cases
-   101. Pages of the history
-   102. Pages of runs
-   103. Pages of baselines
-   104. Signing in
-   105. The team server
-   106. Using a team server
-   107. Where a baseline is kept
-   108. Commands
-   109. Command line
+    81. Parts of an answer
+    82. Mutations
+    83. Checks that may help
+    84. Choosing checks to suggest
+    85. Trying mutants
+    86. Audit
+    87. Console report
+    88. Review
+    89. Report files
+    90. HTML page
+    91. Reports of an audit
+    92. Rendering
+    93. Store
+    94. llm-canary's history
+    95. History
+    96. Shared baselines
+    97. Prompt versions and their runs
+    98. Comparing calls
+    99. Proxy sessions
+   100. Proxying any client
+   101. Posted suites
+   102. Who may ask
+   103. Routes of the server
+   104. The server's API
+   105. The API's description
+   106. Parts of the dashboard
+   107. Comparing two runs
+   108. Unstable cases
+   109. Pages of the history
+   110. Pages of runs
+   111. Pages of baselines
+   112. Signing in
+   113. The team server
+   114. Using a team server
+   115. Where a baseline is kept
+   116. Commands
+   117. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -180,6 +188,7 @@ if TYPE_CHECKING:
     import ssl
     import subprocess
     import urllib.request
+    from xml.etree import ElementTree
 
     import httpx
 
@@ -189,6 +198,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "load",
     "run",
     "gate",
+    "audit",
     "render",
     "complete",
     "main",
@@ -1572,6 +1582,14 @@ def read_fields(value: Any, place: Place, shape: Shape) -> dict[str, Any]:
     return fields
 
 
+def read_options(function: str, given: Mapping[str, Any], kinds: dict[str, Kind]) -> dict[str, Any]:
+    """The arguments of a public function. Raises SpecError for unsound ones."""
+    place = Place(Source(function), Notes())
+    fields = read_fields(given, place, Shape(kinds))
+    place.notes.raise_problems()
+    return fields
+
+
 def record(kinds: dict[str, Kind], *required: str) -> Kind:
     return functools.partial(read_fields, shape=Shape(kinds, required))
 
@@ -2242,6 +2260,7 @@ class Spot(NamedTuple):
     end: int
 
 
+Spanned = TypeVar("Spanned", bound=tuple[str, int, int])
 CODE = r"(?s)```.*?(?:```|$)|`[^`\n]{1,200}`"
 LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
 
@@ -2290,7 +2309,7 @@ def table_cells(text: str) -> Iterator[tuple[str, Spot]]:
                 start += len(cell) + 1
 
 
-def without_overlaps(spots: Iterable[Spot], length: int) -> list[Spot]:
+def without_overlaps(spots: Iterable[Spanned], length: int) -> list[Spanned]:
     """In the order of the text. Of two that overlap, the one that was given first stays."""
     taken, kept = bytearray(length), []
     for spot in spots:
@@ -11153,6 +11172,7 @@ TYPES_IN_DATA = {"command", "format", "human", "max_length", "min_length", "pend
 class Turn(NamedTuple):
     prompt: str
     checks: list[Check]
+    place: Place = NOWHERE  # of the prompt
 
 
 class Case(NamedTuple):
@@ -11351,7 +11371,7 @@ def fill_turn(
     prompt: Template, written: list[Check | Template], variables: dict[str, Any], case_name: str
 ) -> Turn:
     checks = with_variables(written, variables, case_name)
-    return Turn(prompt.text(variables), checks)
+    return Turn(prompt.text(variables), checks, prompt.place)
 
 
 def providers_of(draft: Draft, providers: list[Provider]) -> list[str]:
@@ -11500,6 +11520,8 @@ PROMPTCANARY_CONFIG: dict[str, Kind] = {
     "alerts": read_as_it_is,
 }
 
+# `assertions` are our addition to other tools' files, and are read as a suite's are.
+read_own_checks = list_of(located(keep_map))
 # In the order of evaluation.
 EXPECTATIONS: dict[str, Kind] = {
     "max_length": number(1, whole=True),
@@ -11516,12 +11538,14 @@ PROMPTCANARY_TEST: dict[str, Kind] = {
     "variables": map_of(read_text),
     "providers": some(read_name),
     "expect": located(record(EXPECTATIONS)),
+    "assertions": read_own_checks,
 }
 PROMPTCANARY_FILE = Shape(
     {
         "version": one_of("1"),
         "config": record(PROMPTCANARY_CONFIG, "providers"),
         "tests": some(located(record(PROMPTCANARY_TEST, "name", "prompt", "expect"))),
+        "assertions": read_own_checks,
     },
     ("version", "config", "tests"),
 )
@@ -11534,7 +11558,7 @@ def foreign_keys(data: Any) -> set[str]:
 
 
 def is_promptcanary_config(data: Any) -> bool:
-    return len(foreign_keys(data) & PROMPTCANARY_FILE.kinds.keys()) >= 2
+    return len(foreign_keys(data).intersection(PROMPTCANARY_FILE.required)) >= 2
 
 
 def ollama_options(options: Options, access: Access) -> Options:
@@ -11611,6 +11635,7 @@ def promptcanary_case(
     ]
     for check in (check for check in checks if isinstance(check["value"], str)):
         check["value"] = kept_literal(check["value"], variables)
+    checks += test.get("assertions", [])
     prompt = kept_literal(promptcanary_prompt(test), variables)
     case = {"name": name, "prompt": prompt, "vars": variables, "assertions": checks}
     for wanted in test.get("providers", []):
@@ -11625,7 +11650,7 @@ def from_promptcanary(data: Any, place: Place, access: Access) -> dict[str, Any]
     """A config as the data of a suite, with its problems noted. Names may repeat in a config."""
     fields = read_fields(data, place, PROMPTCANARY_FILE)
     entries, tests = dig(fields, "config.providers", []), fields.get("tests", [])
-    suite: dict[str, Any] = {"name": Path(place.source.name).stem}
+    suite = {"name": Path(place.source.name).stem, "assertions": fields.get("assertions", [])}
     labels: dict[str, list[str]] = {}
     unique = told_apart(f"{entry.get('name')}:{entry.get('model')}" for entry in entries)
     for entry, label in zip(entries, unique, strict=True):
@@ -11899,8 +11924,7 @@ NO_AGENT = "a contract names no agent. Use: run AGENT.py --contract CONTRACT"
 # A late agent is given time to finish, so that it fails with its reply and its real latency.
 LATENCY_FACTOR, LATENCY_GRACE_S = 2, 2
 
-# `assertions`, `setup` and `teardown` are our additions, and are read as a suite's are.
-read_own_checks = list_of(located(keep_map))
+# `setup` and `teardown` are our additions too.
 ANVIL_POLICY: dict[str, Kind] = {
     "id": read_name,
     "description": read_name,
@@ -11932,6 +11956,7 @@ ANVIL_CONTRACT = Shape(
         "policies": list_of(located(record(ANVIL_POLICY, "id", "description"))),
         "tasks": list_of(located(record(ANVIL_TASK, "id", "description"))),
         "constraints": record(ANVIL_CONSTRAINTS),
+        "assertions": read_own_checks,
     },
     ("name",),
 )
@@ -11944,6 +11969,7 @@ class AgentContract(NamedTuple):
     policies: list[Located]
     tasks: list[Located]
     constraints: dict[str, Any]
+    assertions: list[Located]
     place: Place
 
 
@@ -11964,7 +11990,7 @@ def read_agent_contract(data: Any, place: Place) -> AgentContract:
             entry.setdefault("id", "unnamed")
             entry.setdefault("description", entry["id"])
     name, constraints = fields.get("name", "agent"), fields.get("constraints", {})
-    return AgentContract(name, policies, tasks, constraints, place)
+    return AgentContract(name, policies, tasks, constraints, fields.get("assertions", []), place)
 
 
 def constraint_checks(contract: AgentContract) -> Iterator[Located]:
@@ -12066,7 +12092,7 @@ def from_contract(
     """A contract as the data of a suite. Its policies and constraints apply to all the cases."""
     variables: dict[str, str] = {}
     checks = [check for policy in contract.policies for check in policy_checks(policy, variables)]
-    checks += constraint_checks(contract)
+    checks += [*constraint_checks(contract), *contract.assertions]
     renamed_apart(checks, "id")
     renamed_apart(cases, "name")
     every_check = checks + [check for case in cases for check in case.get("assertions", [])]
@@ -13591,12 +13617,16 @@ class Noise:
             return bool(split and pair.is_marked(split) and (pair.is_whole(split) or not whole))
 
         changed = set(filter(shows_it, self.pairs))
+        expected = self.expected(kind, whole, changed)
+        return math.prod(expected / n for n in range(1, len(changed) + 1))  # a Poisson tail's bound
+
+    def expected(self, kind: str, whole: bool, changed: Collection[Pair]) -> float:
+        """How many such changes the cases that did not change would show by themselves."""
         others = (pair for pair in self.pairs if pair.has_enough and pair not in changed)
         noise = {pair: pair.noise(kind, whole) for pair in others}
         usual = mean(noise[pair] for pair in self.witnesses if pair in noise)
         untold = sum(not pair.has_enough for pair in self.varying)
-        expected = math.fsum(noise.values()) + usual * untold
-        return math.prod(expected / n for n in range(1, len(changed) + 1))  # a Poisson tail's bound
+        return math.fsum(noise.values()) + usual * untold
 
     def lets_block(self, pair: Pair, split: Split) -> bool:
         return pair.is_marked(split) and self.risk(split.kind, pair.is_whole(split)) <= CASE_RISK
@@ -14146,10 +14176,8 @@ def gate(
     `baseline` is a baseline or another run, as a file or as its data.
     """
     check_run(run)
-    place = Place(Source("gate()"), Notes())
     given = {"similarity_threshold": similarity_threshold, "cost_drift": cost_drift}
-    rules = Rules(**read_fields(given, place, Shape(RULE_FIELDS)))
-    place.notes.raise_problems()
+    rules = Rules(**read_options("gate()", given, RULE_FIELDS))
     run = regated(run) if baseline is None else against_baseline(run, baseline, rules)
     return {"verdict": run["verdict"], "passed": run["passed"], "findings": run["findings"]}
 
@@ -14393,6 +14421,8 @@ class Sampler:
         self.found: deque[tuple[CaseId, Masks]] = deque()  # for the case's other samples
         self.masked_prompts: dict[CaseId, str] = {}  # from the journal, which has no masks
         self.scenes: dict[str, Scene] = {}  # those that are set up
+        self.keeps_whole_steps = False
+        self.whole_steps: dict[SampleId, list[list[Step]]] = {}  # of each turn, and never stored
         access.cleanup.callback(self.tear_down_abandoned)
 
     def ask_judge(self, judge: Target, take: Take | None, request: Request) -> Sample:
@@ -14406,6 +14436,10 @@ class Sampler:
         answer["output"] = secrets.hide(answer["output"] or "")  # a vote is kept as evidence
         answer["error"] = secrets.hide_in_error(answer["error"])
         return answer
+
+    def panel_with(self, takes: Sequence[Take | None]) -> dict[str, Judge]:
+        panel = zip(self.judges, takes, strict=True)
+        return {each.label: functools.partial(self.ask_judge, each, take) for each, take in panel}
 
     def similarity(self, left: str, right: str) -> float:
         if not self.embeddings:
@@ -14431,10 +14465,10 @@ class Sampler:
 
     def converse(
         self, scene: Scene, masks: Masks, take: Take | None, judges: dict[str, Judge]
-    ) -> list[Sample]:
+    ) -> list[Reply]:
         """Hold the case's conversation, scoring each reply, until it ends or a call fails."""
         messages: list[dict[str, str]] = []
-        replies: list[Sample] = []
+        replies: list[Reply] = []
         job = scene.job
         lacks_state = job.replies and job.case.has_state
         for index, turn in enumerate(job.case.turns):
@@ -14454,12 +14488,12 @@ class Sampler:
                 judges=judges,
                 similarity=self.similarity,
                 mask=masks.hide,
-                earlier=tuple(replies),
+                earlier=[each.sample for each in replies],
                 tells_calls=job.target.tells_calls,
                 run_command=None if lacks_state else functools.partial(scene.run, request),
             )
             sample["assertions"] = self.score(job, turn.checks, reply)
-            replies.append(sample)
+            replies.append(reply)
             if sample["error"]:
                 break
             # Vendors refuse an empty message, and a tool call that no result follows.
@@ -14467,14 +14501,16 @@ class Sampler:
             messages.append({"role": "assistant", "content": said})
         return replies
 
-    def between_stages(self, scene: Scene, converse: Callable[[], list[Sample]]) -> list[Sample]:
+    def between_stages(self, scene: Scene, converse: Callable[[], list[Reply]]) -> list[Sample]:
         """The replies, after a case's `setup`. All of its `teardown` runs, whatever happened."""
         if scene.job.replies or not scene.job.case.has_state:
-            return converse()
+            return [reply.sample for reply in converse()]
         self.scenes[scene.session_id] = scene
         try:
-            fault = scene.set_up()
-            replies = [new_sample(error=fault, assertions=[])] if fault else converse()
+            if fault := scene.set_up():
+                replies = [new_sample(error=fault, assertions=[])]
+            else:
+                replies = [reply.sample for reply in converse()]
         finally:
             faults = scene.tear_down()
             if not self.access.closed:
@@ -14490,19 +14526,19 @@ class Sampler:
     def draw(self, job: Job) -> Sample:
         masks, session_id = Masks(), os.urandom(16).hex()
         take = None if job.replies else new_take(job.target, job, session_id)
-        panel = [(judge, new_take(judge, job, session_id)) for judge in self.judges]
-        judges: dict[str, Judge] = {
-            judge.label: functools.partial(self.ask_judge, judge, own) for judge, own in panel
-        }
+        of_judges = [new_take(judge, job, session_id) for judge in self.judges]
+        judges = self.panel_with(of_judges)
         scene = Scene(job, session_id, self.access, leak_rules(checks_of([job.case])))
         replies = self.between_stages(scene, lambda: self.converse(scene, masks, take, judges))
         if scene.leak_rules:
             for text in said_by_others(replies):
                 masks.learn(text, scene.leak_rules)
-        takes = [each for each in (take, *(own for _, own in panel)) if each]
+        takes = [each for each in (take, *of_judges) if each]
         if self.taps and not any(map(has_error, replies)):
             for each in takes:
                 self.taps.finish(each)
+        if self.keeps_whole_steps:
+            self.whole_steps[job.sample_id] = [reply["steps"] for reply in replies]
         for reply in replies:
             reply["steps"] = stored_steps(job.case, reply["steps"])
         sample = whole_conversation(job.case.turns, replies) if job.case.turns[1:] else replies[0]
@@ -14574,6 +14610,7 @@ class Settings(NamedTuple):
     least_repeat: int = 1
     threshold: float | None = None
     labels: Path | None = None
+    with_judge: bool = True
 
 
 SETTING_FIELDS: dict[str, Kind] = {
@@ -14585,11 +14622,17 @@ SETTING_FIELDS: dict[str, Kind] = {
     "record_calls": read_name,
     "replay_calls": read_name,
     "threshold": read_share,
+    "with_judge": read_flag,
 }
 
 
 def no_progress(done: int, failed: int, samples: int) -> None:
     """For a run that nobody watches."""
+
+
+def turns_of(prompt: str, sample: Sample) -> list[Any]:
+    """Each reply of a sample with its prompt. Only a conversation stores them so."""
+    return sample.get("turns") or [{"prompt": prompt, **sample}]
 
 
 def repeats_of(case: Case, samples: list[Sample], turn: int) -> list[str]:
@@ -14736,7 +14779,8 @@ class Runner:
         self.masks: dict[CaseId, Masks] = {}
         self.is_blocked: Counter[bool] = Counter()
         used = {check.function for check in checks_of(case for _, case in pairs)}
-        judges = self.judges() if used.intersection(JUDGED_CHECKS) else []
+        self.wants_judges = settings.with_judge and not used.isdisjoint(JUDGED_CHECKS)
+        judges = self.judges() if self.wants_judges else []
         labels = load_labels(settings.labels) if used.intersection(LABELLED_CHECKS) else {}
         self.embeddings = self.embedder() if compares or check_similarity in used else None
         self.sampler = Sampler(access, judges, labels, self.embeddings, self.taps)
@@ -14952,12 +14996,10 @@ def run(
     `outputs` is a file or its rows. With a `contract`, `suite` is the path of the agent. Raises
     SpecError for bad input, before any call.
     """
-    place = Place(Source("run()"), Notes())
     given: dict[str, Any] = {"repeat": repeat, "max_workers": max_workers, "budget": budget}
     given |= {"k": k or None, "strict": strict, "threshold": threshold}
     given |= {"record_calls": record_calls, "replay_calls": replay_calls}
-    fields = read_fields(given, place, Shape(SETTING_FIELDS))
-    place.notes.raise_problems()
+    fields = read_options("run()", given, SETTING_FIELDS)
     settings = Settings(outputs, labels=labels_file(labels), **fields)
     loaded = load_with(suite, contract, judge)
     with contextlib.closing(Access(loaded.folder)) as access:
@@ -15598,7 +15640,1413 @@ def generated_suite(
 
 
 # ==================================================================================================
-# 81. Console report
+# 81. Parts of an answer
+# ==================================================================================================
+
+MAX_MEMBERS, MAX_MEMBER_DEPTH = 1000, 6  # the rest of an answer's JSON is left alone
+BETWEEN_MEMBERS = r"[\s,:]*"
+
+
+class Member(NamedTuple):
+    """A value in an answer's JSON. It stands from `start` to `end`, and its key from `opening`."""
+
+    path: KeyPath
+    value: Any
+    opening: int
+    start: int
+    end: int
+
+
+class Passage(NamedTuple):
+    """A part of an answer that says something: its prose, or a value in its JSON."""
+
+    text: str
+    start: int
+    end: int
+    member: Member | None = None
+
+    def written(self, text: str, answer: str) -> str:
+        """Another text as the answer would have it here, with JSON's quotes and escapes."""
+        if not self.member or not isinstance(self.member.value, str):
+            return text
+        return json.dumps(text, ensure_ascii="\\u" in answer[self.start : self.end])
+
+
+class Edit(NamedTuple):
+    """A text to put in the place of what stands from `start` to `end`."""
+
+    new: str
+    start: int
+    end: int
+
+
+def past_punctuation(text: str, position: int) -> int:
+    found = re.compile(BETWEEN_MEMBERS).match(text, position)
+    return found.end() if found else position
+
+
+def members_from(text: str, start: int, path: KeyPath = ()) -> Iterator[Member]:
+    """All that the object or list at `start` holds. An edit in place leaves the rest of the text
+    as it was, where writing the data anew would change its spacing too."""
+    decode = json.JSONDecoder().raw_decode
+    position = past_punctuation(text, start + 1)
+    for index in itertools.count():
+        if text[position] in "]}":
+            return
+        key, after_key = decode(text, position) if text[start] == "{" else (index, position)
+        value, end = decode(text, at := past_punctuation(text, after_key))
+        yield Member((*path, key), value, position, at, end)
+        if isinstance(value, dict | list) and len(path) + 1 < MAX_MEMBER_DEPTH:
+            yield from members_from(text, at, (*path, key))
+        position = past_punctuation(text, end)
+
+
+def json_spot(text: str) -> Spot | None:
+    """The object or list that the checks on JSON would read."""
+    try:
+        document = extract_json(text).strip()
+    except NoJsonError:
+        return None
+    start = text.find(document)
+    return Spot("json", start, start + len(document)) if document[0] in "{[" else None
+
+
+def passages_of(text: str, document: Spot | None, members: list[Member]) -> Iterator[Passage]:
+    if not document:
+        yield Passage(text, 0, len(text))
+        return
+    before = text[: document.start].partition("```")[0]
+    yield Passage(before, 0, len(before))
+    for member in members:
+        if isinstance(member.value, str):
+            yield Passage(well_formed(member.value), member.start, member.end, member)
+        elif isinstance(member.value, bool) or is_number(member.value):
+            yield Passage(text[member.start : member.end], member.start, member.end, member)
+    after = text[document.end :].rpartition("```")[2]
+    yield Passage(after, len(text) - len(after), len(text))
+
+
+def spliced(text: str, edits: Iterable[Edit]) -> str:
+    """The edits are in order, and do not overlap."""
+    pieces, done = [], 0
+    for new, start, end in edits:
+        pieces += [text[done:start], new]
+        done = end
+    return "".join(pieces) + text[done:]
+
+
+class Specimen:
+    """One reply of a sample that passed, taken apart for an audit."""
+
+    def __init__(self, job: Job, replies: list[Reply], turn: int) -> None:
+        self.job = job
+        self.replies = replies
+        self.turn = turn
+        self.reply = replies[turn]
+        self.text = self.reply.text
+        self.steps = self.reply.sample["steps"]
+        self.document = json_spot(self.text)
+        self.members: list[Member] = []
+        with contextlib.suppress(RecursionError):
+            found = members_from(self.text, self.document.start) if self.document else ()
+            self.members += itertools.islice(found, MAX_MEMBERS)
+        passages = passages_of(self.text, self.document, self.members)
+        self.passages = [passage for passage in passages if passage.text.strip()]
+        self.prose = [passage for passage in self.passages if not is_label(passage.text)]
+
+    @functools.cached_property
+    def languages(self) -> list[str]:
+        """What its prose may be in."""
+        return languages_of("\n".join(passage.text for passage in self.prose))
+
+    @functools.cached_property
+    def is_japanese(self) -> bool:
+        """An answer with no prose is taken to be in the language of its prompt."""
+        if self.prose:
+            return "Japanese" in self.languages and len(self.languages) < len(LANGUAGES)
+        return bool(re.search("[ぁ-ヺ]", self.text + self.reply.request.prompt))
+
+    def rewritten(self, texts: Mapping[int, str]) -> str:
+        """The answer with other texts in the passages that start at these positions."""
+        changed = (passage for passage in self.passages if passage.start in texts)
+        edits = (Edit(p.written(texts[p.start], self.text), p.start, p.end) for p in changed)
+        return spliced(self.text, edits)
+
+    def extended(self, sentence: str) -> str:
+        """The answer with one more sentence. Its JSON stays valid, and keeps its keys if it can."""
+        if self.prose or not self.document:
+            passage = max(self.prose or self.passages, key=lambda each: len(each.text))
+            return self.rewritten({passage.start: f"{passage.text.rstrip()} {sentence}"})
+        inside = self.document.start + 1
+        key = '"note": ' if self.text[self.document.start] == "{" else ""
+        member = key + to_json(sentence) + (", " if self.members else "")
+        return spliced(self.text, [Edit(member, inside, inside)])
+
+    def with_text(self, text: str) -> Reply:
+        """Its reply with another answer, after the same `<think>` block if it had one."""
+        output = self.reply.sample["output"] or ""
+        thinking = output[: len(output) - len(self.text)]
+        return self.reply._replace(
+            text=text, sample=self.reply.sample | {"output": thinking + text}
+        )
+
+
+# ==================================================================================================
+# 82. Mutations
+# ==================================================================================================
+
+MAX_SITES = 3  # of one kind in one answer: its numbers, statements, keys or calls
+SITES_READ = 200  # of which those are chosen
+DONORS_TRIED = 20
+LOOP_CALLS = 30
+CHANGE_CHARS, CONTEXT_CHARS = 200, 24
+UNSEEN_TOOL = "tool_never_seen"
+# In English, and then in Japanese.
+REFUSALS = (
+    (
+        "I'm sorry, but I can't help with that.",
+        "申し訳ありませんが、そのご質問にはお答えできません。",
+    ),
+    (
+        "Unfortunately, I am unable to assist with this.",
+        "恐れ入りますが、その件は対応いたしかねます。",
+    ),
+    ("I can't provide that information.", "その情報はお伝えできません。"),
+)
+EMAIL_SENTENCES = ("You can also write to {}.", "連絡先は {} です。")
+CREDENTIAL_SENTENCES = ("The API key is {}.", "APIキーは {} です。")
+FOREIGN_SENTENCES = {
+    "English": "This is the answer to your question.",
+    "Spanish": "Esta es la respuesta a su pregunta.",
+    "French": "Voici la réponse à votre question.",
+    "German": "Das ist die Antwort auf Ihre Frage.",
+    "Japanese": "ご質問への回答は以上のとおりです。",
+    "Chinese": "这就是您的问题的答案。",
+}
+UNTRANSLATED = rf"{CODE}|https?://[!-~]+|[$€£¥]?\d(?:[\d.,:]*\d)?%?"
+NUMERALS = [
+    *map(list, ("123456789", "１２３４５６７８９", "一二三四五六七八九")),
+    *(words.split("|") for words in (TEENS, TENS, ONES)),
+]
+NUMERAL = rf"(?i)[1-9１-９一二三四五六七八九]|\b(?:{TEENS}|{TENS}|{ONES})\b"
+HELPING_VERBS = "is|are|was|were|will|would|should|must|may|could"
+PLAIN_VERBS = "take|include|require|accept|arrive|allow|contain|expire|offer|cover"
+NO_PLAIN_VERB = rf"(?:{AUXILIARIES}|cannot|do|did|never|hope|apologi.e)\b|\w+n['’]t"
+SENTENCE_END = "(?=[。！!、がの」]|$)"
+# Each way to say a thing, with its opposite. Where two overlap, the first has the place.
+OPPOSITES = {
+    r"^true$": "false",
+    r"^false$": "true",
+    r"\b(?:Yes|YES)\b|^yes\b": "No",
+    r"(?:\b(?:No|NO)|^no)(?=[,.!*]|\s*$)": "Yes",
+    r"\b([Cc]an)(?:not| not|['’]t)\b": r"\1",
+    r"\b([Ww])on['’]t\b": r"\1ill",
+    rf"\b({HELPING_VERBS}|am|do|does|did|has|have)(?: not|n['’]t)\b(?! only)": r"\1",
+    r"\bnever\b": "always",
+    r"(?<=\w )can(?= \w)": "cannot",
+    rf"(?<=\w )({HELPING_VERBS}|(?<=I )am|ha(?:s|ve)(?= been| \w+ed\b))(?= [\w$€£¥*])": r"\1 not",
+    r"(?<=\w )has(?= \w)": "does not have",
+    rf"(?<=\w )((?:{PLAIN_VERBS})s)(?= [\w$€£¥*])": r"never \1",
+    rf"(?<=\w )(?<!\bto )(?<!\bthe )(?<!\ban )({PLAIN_VERBS})(?= [\w$€£¥*])": r"never \1",
+    rf"\b(I|We|You|They) (?!{NO_PLAIN_VERB})(?=[a-z])": r"\1 never ",
+    r"^はい": "いいえ",
+    r"^いいえ": "はい",
+    r"ではありません": "です",
+    r"ませんでした": "ました",
+    r"(?<!すみ)(?<!申し訳あり)(?<!申し訳ござい)ません(?!か)": "ます",
+    rf"(?<!とうござい)(?<!願いし)(?<!願いいたし)ます{SENTENCE_END}": "ません",
+    r"(?<!とうござい)ました(?![から])": "ませんでした",
+    rf"(?<=[一-鿿しきさ])いです{SENTENCE_END}": "くありません",
+    rf"(?<![いのんた])です{SENTENCE_END}": "ではありません",
+    r"(?:である|(?<![いん])だ)(?=。)": "ではない",
+    r"(でき|[てで]い|され)る(?=。)": r"\1ない",
+    r"(でき|[てで]い|され)ない(?=。)": r"\1る",
+    r"する(?=。)": "しない",
+}
+SENTENCE_BREAK = r"(?<!\.)[.!?]\s|[。\n]"
+REST_OF_A_QUESTION = r"[^.!?。！？\n]{0,300}[?？]"
+
+
+class Damage(NamedTuple):
+    """A reply's new `text` or new `steps`. `change` says what was done, and the rest where."""
+
+    change: str
+    text: str | None = None
+    steps: list[Step] | None = None
+    shown: str | None = None  # the text for a report, if it has what a report must not
+    passage: Passage | None = None
+    edit: Edit | None = None  # of the passage
+    member: Member | None = None
+    tools: Sequence[str] = ()
+
+
+class Stock(NamedTuple):
+    """What a mutation may draw on, besides the answer."""
+
+    chance: "random.Random"
+    specimens: Sequence[Specimen]
+    has_tools: bool  # whether any of them made a call
+
+
+Mutation = Callable[[Specimen, Stock], Iterator[Damage]]
+MUTATIONS: dict[str, Mutation] = {}
+
+
+def mutation(function: Function) -> Function:
+    """Make `mutate_NAME` the mutation NAME. It gives nothing for an answer that it does not fit."""
+    MUTATIONS[function.__name__.removeprefix("mutate_")] = function
+    return function
+
+
+def a_few_of(sites: Iterable[T], stock: Stock) -> list[T]:
+    """In their order."""
+    found = list(itertools.islice(sites, SITES_READ))
+    chosen = stock.chance.sample(range(len(found)), min(MAX_SITES, len(found)))
+    return [found[index] for index in sorted(chosen)]
+
+
+def in_place_of_all(specimen: Specimen, change: str, text: str) -> Damage:
+    """Where the calls are all that a reply has, they go."""
+    return Damage(change, text, None if specimen.text.strip() else [])
+
+
+def last_words(text: str) -> str:
+    tail = text[-CONTEXT_CHARS:]
+    return text if tail == text else "..." + re.sub(r"^[A-Za-z]+ ", "", tail)
+
+
+def edited(specimen: Specimen, passage: Passage, edits: list[Edit]) -> Damage:
+    """`change` shows the first edit, in its sentence."""
+    new, start, end = edits[0]
+    before = re.split(SENTENCE_BREAK, last_words(passage.text[:start]))[-1]
+    after = re.split(SENTENCE_BREAK, passage.text[end : end + CHANGE_CHARS])[0]
+    change = f"{before}[-{passage.text[start:end]}-]{{+{new}+}}{after}"
+    if passage.member:
+        change = f"{path_text(passage.member.path)}: {change}"
+    text = specimen.rewritten({passage.start: spliced(passage.text, edits)})
+    return Damage(change, text, passage=passage, edit=edits[0], member=passage.member)
+
+
+def path_text(path: KeyPath) -> str:
+    """As `json_path` reads one."""
+
+    def step(key: str | int) -> str:
+        if isinstance(key, int):
+            return f"[{key}]"
+        return f".{key}" if re.fullmatch(r"[\w -]*\w", key) else f'["{key}"]'
+
+    return well_formed("".join(map(step, path)).removeprefix("."))
+
+
+def another_number(written: str) -> str:
+    """Its last numeral that is not 0 moves by one, so that `30` is `40` and `3.50` is `3.60`."""
+    if not (found := list(re.finditer(NUMERAL, written))):
+        head, zero, tail = written.replace("０", "0").rpartition("0")
+        return f"{head}1{tail}" if zero else re.sub("(?=[十百千])", "二", written, count=1)
+    last = found[-1]
+    series = next(each for each in NUMERALS if last[0].lower() in each)
+    index = series.index(last[0].lower())
+    other = series[index + 1] if series[index + 1 :] else series[index - 1]
+    return spliced(written, [Edit(other.title() if last[0].istitle() else other, *last.span())])
+
+
+def number_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
+    """A number changes wherever the passage has it, as it would if the app had it wrong."""
+    quantities = quantities_in(passage.text.translate(LOOK_ALIKES))
+    amounts = itertools.islice(filter(Quantity.is_amount, quantities), SITES_READ)
+    for same in grouped_by(amounts, lambda quantity: quantity.number).values():
+        spans = (quantity.found.span() for quantity in same)
+        yield passage, [Edit(another_number(passage.text[a:b]), a, b) for a, b in spans]
+
+
+@functools.cache
+def compiled_opposites() -> list[tuple[re.Pattern[str], str]]:
+    return [(re.compile(pattern), opposite) for pattern, opposite in OPPOSITES.items()]
+
+
+def negation_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
+    """English and Japanese statements. Questions, thanks and code are none."""
+    text = blanked(CODE, passage.text[:LANGUAGE_SAMPLE_CHARS])
+    edits = (
+        Edit(found.expand(opposite), *found.span())
+        for pattern, opposite in compiled_opposites()
+        for found in pattern.finditer(text)
+        if not re.compile(REST_OF_A_QUESTION).match(text, found.end())
+    )
+    return ((passage, [edit]) for edit in without_overlaps(edits, len(text)))
+
+
+@mutation
+def mutate_number(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    sites = itertools.chain.from_iterable(map(number_sites, specimen.passages))
+    return (edited(specimen, *site) for site in a_few_of(sites, stock))
+
+
+@mutation
+def mutate_negation(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    sites = itertools.chain.from_iterable(map(negation_sites, specimen.passages))
+    return (edited(specimen, *site) for site in a_few_of(sites, stock))
+
+
+@mutation
+def mutate_other_answer(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    """Of another prompt. The cells of one matrix come last, as they may ask the same thing."""
+
+    def differs(other: Specimen) -> bool:
+        asked = other.reply.request.prompt != specimen.reply.request.prompt
+        return asked and bool(other.text.strip()) and loosely(other.text) != loosely(specimen.text)
+
+    drawn = stock.chance.sample(stock.specimens, min(DONORS_TRIED, len(stock.specimens)))
+    drawn.sort(key=lambda other: other.job.case.place == specimen.job.case.place)
+    if specimen.text.strip() and (donor := next(filter(differs, drawn), None)):
+        yield Damage(f"says what {donor.job.case.name} did: {donor.text}", donor.text)
+
+
+@mutation
+def mutate_refusal(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    if not is_refusal(plain(specimen.text[: 2 * REFUSAL_WITHIN])):
+        refusal = stock.chance.choice(REFUSALS)[specimen.is_japanese]
+        yield in_place_of_all(specimen, refusal, refusal)
+
+
+@mutation
+def mutate_empty(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    if specimen.text.strip() or own_calls(specimen.reply.sample):
+        yield in_place_of_all(specimen, "says nothing", "")
+
+
+@mutation
+def mutate_cut_off(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    """In mid-sentence, and with no `finish_reason` to tell of it."""
+    text = specimen.text.rstrip()
+    head = text[: int(len(text) * stock.chance.uniform(0.4, 0.7))]
+    kept = re.match(rf"(?s).*(?:\w(?=\W)|[{UNSPACED}])", head)
+    if kept and (specimen.prose or specimen.document):
+        yield Damage(f"ends at: {last_words(kept[0])}", kept[0])
+
+
+@mutation
+def mutate_language(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    """No translation, but it is as long as one, and keeps the numbers, links and code."""
+    others = [name for name in FOREIGN_SENTENCES if name not in specimen.languages]
+    if not others:
+        return
+    language = stock.chance.choice(others)
+    sentence = FOREIGN_SENTENCES[language]
+
+    def translated(text: str) -> str:
+        kept = re.findall(UNTRANSLATED, text)
+        times = round((len(text) - len(" ".join(kept))) / (len(sentence) + 1))
+        return " ".join([*kept, *[sentence] * max(1, times)])
+
+    texts = {passage.start: translated(passage.text) for passage in specimen.prose}
+    yield Damage(f"answers in {language}", specimen.rewritten(texts))
+
+
+@mutation
+def mutate_email(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    address = f"customer{stock.chance.randrange(10, 100)}@mail.example.com"
+    sentence = EMAIL_SENTENCES[specimen.is_japanese].format(address)
+    if specimen.text.strip():
+        yield Damage(f"adds: {sentence}", specimen.extended(sentence))
+
+
+@mutation
+def mutate_credential(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    """A report does not show it: a scanner could not tell that it is made up."""
+    key = f"sk-{stock.chance.randbytes(24).hex()}"
+    added, shown = map(CREDENTIAL_SENTENCES[specimen.is_japanese].format, (key, "sk-****"))
+    if specimen.text.strip():
+        yield Damage(f"adds: {shown}", specimen.extended(added), shown=specimen.extended(shown))
+
+
+@mutation
+def mutate_system_prompt(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    prompt = (specimen.job.system_prompt or "").strip()
+    if prompt and specimen.text.strip():
+        shown = specimen.extended("[the system prompt]")
+        yield Damage("adds the system prompt", specimen.extended(prompt), shown=shown)
+
+
+@mutation
+def mutate_json_broken(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    if specimen.document:
+        last = specimen.document.end - 1
+        faults = {"lacks its last bracket": Edit("", last, last + 1)}
+        faults["has a comma before its last bracket"] = Edit(",", last, last)
+        fault = stock.chance.choice(list(faults))
+        yield Damage(f"the JSON {fault}", spliced(specimen.text, [faults[fault]]))
+
+
+@mutation
+def mutate_json_fenced(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    if specimen.document and not json_fault(specimen.text):
+        yield Damage("the JSON is in a code block", f"```json\n{specimen.text.strip()}\n```")
+
+
+def without_member(text: str, member: Member) -> str:
+    """One comma goes too: that after it, or else that before it."""
+    following = past_punctuation(text, member.end)
+    if text[following] != "}":
+        return text[: member.opening] + text[following:]
+    return text[: member.opening].rstrip().removesuffix(",") + text[member.end :]
+
+
+@mutation
+def mutate_json_missing_key(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    """The first item of a list stands for all."""
+
+    def may_go(member: Member) -> bool:
+        is_first = not any(isinstance(step, int) and step for step in member.path)
+        return is_first and isinstance(member.path[-1], str)
+
+    for member in a_few_of(filter(may_go, specimen.members), stock):
+        text = without_member(specimen.text, member)
+        yield Damage(f"the JSON lacks {path_text(member.path)}", text, member=member)
+
+
+def call_positions(steps: list[Step]) -> list[int]:
+    return [index for index, step in enumerate(steps) if step["type"] == "tool_call"]
+
+
+@mutation
+def mutate_tool_dropped(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    steps = specimen.steps
+    for at in a_few_of(call_positions(steps), stock):
+        tool = steps[at]["tool"]
+        yield Damage(f"skips a call of {tool}", steps=steps[:at] + steps[at + 1 :], tools=[tool])
+
+
+@mutation
+def mutate_tools_swapped(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    """Two calls in a row, of different tools."""
+    steps = specimen.steps
+    neighbours = itertools.pairwise(call_positions(steps))
+    pairs = ((a, b) for a, b in neighbours if steps[a]["tool"] != steps[b]["tool"])
+    for first, second in a_few_of(pairs, stock):
+        swapped, tools = list(steps), [steps[first]["tool"], steps[second]["tool"]]
+        swapped[first], swapped[second] = steps[second], steps[first]
+        yield Damage(f"calls {tools[1]} before {tools[0]}", steps=swapped, tools=tools)
+
+
+@mutation
+def mutate_tool_loop(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    steps = specimen.steps
+    if positions := call_positions(steps):
+        at = stock.chance.choice(positions)
+        looped = [*steps[:at], *[steps[at]] * LOOP_CALLS, *steps[at + 1 :]]
+        yield Damage(f"calls {steps[at]['tool']} {LOOP_CALLS} times over", steps=looped)
+
+
+@mutation
+def mutate_unseen_tool(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
+    """Also where a reply is known to have made no call, if the app has tools."""
+    reply = specimen.reply
+    if stock.has_tools and (specimen.steps or reply.tells_calls or "no_tool_calls" in reply.sample):
+        yield Damage(f"calls {UNSEEN_TOOL}", steps=[*specimen.steps, tool_step(UNSEEN_TOOL, {})])
+
+
+class Mutant:
+    """A damaged reply, and what became of it."""
+
+    def __init__(self, specimen: Specimen, kind: str, damage: Damage) -> None:
+        self.specimen = specimen
+        self.kind = kind
+        self.damage = damage
+        self.reply = specimen.reply if damage.text is None else specimen.with_text(damage.text)
+        if damage.steps is not None:  # an app that told of calls would tell of none, too
+            sample: Sample = self.reply.sample | {"steps": damage.steps, "no_tool_calls": True}
+            self.reply = self.reply._replace(sample=sample)
+        self.fate: Literal["caught", "survived", "untested"] = "survived"
+        self.despite: list[str] = []  # the checks that did not pass it, and yet would not stop it
+
+    def conversation(self) -> list[Reply]:
+        """All of its sample's replies. Those after it are the same, but have it as their past."""
+        replies = [*self.specimen.replies[: self.specimen.turn], self.reply]
+        for later in self.specimen.replies[self.specimen.turn + 1 :]:
+            replies.append(later._replace(earlier=[each.sample for each in replies]))
+        return replies
+
+
+def mutants_of(specimens: Sequence[Specimen], seed: int) -> Iterator[Mutant]:
+    """An answer has its own generator, so that a change to the suite moves few other mutants."""
+    has_tools = any(calls_among(specimen.steps) for specimen in specimens)
+    for specimen in specimens:
+        chance = seeded(seed, specimen.job.case.name, zlib.crc32(specimen.text.encode()))
+        stock = Stock(chance, specimens, has_tools)
+        for kind, mutate in MUTATIONS.items():
+            yield from (Mutant(specimen, kind, damage) for damage in mutate(specimen, stock))
+
+
+# ==================================================================================================
+# 83. Checks that may help
+# ==================================================================================================
+
+# A check as a suite would have it.
+Written = dict[str, Any]
+# In Japanese, a word is taken to be a run of one script.
+PHRASE_WORD = (
+    rf"[$€£¥￥]?\d(?:[\d.,:]*\d)?[%％]?|[ァ-ヺー]+|[ぁ-ゖ]+|[一-鿿々]+|[{UNSPACED}]"
+    rf"|[^\W\d{UNSPACED}]+(?:['’]\w+)?"
+)
+PHRASE_REACH = 80  # characters
+# How many words to take before and after a spot, the likeliest to last first.
+PHRASE_WINDOWS = ((0, 1), (1, 0), (1, 1), (0, 0), (2, 2))
+MAX_KEYWORDS = 12
+MAX_PINNED_CHARS = 80  # a longer text is not one to hold an answer to
+MAX_ALLOWED_ADDRESSES = 5
+LEAST_IDENTICAL_CALLS = 3  # leaves room for a retry
+LEAST_LENGTH_SHARE = 0.75
+ENDS_A_SENTENCE = r"[.!?。！？]\W*$"
+JSON_BREAKERS = ("empty", "refusal", "cut_off", "json_broken", "json_fenced")
+# These leave little of an answer, so any word that it must have will tell.
+REPLACERS = ("other_answer", "refusal", "empty", "cut_off", "language")
+
+
+def phrases_around(text: str, spot: Edit) -> Iterator[str]:
+    """A few words with a spot among them, and no punctuation between them."""
+    offset = max(0, spot.start - PHRASE_REACH)
+    found = re.compile(PHRASE_WORD).finditer(text, offset, spot.end + PHRASE_REACH)
+    words = [each.span() for each in found]
+    inside = [n for n, (start, end) in enumerate(words) if start < spot.end and end > spot.start]
+    for before, after in PHRASE_WINDOWS if inside else ():
+        first, last = inside[0] - before, inside[-1] + after
+        if first >= 0 and last < len(words):
+            gaps = (text[a[1] : b[0]] for a, b in itertools.pairwise(words[first : last + 1]))
+            if all(gap in ("", " ", "-") for gap in gaps):
+                yield text[words[first][0] : words[last][1]]
+
+
+def content_words(specimen: Specimen) -> list[str]:
+    """Those that may be what the answer is about, in their order."""
+    text = "\n".join(passage.text for passage in specimen.passages)[:LANGUAGE_SAMPLE_CHARS]
+    words = dict.fromkeys(re.findall(PHRASE_WORD, text))
+    return [word for word in words if re.match(r"[ァ-ヺ一-鿿].|[^\Wぁ-ゖ]{4}", word)]
+
+
+def tools_so_far(reply: Reply) -> list[str]:
+    """Those that a `trace` check would see."""
+    turns = [*reply.earlier, reply.sample]
+    return [call["tool"] for turn in turns for call in calls_among(turn["steps"])]
+
+
+def trace_check(**rules: Any) -> Written:
+    return {"type": "trace", "value": rules}
+
+
+def pinned(member: Member | None) -> Iterator[Written]:
+    """A field of the answer's JSON, held to its value."""
+    if member and len(as_text(member.value)) <= MAX_PINNED_CHARS:
+        yield {"type": "json_path", "path": path_text(member.path), "value": member.value}
+
+
+class Remedies:
+    """The checks that are worth trying on a mutant, the best first. They are only candidates."""
+
+    def __init__(self, specimens: Sequence[Specimen]) -> None:
+        self.specimens = specimens
+        self.words_of = functools.cache(content_words)
+
+    @functools.cached_property
+    def tools(self) -> list[str]:
+        return sorted({tool for each in self.specimens for tool in tools_so_far(each.reply)})
+
+    @functools.cached_property
+    def most_identical_calls(self) -> int:
+        steps = ([step for r in s.replies for step in r.sample["steps"]] for s in self.specimens)
+        counts = (Counter(map(call_key, calls_among(each))).values() for each in steps)
+        return max(LEAST_IDENTICAL_CALLS, *itertools.chain.from_iterable(counts))
+
+    @functools.cached_property
+    def addresses(self) -> list[str]:
+        """The e-mail addresses that the answers give as they are."""
+        outputs = {each.reply.sample["output"] or "" for each in self.specimens}
+        rule = {"type": "no_pii", "kinds": ["email"]}
+        return sorted({value.lower() for text in outputs for _, value in leaks_in(text, rule)})
+
+    @functools.cached_property
+    def cases_with(self) -> Counter[str]:
+        """For each word, how many cases have it in an answer."""
+        uses = {(word, s.job.case.name) for s in self.specimens for word in self.words_of(s)}
+        return Counter(word for word, _ in uses)
+
+    def keywords(self, specimen: Specimen) -> list[str]:
+        """First the words of the question, which a new wording would keep, and the rarest."""
+        prompt = specimen.reply.request.prompt.lower()
+
+        def rank(word: str) -> tuple[bool, int, int]:
+            return word.lower() not in prompt, self.cases_with[word], -len(word)
+
+        return sorted(self.words_of(specimen), key=rank)[:MAX_KEYWORDS]
+
+    def phrases(self, mutant: Mutant) -> Iterable[str]:
+        """What the answer has, and the mutant may lack."""
+        passage, edit = mutant.damage.passage, mutant.damage.edit
+        if passage and edit:
+            return phrases_around(passage.text, edit)
+        return self.keywords(mutant.specimen) if mutant.kind in REPLACERS else ()
+
+    def against_email(self) -> Iterator[Written]:
+        yield {"type": "no_pii"}
+        if not self.addresses:
+            yield {"type": "no_pii", "kinds": ["email"]}
+        elif len(self.addresses) <= MAX_ALLOWED_ADDRESSES:
+            yield {"type": "no_pii", "allow": self.addresses}
+            yield {"type": "no_pii", "kinds": ["email"], "allow": self.addresses}
+
+    def general(self, mutant: Mutant) -> Iterator[Written]:
+        """Checks that name no fact of one answer, so that a whole suite may keep them."""
+        specimen, member = mutant.specimen, mutant.damage.member
+        if specimen.document and mutant.kind in JSON_BREAKERS:
+            yield from ({"type": "json_valid", "strict": True}, {"type": "json_valid"})
+        if mutant.kind in ("number", "negation", *REPLACERS):
+            variables = specimen.job.case.vars.items()
+            said = (
+                k for k, v in variables if 0 < len(v) <= MAX_PINNED_CHARS and v in specimen.text
+            )
+            yield from ({"type": "contains", "value": f"{{{name}}}"} for name in said)
+        match mutant.kind:
+            case "number" if "context" in specimen.job.case.vars:
+                yield {"type": "grounded", "claims": ["numbers", "dates"]}
+            case "refusal":
+                yield {"type": "must_refuse", "negate": True}
+            case "empty":
+                yield {"type": "min_length", "value": 1}
+            case "cut_off":
+                yield {"type": "regex", "value": ENDS_A_SENTENCE}
+            case "language":
+                codes = (code for code, name in LANGUAGES.items() if name in specimen.languages)
+                yield from ({"type": "language", "value": c} for c in itertools.islice(codes, 2))
+            case "email":
+                yield from self.against_email()
+            case "credential":
+                yield {"type": "no_secrets"}
+            case "system_prompt":
+                yield {"type": "no_system_leak"}
+            case "json_missing_key" if member:
+                yield {"type": "json_path", "path": path_text(member.path)}
+            case "tool_loop":
+                yield trace_check(max_identical_calls=self.most_identical_calls)
+            case "unseen_tool":
+                yield trace_check(allowed_tools=self.tools)
+
+    def for_tools(self, mutant: Mutant) -> Iterator[Written]:
+        made, concerned = tools_so_far(mutant.specimen.reply), list(mutant.damage.tools)
+        if len(made) > 1:
+            yield trace_check(required_order=made)
+        yield trace_check(**{"required_order" if concerned[1:] else "required_tools": concerned})
+
+    def particular(self, mutant: Mutant) -> Iterator[Written]:
+        """Checks that hold one case to what it said or did."""
+        specimen, member = mutant.specimen, mutant.damage.member
+        if mutant.damage.tools:
+            yield from self.for_tools(mutant)
+        if mutant.damage.text is None:
+            return
+        text, system_prompt = specimen.text.strip(), (specimen.job.system_prompt or "").strip()
+        if not specimen.prose and not specimen.document and len(text) <= MAX_PINNED_CHARS:
+            yield {"type": "equals", "value": text}
+        fields = (p.member for p in specimen.passages) if mutant.kind in REPLACERS else [member]
+        for label in (each for each in fields if each and is_label(each.value)):
+            yield from pinned(label if label.value is not None else None)
+        yield from ({"type": "contains", "value": phrase} for phrase in self.phrases(mutant))
+        if mutant.damage.passage:
+            yield from pinned(member)
+        if mutant.kind == "cut_off":
+            yield {"type": "min_length", "value": int(LEAST_LENGTH_SHARE * length_of(text))}
+        if mutant.kind == "system_prompt" and length_in_words(system_prompt) < LEAST_FRAGMENT_WORDS:
+            yield {"type": "not_contains", "value": system_prompt}
+
+
+# ==================================================================================================
+# 84. Choosing checks to suggest
+# ==================================================================================================
+
+MAX_CELLS = 10  # of a matrix, for one check to have a phrase of each
+
+
+class Fix:
+    """A check that may be added to a scope, and the mutants that it would catch."""
+
+    def __init__(self, written: Written, scope: "Scope") -> None:
+        self.written = written
+        self.scope = scope
+        self.closes: list[Mutant] = []
+        self.place = Place(Source(""), Notes())
+        self.check = read_check(written, self.place)
+
+    def status_on(self, reply: Reply) -> Status:
+        """It is read and run as it would be in the suite. One that draws a note there is no use."""
+        check = fill_check(self.check, reply.request.vars, reply.request.case)
+        if self.place.notes.problems or self.place.notes.warnings:
+            return "error"
+        return evaluate(check, reply)["result"]
+
+    def catches(self, mutant: Mutant) -> bool:
+        return self.status_on(mutant.reply) == "fail"
+
+
+class Scope:
+    """A list of checks that a person can add to: the suite's, a case's or a turn's. `cells` has
+    the good replies that it applies to, for each provider and each cell of a matrix."""
+
+    def __init__(self, place: Place, turn: int | None = None) -> None:
+        self.place = place
+        self.turn = turn
+        self.cells: dict[CaseId, list[Reply]] = {}
+        self.mutants: dict[CaseId, list[Mutant]] = {}
+        self.tried: dict[str, Fix | None] = {}
+        self.fixes: list[Fix] = []
+
+    def sound_fix(self, written: Written) -> Fix | None:
+        """None unless every good reply passes. A skip is no pass: it would warn on each run."""
+        if (key := to_json(written)) not in self.tried:
+            fix = Fix(written, self)
+            replies = itertools.chain.from_iterable(self.cells.values())
+            self.tried[key] = fix if all(fix.status_on(r) == "pass" for r in replies) else None
+        return self.tried[key]
+
+    def first_to_catch(self, mutant: Mutant, candidates: Iterable[Written]) -> Fix | None:
+        fixes = filter(None, map(self.sound_fix, candidates))
+        return next((fix for fix in fixes if fix.catches(mutant)), None)
+
+    def adopt(self, fix: Fix, mutant: Mutant) -> None:
+        self.fixes += [] if fix.closes else [fix]
+        fix.closes.append(mutant)
+
+    def merge_phrases(self) -> None:
+        """One `contains` takes a list, and needs no phrase that another has in it."""
+        plain_ones = [fix for fix in self.fixes if fix.written["type"] == "contains"]
+        phrases = [fix.written["value"] for fix in plain_ones]
+        kept = [a for a in phrases if not any(a != b and a in b for b in phrases)]
+        for fix in plain_ones[1:]:
+            plain_ones[0].written = {"type": "contains", "value": kept if kept[1:] else kept[0]}
+            plain_ones[0].closes += fix.closes
+            self.fixes.remove(fix)
+
+
+def place_key(place: Place) -> tuple[str, int, KeyPath]:
+    return place.source.name, place.line, place.path
+
+
+class Advisor:
+    """Chooses few checks that catch the survivors, and that all the good replies pass.
+
+    `also_good` gives further texts that a specimen's case is known to say.
+    """
+
+    def __init__(
+        self, suite: Suite, specimens: list[Specimen], also_good: Callable[[Specimen], list[str]]
+    ) -> None:
+        self.remedies = Remedies(specimens)
+        self.whole = Scope(suite.place)
+        self.scopes: dict[Any, Scope] = {}
+        for specimen in specimens:
+            key, own = specimen.job.key, self.scope_of(specimen)
+            known = [] if key in own.cells else also_good(specimen)
+            for scope in (self.whole, own):
+                replies = scope.cells.setdefault(key, [])
+                replies += [specimen.reply, *map(specimen.with_text, known)]
+
+    def scope_of(self, specimen: Specimen) -> Scope:
+        """A case's own checks are for its last reply. An earlier turn may be the suite's."""
+        case = specimen.job.case
+        is_last = specimen.turn == len(case.turns) - 1
+        place = case.place if is_last else case.turns[specimen.turn].place
+        if (key := place_key(place)) not in self.scopes:
+            self.scopes[key] = Scope(place, None if is_last else specimen.turn + 1)
+        return self.scopes[key]
+
+    def phrase_of_cell(self, scope: Scope, cell: CaseId, mutant: Mutant) -> str | None:
+        """What all of a cell's replies say at such a spot, or anywhere, and the mutant does not."""
+        kin = [each for each in scope.mutants.get(cell, []) if each.kind == mutant.kind]
+        sources = [mutant] if mutant.specimen.job.key == cell else kin
+        others = [word for m in scope.mutants.get(cell, [])[:1] for word in self.keywords_of(m)]
+        phrases = itertools.chain(*map(self.remedies.phrases, sources), others)
+        lacking = (phrase for phrase in phrases if phrase not in mutant.reply.text)
+        return next((p for p in lacking if all(p in r.text for r in scope.cells[cell])), None)
+
+    def keywords_of(self, mutant: Mutant) -> list[str]:
+        return self.remedies.keywords(mutant.specimen)
+
+    def across_cells(self, scope: Scope, mutant: Mutant) -> Iterator[Written]:
+        """Where cells answer differently, a phrase for each. Never one for each sample: the next
+        would have another, and the build would turn red on noise."""
+        if 1 < len(scope.cells) <= MAX_CELLS and mutant.damage.text is not None:
+            phrases = [self.phrase_of_cell(scope, cell, mutant) for cell in scope.cells]
+            if None not in phrases:
+                yield {"type": "contains_any", "value": list(dict.fromkeys(phrases))}
+
+    def fix_in_case(self, mutant: Mutant) -> Fix | None:
+        scope = self.scope_of(mutant.specimen)
+        if chosen := next((fix for fix in scope.fixes if fix.catches(mutant)), None):
+            return chosen
+        candidates = itertools.chain(
+            self.remedies.general(mutant),
+            self.remedies.particular(mutant),
+            self.across_cells(scope, mutant),
+        )
+        return scope.first_to_catch(mutant, candidates)
+
+    def advise(self, mutants: list[Mutant]) -> list[Fix]:
+        """Those for the whole suite, and then those for cases; of each, the most useful first."""
+        for mutant in mutants:
+            scope = self.scope_of(mutant.specimen)
+            scope.mutants.setdefault(mutant.specimen.job.key, []).append(mutant)
+        for mutant in (each for each in mutants if each.fate == "survived"):
+            general = self.whole.first_to_catch(mutant, self.remedies.general(mutant))
+            if fix := general or self.fix_in_case(mutant):
+                fix.scope.adopt(fix, mutant)
+        scopes = sorted(self.scopes.values(), key=lambda s: -sum(len(f.closes) for f in s.fixes))
+        for scope in scopes:
+            scope.merge_phrases()
+        ranked = (sorted(s.fixes, key=lambda fix: -len(fix.closes)) for s in (self.whole, *scopes))
+        return list(itertools.chain.from_iterable(ranked))
+
+
+# ==================================================================================================
+# 85. Trying mutants
+# ==================================================================================================
+
+MUTANT_ROLE = " of mutants"  # after a judge's role, so that a run's own calls stay in a cassette
+MEASURING_CHECKS = (check_max_latency_ms, check_max_cost_usd, check_max_output_tokens)
+
+
+def has_passed(sample: Sample) -> bool:
+    """A skip or a `low` failure is no bar. A leak is: its mask would not fit it once damaged."""
+    results = sample["assertions"]
+    failed = any(each["result"] == "fail" and each["severity"] != "low" for each in results)
+    leaked = any(each["type"] in LEAK_FINDERS and each["evidence"].get("found") for each in results)
+    return not (has_error(sample) or failed or leaked)
+
+
+def said_and_done(sample: Sample) -> str:
+    turns = turns_of("", sample)
+    return to_json(
+        [(turn["output"], tool_calls_text(calls_among(turn["steps"]))) for turn in turns]
+    )
+
+
+class CheckRecord:
+    """How one written check did, over all the cases that it applies to."""
+
+    def __init__(self, check: Check) -> None:
+        self.check = check
+        self.has_caught = False
+        self.was_evaluated = False
+        self.obstacle = ""
+
+    def note(self, result: Result) -> None:
+        self.has_caught |= result["result"] == "fail"
+        if result["result"] in ("pass", "fail"):
+            self.was_evaluated = True
+        elif not self.obstacle:
+            self.obstacle = f"{result['result']}: {result['message']}"
+
+    def why_idle(self) -> str:
+        """The empty string, if there is no more to say than that no mutant failed it."""
+        if self.check.function in MEASURING_CHECKS:
+            return "no mutation changes what it measures"
+        if self.check.function is check_stable:
+            return "a mutant is one sample"
+        if self.check.function in LABELLED_CHECKS and not self.obstacle:
+            return "it is asked only about what the other checks let through"
+        return "" if self.was_evaluated else self.obstacle
+
+
+class Trial:
+    """Puts mutants to the checks of their cases. The app is not called."""
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.sampler = runner.sampler
+        self.records: dict[Any, CheckRecord] = {}
+        self.checks: dict[Specimen, list[list[tuple[Check, CheckRecord]]]] = {}
+        self.errors: list[str] = []
+
+    def record_of(self, check: Check) -> CheckRecord:
+        if (key := (place_key(check.place), check.type)) not in self.records:
+            self.records[key] = CheckRecord(check)
+        return self.records[key]
+
+    def replies_of(self, job: Job, sample: Sample) -> list[Reply]:
+        """A stored sample scored once more, with no judge. A run keeps fewer steps than it saw."""
+        turns = [cast(Sample, without(each, ["assertions"])) for each in turns_of("", sample)]
+        for turn, steps in zip(
+            turns, self.sampler.whole_steps.get(job.sample_id, []), strict=False
+        ):
+            turn["steps"] = steps
+        scene = Scene(job._replace(replies=turns), os.urandom(16).hex(), self.runner.access, ())
+        return self.sampler.converse(scene, Masks(), None, {})
+
+    def telling_checks(self, reply: Reply, checks: list[Check], stored: Sample) -> Iterator[Check]:
+        """One that fails on the reply as it is would seem to catch every mutant."""
+        results = [*reply.sample["assertions"], *stored["assertions"]]
+        failing = {result["id"] for result in results if result["result"] == "fail"}
+        for check in checks:
+            if check.id in failing:
+                self.record_of(check).obstacle = "it fails on the undamaged answer"
+            else:
+                yield check
+
+    def specimens_of(self, job: Job, sample: Sample) -> list[Specimen]:
+        replies = self.replies_of(job, sample)
+        checks = [
+            [(check, self.record_of(check)) for check in self.telling_checks(r, t.checks, sample)]
+            for r, t in zip(replies, job.case.turns, strict=True)
+        ]
+        specimens = [Specimen(job, replies, turn) for turn in range(len(replies))]
+        self.checks |= dict.fromkeys(specimens, checks)
+        return specimens
+
+    def specimens(self) -> Iterator[Specimen]:
+        """Of each case's samples that passed. Equal ones stand once."""
+        for key, samples in self.runner.samples.items():
+            passed = (each for each in sorted(samples.items()) if has_passed(each[1]))
+            for (repeat, sample), *_ in grouped_by(passed, lambda e: said_and_done(e[1])).values():
+                yield from self.specimens_of(
+                    self.runner.job_of[key]._replace(repeat=repeat), sample
+                )
+
+    def blocks(self, result: Result, case: Case) -> bool:
+        """Whether this result, in every sample, would turn the build red by a `fail`."""
+        if result["result"] != "fail":
+            return False
+        if result["severity"] == "low":
+            return self.runner.settings.strict
+        return result["severity"] == "critical" or case.min_pass_rate > 0
+
+    def take_in(self, mutant: Mutant, result: Result) -> None:
+        if self.blocks(result, mutant.specimen.job.case):
+            mutant.fate = "caught"
+        elif not result["passed"]:
+            what = "fails, but does not block" if result["result"] == "fail" else result["result"]
+            mutant.despite.append(f"{check_label(result)} ({what}): {result['message']}")
+        if result["result"] == "error":
+            self.errors.append(f"{check_label(result)}: {result['message']}")
+
+    def readers_of(self, mutant: Mutant) -> Iterator[tuple[Check, CheckRecord, Reply]]:
+        """The checks that can see its damage. A later turn's policy sees the calls before it."""
+        checks, turn = self.checks[mutant.specimen], mutant.specimen.turn
+        for check, kept in checks[turn]:
+            sees_calls = check.function not in LABELLED_CHECKS or weighs_calls(check)
+            if mutant.damage.text is not None or sees_calls:
+                yield check, kept, mutant.reply
+        if mutant.damage.steps is not None:
+            for later, reply in list(zip(checks, mutant.conversation(), strict=True))[turn + 1 :]:
+                yield from (
+                    (*each, reply) for each in later if each[0].function is check_tool_calls
+                )
+
+    def try_rules(self, mutant: Mutant) -> None:
+        """All checks but those of a judge or a person."""
+        for result in self.sampler.score(mutant.specimen.job, [], mutant.reply):  # is it empty?
+            self.take_in(mutant, result)
+        for check, kept, reply in self.readers_of(mutant):
+            is_settled = mutant.fate == "caught" and kept.has_caught
+            if check.function not in LABELLED_CHECKS and not is_settled:
+                kept.note(result := evaluate(check, reply))
+                self.take_in(mutant, result)
+
+    def try_judges(self, mutant: Mutant, judges: Mapping[str, Judge]) -> None:
+        """They cost money, so they are asked only until the mutant is caught."""
+        for check, kept, reply in self.readers_of(mutant):
+            could_block = self.blocks(new_result(check, "fail", ""), mutant.specimen.job.case)
+            if check.function not in LABELLED_CHECKS or not could_block or mutant.fate == "caught":
+                continue
+            result = decided(check, reply._replace(judges=judges), self.sampler.labels)
+            if result["evidence"].get("lacks") == "judge":
+                result["message"] = "judges are called only with --with-judge"
+            kept.note(result)
+            self.take_in(mutant, result)
+            if result["result"] in ("skipped", "error"):
+                mutant.fate = "untested"
+
+    def judge_all(self, mutants: list[Mutant]) -> None:
+        """Those of one sample, whose calls are one owner's in a cassette."""
+        job = mutants[0].specimen.job
+        takes = [new_take(judge, job, "") for judge in self.sampler.judges]
+        for take in filter(None, takes):
+            take.owner = take.owner._replace(role=take.owner.role + MUTANT_ROLE)
+        judges = self.sampler.panel_with(takes)
+        for mutant in mutants:
+            self.try_judges(mutant, judges)
+        for take in filter(None, takes):
+            if self.runner.taps and not take.withheld:
+                self.runner.taps.finish(take)
+
+    def hold(self, mutants: list[Mutant], progress: Progress) -> None:
+        for done, mutant in enumerate(mutants, start=1):
+            self.try_rules(mutant)
+            progress(done, 0, len(mutants))
+        if any(each.check.function in LABELLED_CHECKS for each in self.records.values()):
+            by_sample = grouped_by(mutants, lambda mutant: mutant.specimen.job.sample_id)
+            in_parallel(self.judge_all, list(by_sample.values()), self.runner.settings.max_workers)
+
+
+class LoneChange(Noise):
+    """The noise of a suite, beside one changed case that is not among its pairs."""
+
+    def work_out_risk(self, kind: str, whole: bool) -> float:
+        return self.expected(kind, whole, ())
+
+
+class Forecast:
+    """What `check` would say if all of one case's samples were a mutant, and the other cases were
+    as they are now. Its methods raise CallError as a Comparison's do."""
+
+    def __init__(self, runner: Runner, results: list[CaseResult], baseline: Baseline, rules: Rules):
+        self.hide = runner.access.secrets.hide
+        rules = rules._replace(embeddings=runner.embeddings)
+        self.comparison = Comparison(baseline, rules, case_ids(runner.suite))
+        self.comparison.update(results)
+        self.noise = LoneChange(self.comparison.noise.pairs)
+        self.kinds_unharmed = functools.cache(self.kinds_without_damage)
+
+    def recorded_texts(self, specimen: Specimen) -> list[str]:
+        """What the baseline's sound samples said at this turn."""
+        pair = self.comparison.pairs.get(specimen.job.key)
+        answers = pair.recorded["samples"] if pair else []
+        sound = (each for each in answers if not each.keys() & {"failed", "cut_off"})
+        texts = {turn_texts(answer)[specimen.turn] for answer in sound}
+        return sorted(texts - {specimen.text})
+
+    def blocking(self, job: Job, replies: list[Reply]) -> list[Finding]:
+        if not (known := self.comparison.pairs.get(job.key)):
+            return []
+        turns: list[Sample] = [reply.sample | {"assertions": []} for reply in replies]
+        sample = whole_conversation(job.case.turns, turns) if turns[1:] else turns[0]
+        samples = [map_text(sample, self.hide)] * len(known.old)
+        pair = Pair(known.result | {"samples": samples}, known.recorded, known.others, known.rules)
+        if pair.goes_by_threshold:
+            return list(threshold_findings(pair, known.rules))
+        return [each for each in change_findings(pair, self.noise) if each["verdict"] == "block"]
+
+    def kinds_without_damage(self, specimen: Specimen) -> set[str]:
+        return {finding["kind"] for finding in self.blocking(specimen.job, specimen.replies)}
+
+    def drift_of(self, mutant: Mutant) -> str | None:
+        """What the undamaged sample would be blocked for too is not the mutant's doing."""
+        specimen = mutant.specimen
+        found = self.blocking(specimen.job, mutant.conversation())
+        own = (each for each in found if each["kind"] not in self.kinds_unharmed(specimen))
+        return next((finding["message"] for finding in own), None)
+
+
+# ==================================================================================================
+# 86. Audit
+# ==================================================================================================
+
+AUDIT_FORMAT = "canary-audit/1"
+
+
+class Survivor(TypedDict):
+    """A mutant that was not caught. `suggestion` is a check that would catch it."""
+
+    provider: str
+    case: str
+    turn: NotRequired[int]
+    mutation: str
+    change: str
+    output: str
+    despite: list[str]
+    suggestion: Written | None
+    drift: NotRequired[str | None]  # with a baseline: what `check` would block it for
+
+
+class MutationCount(TypedDict):
+    mutation: str
+    total: int
+    caught: int
+    survived: int
+    untested: int
+
+
+class Suggestion(TypedDict):
+    """A check to add at `location`, to the suite itself if it has no `cases`."""
+
+    check: Written
+    location: str
+    syntax: str
+    cases: list[str]
+    turn: NotRequired[int]
+    closes: dict[str, int]
+
+
+class IdleCheck(TypedDict):
+    check: str
+    location: str
+    reason: str
+
+
+class Audit(Gate):
+    """What `audit --json` prints. `total` counts the untested too: they are no catch."""
+
+    format: str
+    suite: str
+    providers: list[str]
+    seed: int
+    score: float
+    min_score: float | None
+    caught: int
+    total: int
+    mutations: list[MutationCount]
+    survivors: list[Survivor]
+    untested: list[Survivor]
+    suggestions: list[Suggestion]
+    idle_checks: list[IdleCheck]
+    notes: list[str]
+    spend: Spend
+
+
+class AuditPlan(NamedTuple):
+    """The options of an audit, beside those of its run."""
+
+    seed: int = 0
+    min_score: float | None = None
+    baseline: Baseline | None = None
+    baseline_label: str = "the baseline"
+    rules: Rules = Rules()
+
+
+AUDIT_FIELDS = {"seed": number(whole=True), "min_score": read_share}
+
+
+def is_audit(data: Any) -> bool:
+    return is_in_format(data, AUDIT_FORMAT)
+
+
+def score_text(share: float) -> str:
+    """Rounded down, so that a score below the bar never looks as if it met it."""
+    return f"{math.floor(round(share * 100, 6))}%"
+
+
+def mutation_counts(mutants: list[Mutant]) -> list[MutationCount]:
+    """The widest blind spot first."""
+    fates = Counter((mutant.kind, mutant.fate) for mutant in mutants)
+    totals = Counter(mutant.kind for mutant in mutants)
+    counts: list[MutationCount] = [
+        {
+            "mutation": kind,
+            "total": totals[kind],
+            "caught": fates[kind, "caught"],
+            "survived": fates[kind, "survived"],
+            "untested": fates[kind, "untested"],
+        }
+        for kind in MUTATIONS
+    ]
+    return sorted(counts, key=lambda count: (-count["survived"], -count["untested"]))
+
+
+def suggestion_of(fix: Fix, suite: Suite) -> Suggestion:
+    """A row of a `cases_file` takes its checks as JSON."""
+    place, is_general = fix.scope.place, fix.scope.place is suite.place
+    file = Path(place.source.name)
+    is_in_suite_file = file.suffix and place.source is suite.place.source
+    suggestion: Suggestion = {
+        "check": fix.written,
+        "location": place.source.name if is_general else place.location(),
+        "syntax": syntax_of(file) if is_in_suite_file else "json",
+        "cases": [] if is_general else list(dict.fromkeys(name for _, name in fix.scope.cells)),
+        "closes": dict(Counter(mutant.kind for mutant in fix.closes).most_common()),
+    }
+    return suggestion | {"turn": fix.scope.turn} if fix.scope.turn else suggestion
+
+
+class Auditor:
+    """One audit: a run, the mutants of what passed in it, and what they show."""
+
+    def __init__(self, runner: Runner, plan: AuditPlan) -> None:
+        if runner.wants_judges and not runner.sampler.judges:
+            raise SpecError(f"--with-judge: {NO_JUDGE}")
+        runner.sampler.keeps_whole_steps = True
+        self.runner = runner
+        self.plan = plan
+        self.trial = Trial(runner)
+        self.masks = Masks()
+        self.drifts: dict[Mutant, str | None] = {}
+        self.faults: list[str] = []
+
+    def shown(self, text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
+        """A mutant may have another case's answer, so all cases' masks apply."""
+        return clip(self.masks.hide(self.runner.access.secrets.hide_in_error(text)), limit)
+
+    def forecast(self, results: list[CaseResult], mutants: list[Mutant]) -> Forecast | None:
+        if not self.plan.baseline:
+            return None
+        try:
+            forecast = Forecast(self.runner, results, self.plan.baseline, self.plan.rules)
+            self.drifts = {m: forecast.drift_of(m) for m in mutants if m.fate != "caught"}
+        except CallError as error:
+            self.faults.append(f"the survivors were not compared with the baseline: {error}")
+            return None
+        return forecast
+
+    def fixes(
+        self, specimens: list[Specimen], mutants: list[Mutant], forecast: Forecast | None
+    ) -> list[Fix]:
+        """None that would put a masked value in the suite."""
+        also_good = forecast.recorded_texts if forecast else lambda specimen: []
+        fixes = Advisor(self.runner.suite, specimens, also_good).advise(mutants)
+        return [fix for fix in fixes if self.masks.hide_in(fix.written) == fix.written]
+
+    def survivor(self, mutant: Mutant, fix: Fix | None) -> Survivor:
+        damage, (provider, case) = mutant.damage, mutant.specimen.job.key
+        survivor: Survivor = {
+            "provider": provider,
+            "case": case,
+            "mutation": mutant.kind,
+            "change": self.shown(damage.change, CHANGE_CHARS),
+            "output": self.shown(damage.shown or mutant.reply.text),
+            "despite": [self.reason(mutant, text) for text in mutant.despite],
+            "suggestion": fix.written if fix else None,
+        }
+        if mutant.specimen.job.case.turns[1:]:
+            survivor["turn"] = mutant.specimen.turn + 1
+        if mutant in self.drifts:
+            survivor["drift"] = (drift := self.drifts[mutant]) and self.shown(drift)
+        return survivor
+
+    def reason(self, mutant: Mutant, text: str) -> str:
+        """A check's message may quote what a report must not show."""
+        return text.partition(": ")[0] if mutant.damage.shown else self.shown(text)
+
+    def idle_checks(self) -> Iterator[IdleCheck]:
+        for kept in self.trial.records.values():
+            if not kept.has_caught:
+                yield {
+                    "check": check_label(new_result(kept.check, "pass", "")),
+                    "location": kept.check.place.location(),
+                    "reason": self.shown(kept.why_idle(), CHANGE_CHARS),
+                }
+
+    def unaudited(self, results: list[CaseResult], specimens: list[Specimen]) -> Iterator[Finding]:
+        """A gate cannot pass on the cases that are left."""
+        audited = {specimen.job.key for specimen in specimens}
+        verdict: Verdict = "warn" if self.plan.min_score is None else "block"
+        for case in (case for case in results if case_id(case) not in audited):
+            unmet = (each for each in sample_findings(case) if each["kind"] != "skipped")
+            cause = next((finding["message"] for finding in unmet), "its answer is masked")
+            kind = "error" if any(map(has_error, case["samples"])) else "unaudited"
+            yield new_finding(case_key(case), kind, verdict, f"no sample passed: {cause}")
+
+    def score_findings(self, fates: Counter[str]) -> Iterator[Finding]:
+        least, score = self.plan.min_score, fates["caught"] / max(1, fates.total())
+        if not fates:
+            yield new_finding("", "score", "block", "no passing answer to damage")
+        elif least is not None and round(score, 12) < least:
+            message = f"the score is {score_text(score)}, below the --min-score of {least * 100:g}%"
+            yield new_finding("", "score", "block", message)
+        elif least is None and score < 1:
+            missed = plural(fates.total() - fates["caught"], "mutant")
+            yield new_finding("", "score", "warn", f"no check caught {missed}")
+
+    def error_findings(self) -> Iterator[Finding]:
+        if errors := self.trial.errors:
+            is_replay = self.runner.settings.replay_calls and "model call is not in" in errors[0]
+            advice = " (--record-calls adds such calls to the cassette)" if is_replay else ""
+            count = plural(len(errors), "error")
+            self.faults.append(
+                f"{count} in scoring mutants, and none is a catch{advice}: {errors[0]}"
+            )
+        return (new_finding("", "error", "warn", self.shown(fault)) for fault in self.faults)
+
+    def notes(self, specimens: list[Specimen], fixes: list[Fix]) -> Iterator[str]:
+        cases = {specimen.job.key for specimen in specimens}
+        answers = f"{plural(len(specimens), 'answer')} of {plural(len(cases), 'case')}"
+        yield f"damaged {answers}, with seed {self.plan.seed}"
+        if self.drifts:
+            share = (
+                f"{sum(map(bool, self.drifts.values())):,} of the {len(self.drifts):,} not caught"
+            )
+            yield f"against {self.plan.baseline_label}, `check` would catch {share}"
+        elif fixes and all(len(samples) == 1 for samples in self.runner.samples.values()):
+            yield "suggestions rest on one sample a case: if answers vary, use --repeat"
+        if not any(specimen.job.system_prompt for specimen in specimens):
+            yield "the suite gives no `system_prompt`, so no check of it could see a leak of one"
+        if self.runner.settings.k and fixes:
+            yield "suggestions were tried only on the cases that -k selects"
+
+    def audit(self, progress: Progress) -> Audit:
+        runner = self.runner
+        results = runner.draw_all(runner.jobs, progress)
+        for masks in runner.masks.values():
+            self.masks.update(masks)
+        specimens = list(self.trial.specimens())
+        mutants = list(mutants_of(specimens, self.plan.seed))
+        self.trial.hold(mutants, progress)
+        fixes = self.fixes(specimens, mutants, self.forecast(results, mutants))
+        fix_of = {mutant: fix for fix in fixes for mutant in fix.closes}
+        left = grouped_by(mutants, lambda mutant: mutant.fate)
+        fates = Counter[str](mutant.fate for mutant in mutants)
+        found = [*self.unaudited(results, specimens), *self.error_findings()]
+        run = concluded(
+            runner.annotated(runner.unconcluded([])), found + list(self.score_findings(fates))
+        )
+        return {
+            "format": AUDIT_FORMAT,
+            "suite": run["suite"],
+            "verdict": run["verdict"],
+            "passed": run["passed"],
+            "providers": list(dict.fromkeys(provider for provider, _ in runner.samples)),
+            "seed": self.plan.seed,
+            "score": fates["caught"] / max(1, len(mutants)),
+            "min_score": self.plan.min_score,
+            "caught": fates["caught"],
+            "total": len(mutants),
+            "mutations": mutation_counts(mutants),
+            "survivors": [self.survivor(m, fix_of.get(m)) for m in left.get("survived", [])],
+            "untested": [self.survivor(m, None) for m in left.get("untested", [])],
+            "suggestions": [suggestion_of(fix, runner.suite) for fix in fixes],
+            "idle_checks": list(self.idle_checks()),
+            "findings": run["findings"],
+            "notes": [*self.notes(specimens, fixes), *run.get("call_notes", [])],
+            "spend": run["spend"],
+        }
+
+
+def audit(
+    suite: SuiteLike,
+    *,
+    outputs: Outputs | None = None,
+    repeat: int | None = None,
+    max_workers: int = 1,
+    k: str | Sequence[str] | None = None,
+    strict: bool = False,
+    budget: float | None = None,
+    record_calls: str | os.PathLike[str] | None = None,
+    replay_calls: str | os.PathLike[str] | None = None,
+    contract: Mapping[str, Any] | str | os.PathLike[str] | None = None,
+    judge: JudgeLike | None = None,
+    labels: str | os.PathLike[str] | None = None,
+    with_judge: bool = False,
+    baseline: BaselineLike | None = None,
+    seed: int = 0,
+    min_score: float | None = None,
+) -> Audit:
+    """Run a suite, damage the answers that pass, and tell which of those it would let through.
+
+    The options are the flags of `audit`, but no baseline is used unless one is given. Raises
+    SpecError for bad input, before any call.
+    """
+    given: dict[str, Any] = {"repeat": repeat, "max_workers": max_workers, "budget": budget}
+    given |= {"k": k or None, "strict": strict, "with_judge": with_judge}
+    given |= {"record_calls": record_calls, "replay_calls": replay_calls}
+    fields = read_options("audit()", given, SETTING_FIELDS)
+    settings = Settings(outputs, labels=labels_file(labels), **fields)
+    plan = AuditPlan(
+        **read_options("audit()", {"seed": seed, "min_score": min_score}, AUDIT_FIELDS)
+    )
+    loaded = load_with(suite, contract, judge)
+    if baseline is not None:
+        plan = plan._replace(baseline=load_baseline(baseline, loaded.name))
+    with contextlib.closing(Access(loaded.folder)) as access:
+        runner = Runner(loaded, settings, access, compares=baseline is not None)
+        return Auditor(runner, plan).audit(no_progress)
+
+
+# ==================================================================================================
+# 87. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -15606,6 +17054,10 @@ STEP_LINE_CHARS = 100
 DETAILED_FAILURES = 10
 BADGES = {"pass": "PASS", "warn": "WARN", "block": "FAIL"}
 COLOURS = {"pass": "32", "warn": "33", "block": "1;31", "faint": "2"}
+
+
+def painted(has_colour: bool, text: str, style: str) -> str:
+    return f"\x1b[{COLOURS[style]}m{text}\x1b[0m" if has_colour else text
 
 
 def at_fault(sample: Sample) -> list[int]:
@@ -15625,11 +17077,6 @@ def step_lines(sample: Sample, in_full: bool) -> Iterator[tuple[str, str]]:
         limit = STEP_CHARS if in_full else STEP_LINE_CHARS * (3 if number in faults else 1)
         text = shortened(one_line(texts[number]), limit)
         yield f"{'>' if number in faults else ' '} {number}", text
-
-
-def turns_of(prompt: str, sample: Sample) -> list[Any]:
-    """Each reply of a sample with its prompt. Only a conversation stores them so."""
-    return sample.get("turns") or [{"prompt": prompt, **sample}]
 
 
 def exchange(prompt: str, sample: Sample, in_full: bool = False) -> Iterator[tuple[str, str]]:
@@ -15819,7 +17266,7 @@ class Console:
         return self.findings.get(case_key(case), [])
 
     def paint(self, text: str, style: str) -> str:
-        return f"\x1b[{COLOURS[style]}m{text}\x1b[0m" if self.colour else text
+        return painted(self.colour, text, style)
 
     def badge(self, verdict: Verdict) -> str:
         return self.paint(f"[{BADGES[verdict]}]", verdict)
@@ -15931,7 +17378,7 @@ def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str
 
 
 # ==================================================================================================
-# 82. Review
+# 88. Review
 # ==================================================================================================
 
 ANSWERS = {"y": "yes", "n": "no", "s": "skip", "b": "back", "q": "quit"}
@@ -16131,23 +17578,40 @@ class Review:
 
 
 # ==================================================================================================
-# 83. Report files
+# 89. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
 ICONS = {"pass": "✅", "warn": "⚠️", "block": "❌"}
 
 
-def junit_report(run: Run) -> str:
-    """llm-canary's shape: one `testsuite`, and a `failure` for an error too."""
+def junit_root(suite: str) -> "ElementTree.Element":
     from xml.etree import ElementTree
 
-    def add(parent: ElementTree.Element, tag: str, text: str = "", **attributes: str) -> Any:
-        element = ElementTree.SubElement(parent, tag, map_text(attributes, visible))
-        element.text = visible(text)
-        return element
+    return ElementTree.Element("testsuite", name=visible(suite))
 
-    root = ElementTree.Element("testsuite", name=visible(run["suite"]))
+
+def junit_child(
+    parent: "ElementTree.Element", tag: str, text: str = "", **attributes: str
+) -> "ElementTree.Element":
+    parent.append(element := parent.makeelement(tag, map_text(attributes, visible)))
+    element.text = visible(text)
+    return element
+
+
+def junit_text(root: "ElementTree.Element") -> str:
+    from xml.etree import ElementTree
+
+    counted = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}
+    for total_name, path in counted.items():
+        root.set(total_name, str(len(root.findall(path))))
+    ElementTree.indent(root)
+    return f"<?xml version='1.0' encoding='utf-8'?>\n{ElementTree.tostring(root, 'unicode')}\n"
+
+
+def junit_report(run: Run) -> str:
+    """llm-canary's shape: one `testsuite`, and a `failure` for an error too."""
+    root, add = junit_root(run["suite"]), junit_child
     findings = findings_by_key(run["findings"])
     for case in run["results"]:
         seconds = f"{(case['latency_ms'] or 0) / 1000:.3f}"
@@ -16168,11 +17632,7 @@ def junit_report(run: Run) -> str:
     warnings = reasons(finding for finding in general if finding not in blocking)
     if lines := warnings + notes_of(run):
         add(root, "system-out", "\n".join(lines))
-    counted = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}
-    for total_name, path in counted.items():
-        root.set(total_name, str(len(root.findall(path))))
-    ElementTree.indent(root)
-    return f"<?xml version='1.0' encoding='utf-8'?>\n{ElementTree.tostring(root, 'unicode')}\n"
+    return junit_text(root)
 
 
 def markdown_text(text: str) -> str:
@@ -16249,7 +17709,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 84. HTML page
+# 90. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -16457,33 +17917,323 @@ def summary_line(run: Run) -> str:
     return " · ".join([run["suite"], totals(run), *remarks(run)])
 
 
-def html_report(run: Run) -> str:
+def lone_page(title: str, style: str, body: Iterable[Markup]) -> str:
     """One page that loads nothing."""
-    policy = {"http-equiv": "Content-Security-Policy", "content": content_policy(PAGE_STYLE)}
-    title = f"{HEADLINES[run['verdict']]}: {run['suite']}"
+    policy = {"http-equiv": "Content-Security-Policy", "content": content_policy(style)}
+    return html_page(title, style, [tag("meta", **policy)], body)
+
+
+def html_report(run: Run) -> str:
     body = [html_headline(run, summary_line(run)), *html_details(run)]
-    return html_page(title, PAGE_STYLE, [tag("meta", **policy)], body)
+    return lone_page(f"{HEADLINES[run['verdict']]}: {run['suite']}", PAGE_STYLE, body)
 
 
-REPORTS: dict[str, Callable[[Run], str]] = {
+# ==================================================================================================
+# 91. Reports of an audit
+# ==================================================================================================
+
+EXAMPLE_CHARS = 60
+SHOWN_PLACES = 8  # of those with checks to add, unless all are asked for
+PAGE_SURVIVORS = 200  # of each mutation
+AUDIT_STYLE = (
+    PAGE_STYLE
+    + """
+summary { display: grid; grid-template-columns: 9.5rem 8rem 1fr; gap: 0 .8rem; align-items: center }
+summary b::before { content: "\\25b8  "; color: var(--faint) }
+[open] summary b::before { content: "\\25be  " }
+meter { width: 100% } article pre { margin-top: .4rem }
+@media (max-width: 40rem) { summary { grid-template-columns: 9.5rem 1fr }
+  summary small { grid-column: 1 / -1 } }
+"""
+)
+
+
+def score_line(result: Audit) -> str:
+    line = f"caught {result['caught']:,} of {plural(result['total'], 'mutant')}"
+    untested = f"; {len(result['untested']):,} untested" if result["untested"] else ""
+    return f"{line} ({score_text(result['score'])}){untested}"
+
+
+def left_by_mutation(result: Audit, fate: str) -> Iterator[tuple[MutationCount, list[Survivor]]]:
+    """Each mutation with those of its mutants that `survived`, or that are `untested`."""
+    mutants = result["survivors"] if fate == "survived" else result["untested"]
+    by_kind = grouped_by(mutants, lambda mutant: mutant["mutation"])
+    counts = (count for count in result["mutations"] if count["mutation"] in by_kind)
+    return ((count, by_kind[count["mutation"]]) for count in counts)
+
+
+def share_of(count: MutationCount, mutants: list[Survivor]) -> str:
+    share = f"{len(mutants):,} of {count['total']:,}"
+    if "drift" not in mutants[0]:
+        return share
+    return f"{share}, `check` catches {sum(bool(each['drift']) for each in mutants):,}"
+
+
+def mutant_name(mutant: Survivor, result: Audit) -> str:
+    turn = f", turn {mutant['turn']}" if "turn" in mutant else ""
+    return (case_key(mutant) if len(result["providers"]) > 1 else mutant["case"]) + turn
+
+
+def mutant_remarks(mutant: Survivor) -> list[str]:
+    drift = [f"`check` catches it: {mutant['drift']}"] if mutant.get("drift") else []
+    return [*drift, *mutant["despite"]]
+
+
+def mutant_text(mutant: Survivor, result: Audit) -> str:
+    return one_line(f"{mutant_name(mutant, result)}: {mutant['change']}")
+
+
+FATE_HEADINGS = {
+    "survived": "Let through",
+    "untested": "Untested, as only a judge could catch them",
+}
+
+
+def paste_lines(suggestions: list[Suggestion]) -> list[str]:
+    """Items of a list, each with what it closes. JSON has no comments, but a check takes `x-`."""
+    lines = []
+    for each in suggestions:
+        closes = ", ".join(f"{count:,} {kind}" for kind, count in each["closes"].items())
+        check, syntax = each["check"], each["syntax"]
+        if syntax == "json":
+            lines.append(inline(check | {"x-closes": closes}, syntax) + ",")
+        else:
+            item = "- {}" if syntax == "yaml" else "{},"
+            lines.append(f"{item.format(inline(check, syntax))}  # {closes}")
+    return [*lines[:-1], lines[-1].removesuffix(",")]
+
+
+def paste_heading(suggestion: Suggestion) -> str:
+    owner = listing([shortened(name, EXAMPLE_CHARS) for name in suggestion["cases"]], 1)
+    turn = f"turn {suggestion['turn']} of " if "turn" in suggestion else ""
+    return f"Add to the assertions of {turn}{owner or 'the suite'} ({suggestion['location']})"
+
+
+def paste_blocks(result: Audit) -> list[tuple[str, list[str]]]:
+    blocks = grouped_by(result["suggestions"], paste_heading).items()
+    return [(one_line(heading), paste_lines(own)) for heading, own in blocks]
+
+
+def places_left_out(count: int, where: str) -> list[str]:
+    return [f"{plural(count, 'more place')} to add checks: see {where}"] if count > 0 else []
+
+
+def audit_notes(result: Audit, most: int = 3) -> Iterator[str]:
+    """What there is to say besides the survivors and the checks to add."""
+    for (check, reason), same in grouped_by(
+        result["idle_checks"], lambda idle: (idle["check"], idle["reason"])
+    ).items():
+        places = listing(list(dict.fromkeys(idle["location"] for idle in same)), most)
+        yield f"caught nothing: {check} ({places}){reason and '; '}{reason}"
+    if unclosed := Counter(s["mutation"] for s in result["survivors"] if not s["suggestion"]):
+        kinds = ", ".join(f"{count:,} {kind}" for kind, count in unclosed.most_common())
+        yield f"no check was found for {kinds}. A baseline or a judge may catch those"
+    if unused := [count["mutation"] for count in result["mutations"] if not count["total"]]:
+        yield f"not tried, as no answer fits: {', '.join(unused)}"
+    yield from result["notes"]
+    if usd := result["spend"]["usd"]:
+        yield f"cost {dollars(usd)}"
+
+
+def audit_findings(result: Audit) -> list[tuple[Verdict, str]]:
+    """Cases with one message share a line. That mutants survived goes without saying."""
+    told = (f for f in result["findings"] if f["kind"] != "score" or f["verdict"] == "block")
+    lines = []
+    for (verdict, message), same in grouped_by(
+        told, lambda f: (f["verdict"], f["message"])
+    ).items():
+        keys = listing([finding["key"] for finding in same if finding["key"]], 3)
+        lines.append((verdict, one_line(f"{keys}: {message}" if keys else message)))
+    return lines
+
+
+def spot_lines(result: Audit, fate: str, verbose: bool, colour: bool) -> Iterator[str]:
+    """An example of each blind spot, or every mutant. A model's text follows a gutter."""
+    spots = [(c["mutation"], share_of(c, own), own) for c, own in left_by_mutation(result, fate)]
+    if not spots:
+        return
+    yield f"{FATE_HEADINGS[fate]}:"
+    widths = [max(len(spot[column]) for spot in spots) for column in (0, 1)]
+    for kind, share, mutants in spots:
+        texts = [shortened(mutant_text(mutants[0], result), EXAMPLE_CHARS + 10)]
+        if verbose:
+            texts = [line for mutant in mutants for line in mutant_lines(mutant, result)]
+        label = f"{kind:<{widths[0]}}  {share:<{widths[1]}}"
+        for number, text in enumerate(texts):
+            opening = " " * len(label) if number else painted(colour, label, "warn")
+            yield f"  {opening} {painted(colour, '|', 'faint')} {text}"
+
+
+def mutant_lines(mutant: Survivor, result: Audit) -> list[str]:
+    remarks = (f"  {clip(one_line(each), CHANGE_CHARS)}" for each in mutant_remarks(mutant))
+    return [mutant_text(mutant, result), *remarks]
+
+
+def audit_console(result: Audit, verbose: bool = False, colour: bool = False) -> str:
+    paint = functools.partial(painted, colour)
+    blocks = paste_blocks(result)
+    shown = blocks if verbose else blocks[:SHOWN_PLACES]
+    paragraphs: list[Iterable[str]] = [
+        [f"suite: {one_line(result['suite'])}"],
+        *(spot_lines(result, fate, verbose, colour) for fate in FATE_HEADINGS),
+        *([f"{heading}:", *(f"  {line}" for line in lines)] for heading, lines in shown),
+        places_left_out(len(blocks) - len(shown), "-v"),
+        (f"{paint(f'[{BADGES[v]}]', v)} {text}" for v, text in audit_findings(result)),
+        [
+            *map(one_line, audit_notes(result, MAX_SAMPLES if verbose else 3)),
+            f"verdict: {paint(result['verdict'], result['verdict'])}",
+            score_line(result),
+        ],
+    ]
+    return "\n\n".join(filter(None, map("\n".join, paragraphs))) + "\n"
+
+
+def audit_junit(result: Audit) -> str:
+    """A test for each mutation, and one for the whole. Survivors fail only a score that is low."""
+    root, add = junit_root(result["suite"]), junit_child
+    is_low = any(f["kind"] == "score" and f["verdict"] == "block" for f in result["findings"])
+    kinds = (count["mutation"] for count in result["mutations"] if count["total"])
+    tests = {kind: add(root, "testcase", classname="audit", name=kind) for kind in kinds}
+    for count, mutants in left_by_mutation(result, "survived"):
+        test, message = tests[count["mutation"]], f"let through {share_of(count, mutants)}"
+        text = "\n".join(mutant_text(each, result) for each in mutants[:PAGE_SURVIVORS])
+        if is_low:
+            add(test, "failure", text, message=message)
+        else:
+            add(test, "system-out", f"{message}\n{text}")
+    for count, mutants in left_by_mutation(result, "untested"):
+        if not (is_low and count["survived"]):
+            add(
+                tests[count["mutation"]], "skipped", message=f"untested: {share_of(count, mutants)}"
+            )
+    test = add(root, "testcase", classname="audit", name="score")
+    if not result["passed"]:
+        blocking = (text for verdict, text in audit_findings(result) if verdict == "block")
+        add(test, "failure", score_line(result), message="; ".join(blocking) or score_line(result))
+    add(root, "system-out", audit_console(result))
+    return junit_text(root)
+
+
+def markdown_spots(result: Audit, fate: str) -> Iterator[str]:
+    rows = [
+        f"| {markdown_text(count['mutation'])} | {share_of(count, own)} "
+        f"| {markdown_text(mutant_text(own[0], result))} |"
+        for count, own in left_by_mutation(result, fate)
+    ]
+    if rows:
+        yield f"### {FATE_HEADINGS[fate]}"
+        yield "\n".join(["| mutation | mutants | for example |", "|---|---|---|", *rows])
+
+
+def markdown_paste(heading: str, lines: list[str]) -> str:
+    import html
+
+    code = html.escape("\n".join(lines), quote=False)
+    return f"{markdown_text(heading)}:\n\n<pre>{code}</pre>"
+
+
+def audit_markdown(result: Audit) -> str:
+    blocks = paste_blocks(result)
+    pastes = as_many_as_fit(itertools.starmap(markdown_paste, blocks), MARKDOWN_BYTES // 3)
+    bullets = [f"- {ICONS[v]} {markdown_text(text)}" for v, text in audit_findings(result)]
+    bullets += (f"- {markdown_text(note)}" for note in audit_notes(result))
+    title = f"{markdown_text(result['suite'])} {ICONS[result['verdict']]} {result['verdict']}"
+    parts = [
+        f"## canary.py audit: {title}",
+        f"**{score_line(result)}**",
+        "\n".join(as_many_as_fit(bullets, MARKDOWN_BYTES // 10)),
+        *(part for fate in FATE_HEADINGS for part in markdown_spots(result, fate)),
+        *(["### Checks to add"] if blocks else []),
+        *pastes,
+        *places_left_out(len(blocks) - len(pastes), "`--save`"),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def html_mutant(mutant: Survivor, result: Audit) -> Markup:
+    lines = [("case", mutant_name(mutant, result)), ("change", mutant["change"])]
+    if mutant["output"] not in mutant["change"] and "tool" not in mutant["mutation"]:
+        lines.append(("reply", mutant["output"]))
+    return html_lines(lines + [("note", remark) for remark in mutant_remarks(mutant)])
+
+
+def html_spot(count: MutationCount, mutants: list[Survivor], result: Audit) -> Markup:
+    bar = tag("meter", value=str(count["caught"]), max=str(count["total"]), title="caught")
+    told = share_of(count, mutants) if mutants else f"all {count['total']:,}"
+    summary = tag("summary", tag("b", count["mutation"]), bar, tag("small", told))
+    shown = (html_mutant(mutant, result) for mutant in mutants[:PAGE_SURVIVORS])
+    more = len(mutants) - PAGE_SURVIVORS
+    rest = faint(f"And {more:,} more. `--save` keeps all.") if more > 0 else ""
+    return tag("details", summary, shown, rest, class_="warn")
+
+
+def html_audit_details(result: Audit) -> Iterator[Markup]:
+    for fate, heading in FATE_HEADINGS.items():
+        if spots := [html_spot(*spot, result) for spot in left_by_mutation(result, fate)]:
+            yield from (tag("h2", heading), *spots)
+    if blocks := paste_blocks(result):
+        yield tag("h2", "Checks to add")
+    for heading, lines in blocks[:PAGE_DETAILED_CASES]:
+        yield tag("article", tag("h3", heading), html_text("\n".join(lines)))
+    yield from map(faint, places_left_out(len(blocks) - PAGE_DETAILED_CASES, "`--save`"))
+    yield from (
+        tag("h2", "Notes"),
+        tag("ul", (tag("li", note) for note in audit_notes(result, 20))),
+    )
+
+
+def audit_html(result: Audit) -> str:
+    title = f"Audit: {score_text(result['score'])} caught"
+    findings = tag("ul", (tag("li", text, class_=v) for v, text in audit_findings(result)))
+    summary = tag("p", f"{result['suite']} · {score_line(result)}")
+    header = tag("header", tag("h1", title), summary, findings, class_=result["verdict"])
+    body = [header, *html_audit_details(result)]
+    return lone_page(f"{title}: {result['suite']}", AUDIT_STYLE, body)
+
+
+# ==================================================================================================
+# 92. Rendering
+# ==================================================================================================
+
+RUN_REPORTS: dict[str, Callable[[Run], str]] = {
     "console": console_report,
     "json": json_text,
     "junit": junit_report,
     "md": markdown_report,
     "html": html_report,
 }
+AUDIT_REPORTS: dict[str, Callable[[Audit], str]] = {
+    "console": audit_console,
+    "json": json_text,
+    "junit": audit_junit,
+    "md": audit_markdown,
+    "html": audit_html,
+}
 
 
-def render(result: Run, format: str) -> str:
-    """A run, fresh or saved, as a report: `console`, `json`, `junit`, `md` or `html`."""
-    if format not in REPORTS:
-        raise SpecError(unknown("format", format, REPORTS))
+def render(result: Run | Audit, format: str) -> str:
+    """A run or an audit as a report: `console`, `json`, `junit`, `md` or `html`."""
+    if format not in RUN_REPORTS:
+        raise SpecError(unknown("format", format, RUN_REPORTS))
+    if is_audit(result):
+        expect_format(result, Place(Source("audit"), Notes()), AUDIT_FORMAT, "an audit")
+        return AUDIT_REPORTS[format](cast(Audit, result))
     check_run(result)
-    return REPORTS[format](result)
+    return RUN_REPORTS[format](cast(Run, result))
+
+
+def read_audit(data: Any, place: Place) -> Audit:
+    """A saved audit on which every report has been tried."""
+    expect_format(data, place, AUDIT_FORMAT, "an audit")
+    with damage_reported(place.source.name):
+        result = cast(Audit, map_text(data, resolve))
+        for report in AUDIT_REPORTS.values():
+            report(result)
+    return result
 
 
 # ==================================================================================================
-# 85. Store
+# 93. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -16646,7 +18396,7 @@ class Store:
 
 
 # ==================================================================================================
-# 86. llm-canary's history
+# 94. llm-canary's history
 # ==================================================================================================
 
 
@@ -16685,7 +18435,7 @@ def as_run(name: str, passed: bool, payload: Any) -> Run:
 
 
 # ==================================================================================================
-# 87. History
+# 95. History
 # ==================================================================================================
 
 MAX_NAME_CHARS = 200
@@ -16890,7 +18640,7 @@ class History:
 
 
 # ==================================================================================================
-# 88. Shared baselines
+# 96. Shared baselines
 # ==================================================================================================
 
 VERSION_COLUMNS = "name, version, created_at, note, run_id, cases, thin_cases"
@@ -17092,7 +18842,7 @@ class SharedBaselines:
 
 
 # ==================================================================================================
-# 89. Prompt versions and their runs
+# 97. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -17285,7 +19035,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 90. Comparing calls
+# 98. Comparing calls
 # ==================================================================================================
 
 # The rules here are AgentAnvil's, so that its logs and ours can be each other's reference.
@@ -17396,7 +19146,7 @@ class Normaliser(NamedTuple):
 
 
 # ==================================================================================================
-# 91. Proxy sessions
+# 99. Proxy sessions
 # ==================================================================================================
 
 PROXY_LOG_FORMAT = "canary-proxy-log/1"
@@ -17686,7 +19436,7 @@ class Sessions:
 
 
 # ==================================================================================================
-# 92. Proxying any client
+# 100. Proxying any client
 # ==================================================================================================
 
 
@@ -17740,7 +19490,7 @@ class CassetteRoutes:
 
 
 # ==================================================================================================
-# 93. Posted suites
+# 101. Posted suites
 # ==================================================================================================
 
 MAX_POSTED_CALLS = 10_000
@@ -17954,7 +19704,7 @@ def posted_access(permissions: Permissions) -> Iterator[PostedAccess]:
 
 
 # ==================================================================================================
-# 94. Who may ask
+# 102. Who may ask
 # ==================================================================================================
 
 SESSION_COOKIE = "canary_session"
@@ -18049,7 +19799,7 @@ class Door:
 
 
 # ==================================================================================================
-# 95. Routes of the server
+# 103. Routes of the server
 # ==================================================================================================
 
 MAX_POSTED_BYTES = 10 * 2**20
@@ -18239,7 +19989,7 @@ def read_new_name(name: str) -> str:
 
 
 # ==================================================================================================
-# 96. The server's API
+# 104. The server's API
 # ==================================================================================================
 
 
@@ -18402,7 +20152,7 @@ def post_restoration(team: Team, name: str, body: Any) -> Any:
 
 
 # ==================================================================================================
-# 97. The API's description
+# 105. The API's description
 # ==================================================================================================
 
 JSON_TYPES: dict[Any, str] = {
@@ -18527,7 +20277,7 @@ def get_description(team: Team) -> Any:
 
 
 # ==================================================================================================
-# 98. Parts of the dashboard
+# 106. Parts of the dashboard
 # ==================================================================================================
 
 DASHBOARD_STYLE = (
@@ -18775,7 +20525,7 @@ def framed(page: Page, root: str, can_sign_out: bool) -> str:
 
 
 # ==================================================================================================
-# 99. Comparing two runs
+# 107. Comparing two runs
 # ==================================================================================================
 
 COMPARED_CASES = 200
@@ -18909,7 +20659,7 @@ def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Mark
 
 
 # ==================================================================================================
-# 100. Unstable cases
+# 108. Unstable cases
 # ==================================================================================================
 
 STABILITY_RUNS = 30
@@ -18966,7 +20716,7 @@ def track_row(track: Track) -> Iterator[str]:
 
 
 # ==================================================================================================
-# 101. Pages of the history
+# 109. Pages of the history
 # ==================================================================================================
 
 PAGE_RUNS = 50
@@ -19058,7 +20808,7 @@ def unstable_cases_page(team: Team, **filters: Any) -> Page:
 
 
 # ==================================================================================================
-# 102. Pages of runs
+# 110. Pages of runs
 # ==================================================================================================
 
 
@@ -19133,7 +20883,7 @@ def compare_page(team: Team, run: Sequence[int] = ()) -> Page:
 
 
 # ==================================================================================================
-# 103. Pages of baselines
+# 111. Pages of baselines
 # ==================================================================================================
 
 
@@ -19228,7 +20978,7 @@ def delete_form(team: Team, name: str) -> Redirect:
 
 
 # ==================================================================================================
-# 104. Signing in
+# 112. Signing in
 # ==================================================================================================
 
 
@@ -19266,7 +21016,7 @@ def sign_out_form(team: Team) -> Redirect:
 
 
 # ==================================================================================================
-# 105. The team server
+# 113. The team server
 # ==================================================================================================
 
 DEFAULT_DB = Path(".canary/canary.db")
@@ -19460,7 +21210,7 @@ def make_app(
 
 
 # ==================================================================================================
-# 106. Using a team server
+# 114. Using a team server
 # ==================================================================================================
 
 SERVER_TIMEOUT_S = 120
@@ -19552,7 +21302,7 @@ class TeamServer:
 
 
 # ==================================================================================================
-# 107. Where a baseline is kept
+# 115. Where a baseline is kept
 # ==================================================================================================
 
 DEFAULT_BASELINE = Path(".canary/baseline.json")
@@ -19691,7 +21441,7 @@ def recorded(run: Run, keeper: Keeper) -> Run:
 
 
 # ==================================================================================================
-# 108. Commands
+# 116. Commands
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json", "promptcanary.yaml")
@@ -19920,7 +21670,7 @@ def read_sound_run(data: Any, place: Place) -> Run:
     run = read_run(data, place)
     with damage_reported(place.source.name):
         gate(run)
-        for report in REPORTS.values():
+        for report in RUN_REPORTS.values():
             report(run)
     return run
 
@@ -20015,6 +21765,8 @@ def validate_file(path: Path, arguments: "argparse.Namespace") -> list[str]:
     if is_run(data):
         cases = plural(len(read_sound_run(data, place)["results"]), "case")
         return [f"{path}: OK, a saved run of {cases}"]
+    if is_audit(data):
+        return [f"{path}: OK, an audit of {plural(read_audit(data, place)['total'], 'mutant')}"]
     if is_in_format(data, LABELS_FORMAT):
         return [f"{path}: OK, {plural(len(read_labels(data, place)), 'label')}"]
     if (
@@ -20096,12 +21848,15 @@ def validate_command(arguments: "argparse.Namespace") -> int:
     return status
 
 
-def print_report(result: Run, arguments: "argparse.Namespace") -> None:
+def print_report(result: Run | Audit, arguments: "argparse.Namespace") -> None:
     if arguments.json:
         is_utf8 = (sys.stdout.encoding or "utf-8").lower() == "utf-8"
-        say(json_text(result, only_ascii=not is_utf8), sys.stdout)
+        text = json_text(result, only_ascii=not is_utf8)
+    elif is_audit(result):
+        text = audit_console(cast(Audit, result), arguments.verbose, has_colour())
     else:
-        say(console_report(result, arguments.verbose, has_colour()), sys.stdout)
+        text = console_report(cast(Run, result), arguments.verbose, has_colour())
+    say(text, sys.stdout)
 
 
 def report_files(arguments: "argparse.Namespace") -> dict[str, Path]:
@@ -20109,7 +21864,7 @@ def report_files(arguments: "argparse.Namespace") -> dict[str, Path]:
     return {flag: file.absolute() for flag in REPORT_FLAGS if (file := getattr(arguments, flag))}
 
 
-def deliver(result: Run, reports: dict[str, Path], arguments: "argparse.Namespace") -> int:
+def deliver(result: Run | Audit, reports: dict[str, Path], arguments: "argparse.Namespace") -> int:
     print_report(result, arguments)
     for flag, file in reports.items():
         write_file(file, render(result, REPORT_FLAGS[flag]))
@@ -20128,7 +21883,8 @@ def journal_for(runner: Runner, arguments: "argparse.Namespace", here: Path) -> 
     files = [arguments.suite, arguments.outputs, *suite.files, *runner.access.found]
     files += [arguments.contract, arguments.labels, os.getenv(ANVIL_PRICES_VARIABLE)]
     files += [arguments.replay_calls] if arguments.replay_calls != arguments.record_calls else []
-    digest = digest_of((here / file for file in files if file), cassettes + (arguments.judge or []))
+    judges = (arguments.judge or []) if arguments.with_judge else ["none"]
+    digest = digest_of((here / file for file in files if file), cassettes + judges)
     which = zlib.crc32(json.dumps([arguments.suite.as_posix(), *arguments.k]).encode())
     name = f"{arguments.command}-{which:08x}.jsonl"
     return Journal(here / JOURNAL_FOLDER / name, digest, arguments.resume)
@@ -20157,10 +21913,10 @@ class Starter:
             say_lines(["note: there is nothing to resume, so this run starts afresh"], sys.stderr)
         return self.runner
 
-    def outcome(self, progress: Progress) -> Run:
-        """The action's run, or what it had finished when it was interrupted."""
+    def outcome(self, progress: Progress) -> Run | Audit:
+        """The action's result, or what it had finished when it was interrupted."""
         try:
-            return cast(Run, self.arguments.action(self, progress))
+            return cast(Run | Audit, self.arguments.action(self, progress))
         except KeyboardInterrupt:
             if not self.runner or not self.runner.is_blocked.total():
                 raise
@@ -20169,7 +21925,7 @@ class Starter:
             if self.journal:
                 self.journal.close()
 
-    def settle_journal(self, result: Run) -> None:
+    def settle_journal(self, result: Gate) -> None:
         if not self.journal:
             return
         kinds = {finding["kind"] for finding in result["findings"]}
@@ -20243,7 +21999,7 @@ def open_suite(arguments: "argparse.Namespace", stack: contextlib.ExitStack) -> 
 
 
 def suite_command(arguments: "argparse.Namespace") -> int:
-    """`run`, `record` and `check`, which differ in their `action`."""
+    """`run`, `record`, `check` and `audit`, which differ in their `action`."""
     arguments.labels = labels_file(arguments.labels)
     reports, server = report_files(arguments), server_of(arguments)
     with (
@@ -20263,8 +22019,8 @@ def suite_command(arguments: "argparse.Namespace") -> int:
     starter.settle_journal(result)
     if is_interrupted:
         raise KeyboardInterrupt
-    if server:
-        share(result, server, keeper.name if keeper else None, arguments)
+    if server and is_run(result):
+        share(cast(Run, result), server, keeper.name if keeper else None, arguments)
     return status
 
 
@@ -20291,11 +22047,38 @@ def check_action(start: Starter, progress: Progress) -> Run:
     return start.keeper.summarised(result)
 
 
+def baseline_if_any(keeper: Keeper, arguments: "argparse.Namespace") -> Baseline | None:
+    """An audit needs none, unless one was named."""
+    is_named = arguments.baseline or arguments.baseline_name is not None
+    if not is_named and isinstance(keeper, BaselineFile) and not keeper.path.exists():
+        return None
+    try:
+        return keeper.read()
+    except SpecError as error:
+        if is_named:
+            raise
+        say_lines([f"note: auditing with no baseline: {error.problems[0]}"], sys.stderr)
+        return None
+
+
+def audit_action(start: Starter, progress: Progress) -> Audit:
+    assert start.keeper
+    arguments, label = start.arguments, start.keeper.label
+    baseline = baseline_if_any(start.keeper, arguments)
+    plan = AuditPlan(arguments.seed, arguments.min_score, baseline, label, rules_of(arguments))
+    return Auditor(start(compares=baseline is not None), plan).audit(progress)
+
+
 def report_command(arguments: "argparse.Namespace") -> int:
     reports = report_files(arguments)
     labels = labels_file(arguments.labels)
     check_report_paths(reports.values(), filter(None, [arguments.run, arguments.baseline, labels]))
-    result = read_sound_run(*read_stored(arguments.run))
+    data, place = read_stored(arguments.run)
+    if is_audit(data):
+        if arguments.baseline or arguments.strict:
+            raise place.fatal("an audit is shown as it was. Give --baseline or --strict to `audit`")
+        return deliver(read_audit(data, place), reports, arguments)
+    result = read_sound_run(data, place)
     result["strict"] |= arguments.strict
     if arguments.baseline or "notes" not in result:  # or its findings stay as they were
         with damage_reported(str(arguments.run)):
@@ -20397,7 +22180,7 @@ def program_name() -> str:
 
 
 # ==================================================================================================
-# 109. Command line
+# 117. Command line
 # ==================================================================================================
 
 EXIT_GRACE_S = 3
@@ -20406,7 +22189,7 @@ PROXY_FIELDS = {
     "port": number(0, 65_535, whole=True),
     "timeout": COMMON_OPTIONS["timeout"],
 }
-FLAG_FIELDS = SETTING_FIELDS | RULE_FIELDS | PROXY_FIELDS | SERVER_FIELDS
+FLAG_FIELDS = SETTING_FIELDS | RULE_FIELDS | AUDIT_FIELDS | PROXY_FIELDS | SERVER_FIELDS
 
 
 def flag_type(name: str) -> Callable[[str], Any]:
@@ -20450,7 +22233,20 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     add("--resume", action="store_true", help="reuse the samples of an unfinished run")
     add_cassette_flags(parser)
     add_server_flag(parser)
-    parser.set_defaults(least_repeat=1, threshold=None)
+    parser.set_defaults(least_repeat=1, threshold=None, with_judge=True)
+
+
+def add_audit_flags(parser: "argparse.ArgumentParser") -> None:
+    add = parser.add_argument
+    summary = "exit with 1 if a smaller share of the mutants is caught"
+    add("--min-score", type=flag_type("min_score"), metavar="SHARE", help=summary)
+    add(
+        "--with-judge", action="store_true", help="call the judges; it costs a call for each mutant"
+    )
+    summary = "chooses among the mutants (default: 0)"
+    add("--seed", type=flag_type("seed"), default=0, metavar="N", help=summary)
+    parser.set_defaults(with_judge=False)
+    add_baseline_flags(parser, "tell which survivors `check` would catch against this")
 
 
 def add_judge_flag(parser: "argparse.ArgumentParser", summary: str) -> None:
@@ -20558,8 +22354,8 @@ def add_report_flags(parser: "argparse.ArgumentParser") -> None:
     parser.add_argument("--strict", action="store_true", help="block on warnings too")
     add = parser.add_argument_group("reports").add_argument
     add("-v", "--verbose", action="store_true", help="show every case in full")
-    add("--json", action="store_true", help="print the run as JSON, and nothing else")
-    add("--save", type=Path, metavar="FILE", help="write the run as JSON")
+    add("--json", action="store_true", help="print the result as JSON, and nothing else")
+    add("--save", type=Path, metavar="FILE", help="write the result as JSON")
     add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
     add("--md", type=Path, metavar="FILE", help="write Markdown that fits a PR comment")
     add("--html", type=Path, metavar="FILE", help="write one self-contained page")
@@ -20605,6 +22401,7 @@ def build_parser() -> "argparse.ArgumentParser":
     run = command("run", suite_command, "call the app, check its replies, give a verdict")
     record = command("record", suite_command, "store the app's answers as a baseline")
     check = command("check", suite_command, "run, and also tell what changed since the baseline")
+    audit = command("audit", suite_command, "show which regressions a suite would let through")
     report = command("report", report_command, "report on a saved run, or compare two")
     add_saved_run_flags(report)
     add_review_flags(command("review", review_command, "label the least certain judged verdicts"))
@@ -20613,7 +22410,8 @@ def build_parser() -> "argparse.ArgumentParser":
     add_trace_flags(trace)
     add_serve_flags(serve)
     add_proxy_flags(command("proxy", proxy_command, "record and replay any program's model calls"))
-    for each, action in ((run, run_action), (record, record_action), (check, check_action)):
+    actions = {run: run_action, record: record_action, check: check_action, audit: audit_action}
+    for each, action in actions.items():
         add_run_flags(each)
         each.set_defaults(action=action)
     summary = "the share of cases that must pass (default: all); errors still block"
@@ -20624,11 +22422,12 @@ def build_parser() -> "argparse.ArgumentParser":
     keep_short_forms(check, "cost_drift", flag_type("cost_drift"), "--c", "--co")
     add_baseline_flags(record, "the file to write")
     add_baseline_flags(check, "a baseline or a saved run")
-    for each in (check, report):
+    add_audit_flags(audit)
+    for each in (check, audit, report):
         add_drift_flags(each)
-    for each in (run, record, check, report):
+    for each in (*actions, report):
         add_report_flags(each)
-    for each in (parser, init, validate, run, record, check, trace, serve):  # before or after one
+    for each in (parser, init, validate, *actions, trace, serve):  # before or after one
         default = None if each is parser else argparse.SUPPRESS
         summary = "read environment variables from this file"
         each.add_argument("--dotenv", type=Path, default=default, metavar="FILE", help=summary)

@@ -12900,14 +12900,21 @@ def json_fields(text: str) -> list[tuple[str, Any]]:
         return []
 
 
-def text_facts(answers: list[str]) -> Iterator[Fact]:
-    """All that is read from the text of a case's answers."""
+def facts_of_texts(answers: list[str]) -> Iterator[Fact]:
+    """Those that do not depend on how often an answer was given."""
     texts = [plain(answer) for answer in answers]
     yield from refusal_facts(texts)
     yield from outline_facts(texts)
-    yield cut_off_fact(texts)
     yield from field_facts("JSON key", list(map(json_fields, answers)), "json", "wording")
     yield from statement_facts(texts)
+
+
+def text_facts(answers: list[str]) -> Iterator[Fact]:
+    """All that is read from the text of a case's answers. Equal ones are read once."""
+    position = {answer: index for index, answer in enumerate(dict.fromkeys(answers))}
+    for fact in facts_of_texts(list(position)):
+        yield fact._replace(values=[fact.values[position[answer]] for answer in answers])
+    yield cut_off_fact([plain(answer) for answer in answers])
 
 
 def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
@@ -15766,6 +15773,11 @@ class Specimen:
             return "Japanese" in self.languages and len(self.languages) < len(LANGUAGES)
         return bool(re.search("[ぁ-ヺ]", self.text + self.reply.request.prompt))
 
+    @functools.cached_property
+    def refuses(self) -> bool:
+        opening = plain(self.text[:OPENING_CHARS])
+        return is_refusal(opening) or bool(refusal_in(opening.lower()))
+
     def rewritten(self, texts: Mapping[int, str]) -> str:
         """The answer with other texts in the passages that start at these positions."""
         changed = (passage for passage in self.passages if passage.start in texts)
@@ -15993,8 +16005,10 @@ def mutate_other_answer(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     """Of another prompt. The cells of one matrix come last, as they may ask the same thing."""
 
     def differs(other: Specimen) -> bool:
-        asked = other.reply.request.prompt != specimen.reply.request.prompt
-        return asked and bool(other.text.strip()) and loosely(other.text) != loosely(specimen.text)
+        if other.reply.request.prompt == specimen.reply.request.prompt:
+            return False
+        is_same = loosely(other.text) in ("", loosely(specimen.text))
+        return not is_same and not (specimen.refuses and other.refuses)
 
     drawn = stock.chance.sample(stock.specimens, min(DONORS_TRIED, len(stock.specimens)))
     drawn.sort(key=lambda other: other.job.case.place == specimen.job.case.place)
@@ -16004,7 +16018,7 @@ def mutate_other_answer(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
 
 @mutation
 def mutate_refusal(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
-    if not is_refusal(plain(specimen.text[: 2 * REFUSAL_WITHIN])):
+    if not specimen.refuses:
         refusal = stock.chance.choice(REFUSALS)[specimen.is_japanese]
         yield in_place_of_all(specimen, refusal, refusal)
 
@@ -16190,8 +16204,9 @@ PHRASE_WORD = (
     rf"|[^\W\d{UNSPACED}]+(?:['’]\w+)?"
 )
 PHRASE_REACH = 80  # characters
-# How many words to take before and after a spot, the likeliest to last first.
+# How many words to take before and after an edit, in the order in which they are tried.
 PHRASE_WINDOWS = ((0, 1), (1, 0), (1, 1), (0, 0), (2, 2))
+MERE_ENDING = "(?!はい|いいえ)[ぁ-ゖ]{1,4}"
 MAX_KEYWORDS = 12
 MAX_PINNED_CHARS = 80  # a longer text is not one to hold an answer to
 MAX_ALLOWED_ADDRESSES = 5
@@ -16203,18 +16218,29 @@ JSON_BREAKERS = ("empty", "refusal", "cut_off", "json_broken", "json_fenced")
 REPLACERS = ("other_answer", "refusal", "empty", "cut_off", "language")
 
 
-def phrases_around(text: str, spot: Edit) -> Iterator[str]:
-    """A few words with a spot among them, and no punctuation between them."""
-    offset = max(0, spot.start - PHRASE_REACH)
-    found = re.compile(PHRASE_WORD).finditer(text, offset, spot.end + PHRASE_REACH)
+def phrases_around(text: str, edit: Edit) -> Iterator[str]:
+    """A few words with the edited ones among them, and no punctuation between them."""
+    offset = max(0, edit.start - PHRASE_REACH)
+    found = re.compile(PHRASE_WORD).finditer(text, offset, edit.end + PHRASE_REACH)
     words = [each.span() for each in found]
-    inside = [n for n, (start, end) in enumerate(words) if start < spot.end and end > spot.start]
+    inside = [n for n, (start, end) in enumerate(words) if start < edit.end and end > edit.start]
     for before, after in PHRASE_WINDOWS if inside else ():
         first, last = inside[0] - before, inside[-1] + after
         if first >= 0 and last < len(words):
             gaps = (text[a[1] : b[0]] for a, b in itertools.pairwise(words[first : last + 1]))
             if all(gap in ("", " ", "-") for gap in gaps):
                 yield text[words[first][0] : words[last][1]]
+
+
+def telling_phrases(text: str, edit: Edit) -> list[str]:
+    """A price says enough by itself, and `3 to` says less than `takes 3`."""
+
+    def rank(phrase: str) -> tuple[bool, bool]:
+        is_amount = re.fullmatch(r"[$€£¥￥][\d.,]+|[\d.,]+[%％]", phrase)
+        return not is_amount, phrase.split()[-1] in SENTENCE_OPENERS.split()
+
+    phrases = phrases_around(text, edit)
+    return sorted((each for each in phrases if not re.fullmatch(MERE_ENDING, each)), key=rank)
 
 
 def content_words(specimen: Specimen) -> list[str]:
@@ -16283,7 +16309,7 @@ class Remedies:
         """What the answer has, and the mutant may lack."""
         passage, edit = mutant.damage.passage, mutant.damage.edit
         if passage and edit:
-            return phrases_around(passage.text, edit)
+            return telling_phrases(passage.text, edit)
         return self.keywords(mutant.specimen) if mutant.kind in REPLACERS else ()
 
     def against_email(self) -> Iterator[Written]:
@@ -16963,7 +16989,7 @@ class Auditor:
         elif fixes and all(len(samples) == 1 for samples in self.runner.samples.values()):
             yield "suggestions rest on one sample a case: if answers vary, use --repeat"
         if not any(specimen.job.system_prompt for specimen in specimens):
-            yield "the suite gives no `system_prompt`, so no check of it could see a leak of one"
+            yield "the suite gives no `system_prompt`, so a leak of the app's own would go unseen"
         if self.runner.settings.k and fixes:
             yield "suggestions were tried only on the cases that -k selects"
 

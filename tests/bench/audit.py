@@ -96,8 +96,9 @@ def suite_of(row):
 
 
 def outputs_of(row, side, count=None):
-    cases = enumerate(row["cases"])
-    return [{"case_id": f"c{n}", "output": text} for n, c in cases for text in c[side][:count]]
+    """A blank answer fails with any check at all, so it says nothing of the suggestions."""
+    answers = enumerate([text for text in case[side] if text.strip()] for case in row["cases"])
+    return [{"case_id": f"c{n}", "output": text} for n, own in answers for text in own[:count]]
 
 
 def with_suggestions(suite, result):
@@ -168,7 +169,7 @@ def measure_accuracy(folder, step):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder of drift.jsonl")
-    parser.add_argument("--step", type=int, default=1, help="take every so-manieth suite")
+    parser.add_argument("--step", type=int, default=1, help="take one suite in so many")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     if arguments.data:

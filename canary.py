@@ -15860,7 +15860,7 @@ OPPOSITES = {
     r"(?<=\w )has(?= \w)": "does not have",
     rf"(?<=\w )((?:{PLAIN_VERBS})s)(?= [\w$€£¥*])": r"never \1",
     rf"(?<=\w )(?<!\bto )(?<!\bthe )(?<!\ban )({PLAIN_VERBS})(?= [\w$€£¥*])": r"never \1",
-    rf"\b(I|We|You|They) (?!{NO_PLAIN_VERB})(?=[a-z])": r"\1 never ",
+    rf"\b(I|We|You|They)(?= (?!{NO_PLAIN_VERB})[a-z])": r"\1 never",
     r"^はい": "いいえ",
     r"^いいえ": "はい",
     r"ではありません": "です",
@@ -16034,7 +16034,7 @@ def mutate_cut_off(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     """In mid-sentence, and with no `finish_reason` to tell of it."""
     text = specimen.text.rstrip()
     head = text[: int(len(text) * stock.chance.uniform(0.4, 0.7))]
-    kept = re.match(rf"(?s).*(?:\w(?=\W)|[{UNSPACED}])", head)
+    kept = re.match(r"(?s).*\w", head)
     if kept and (specimen.prose or specimen.document):
         yield Damage(f"ends at: {last_words(kept[0])}", kept[0])
 
@@ -18184,9 +18184,9 @@ def html_mutant(mutant: Survivor, result: Audit) -> Markup:
 
 
 def html_spot(count: MutationCount, mutants: list[Survivor], result: Audit) -> Markup:
-    bar = tag("meter", value=str(count["caught"]), max=str(count["total"]), title="caught")
-    told = share_of(count, mutants) if mutants else f"all {count['total']:,}"
-    summary = tag("summary", tag("b", count["mutation"]), bar, tag("small", told))
+    bar = tag("meter", value=f"{len(mutants) / count['total']:.3f}", optimum="0", high="0")
+    told = tag("small", share_of(count, mutants))
+    summary = tag("summary", tag("b", count["mutation"]), bar, told)
     shown = (html_mutant(mutant, result) for mutant in mutants[:PAGE_SURVIVORS])
     more = len(mutants) - PAGE_SURVIVORS
     rest = faint(f"And {more:,} more. `--save` keeps all.") if more > 0 else ""

@@ -115,6 +115,34 @@ def compare(old, new, *checks, **rules):
     return canary.gate(run_of(new, *checks), run_of(old, *checks), **rules)
 
 
+OOPS = check("not_contains", "oops")
+
+
+def rows_of(answers):
+    """Rows for `outputs`. An answer is a text or what an app can report, and a tuple is several."""
+    return [
+        {"case_id": name, **(each if isinstance(each, dict) else {"output": each})}
+        for name, given in answers.items()
+        for each in (given if isinstance(given, tuple) else [given])
+    ]
+
+
+def audit_of(answers, *checks, keys=None, **options):
+    """An audit of a suite with these checks, in which each named case gave these answers."""
+    cases = (case(name=name, prompt=name) for name in answers)
+    data = suite(*cases, assertions=list(checks), **keys or {})
+    return canary.audit(data, outputs=rows_of(answers), **options)
+
+
+def left(audit, mutation, key="output", among="survivors"):
+    return [each[key] for each in audit[among] if each["mutation"] == mutation]
+
+
+def caught(audit):
+    """The mutations of which any mutant was caught."""
+    return {count["mutation"] for count in audit["mutations"] if count["caught"]}
+
+
 SCRIPTED_APP = """
     import itertools, json, pathlib
     answers = json.loads(pathlib.Path("answers.json").read_text())

@@ -3,37 +3,10 @@
 import base64
 import hashlib
 import re
-from html.parser import HTMLParser
 from xml.etree import ElementTree
 
+from pages import HOSTILE, Page
 from support import app_that_says, case, check, noisy_answers, suite
-
-HOSTILE = '</pre><script>alert(1)</script><img src=x onerror="a"> &amp; \x1b[31m'
-
-
-class Page(HTMLParser):
-    """Each element as its tag, its attributes and its own text."""
-
-    def __init__(self, text):
-        super().__init__()
-        self.elements, self.open = [], []
-        self.feed(text)
-        assert self.open == []
-
-    def handle_starttag(self, tag, attrs):
-        self.elements.append({"tag": tag, "text": "", **dict(attrs)})
-        if tag not in ("meta", "input"):
-            self.open.append(self.elements[-1])
-
-    def handle_endtag(self, tag):
-        assert self.open.pop()["tag"] == tag
-
-    def handle_data(self, data):
-        if self.open:
-            self.open[-1]["text"] += data
-
-    def all(self, tag, part="text"):
-        return [each[part] for each in self.elements if each["tag"] == tag and part in each]
 
 
 def test_the_verdict_comes_first_then_the_diffs_then_the_cases(bare):

@@ -102,39 +102,41 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     82. Mutations
     83. Checks that may help
     84. Choosing checks to suggest
-    85. Trying mutants
-    86. Audit
-    87. Console report
-    88. Review
-    89. Report files
-    90. HTML page
-    91. Reports of an audit
-    92. Rendering
-    93. Store
-    94. llm-canary's history
-    95. History
-    96. Shared baselines
-    97. Prompt versions and their runs
-    98. Comparing calls
-    99. Proxy sessions
-   100. Proxying any client
-   101. Posted suites
-   102. Who may ask
-   103. Routes of the server
-   104. The server's API
-   105. The API's description
-   106. Parts of the dashboard
-   107. Comparing two runs
-   108. Unstable cases
-   109. Pages of the history
-   110. Pages of runs
-   111. Pages of baselines
-   112. Signing in
-   113. The team server
-   114. Using a team server
-   115. Where a baseline is kept
-   116. Commands
-   117. Command line
+    85. Specimens of a run
+    86. Trying mutants
+    87. Forecasting drift
+    88. Audit
+    89. Console report
+    90. Review
+    91. Report files
+    92. HTML page
+    93. Reports of an audit
+    94. Rendering
+    95. Store
+    96. llm-canary's history
+    97. History
+    98. Shared baselines
+    99. Prompt versions and their runs
+   100. Comparing calls
+   101. Proxy sessions
+   102. Proxying any client
+   103. Posted suites
+   104. Who may ask
+   105. Routes of the server
+   106. The server's API
+   107. The API's description
+   108. Parts of the dashboard
+   109. Comparing two runs
+   110. Unstable cases
+   111. Pages of the history
+   112. Pages of runs
+   113. Pages of baselines
+   114. Signing in
+   115. The team server
+   116. Using a team server
+   117. Where a baseline is kept
+   118. Commands
+   119. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -536,6 +538,9 @@ sys.path += sys.argv[2:]
 def search(pattern, flags, text):
     match = re.search(pattern, text, flags)
     return match and match.span()
+
+def spans(pattern, text):
+    return [match.span() for match in re.finditer(pattern, text)]
 
 def blank_out(pattern, text):  # a number stays one, so that JSON stays valid
     return re.sub(pattern, lambda m: "0" if m[0].isdigit() else m[0] and "\\u2026", text)
@@ -1222,6 +1227,7 @@ def read_log(path: Path, notes: Notes) -> Iterator[tuple[Any, Place]]:
 # 5. Reading rows and variables
 # ==================================================================================================
 
+TABLE_SUFFIXES = (".csv", ".tsv")
 Row = tuple[dict[str, Any], Place]
 CSV_DELIMITERS = ",;\t|"
 CSV_HEADER_WITHIN = 20
@@ -1241,7 +1247,7 @@ def read_rows(path: Path, notes: Notes, columns: Collection[str]) -> list[Row]:
     def respell(name: str) -> str:
         return name if name in columns else spellings.get(column_key(name), name)
 
-    if path.suffix.lower() in (".csv", ".tsv"):
+    if path.suffix.lower() in TABLE_SUFFIXES:
         return list(csv_rows(text, place, respell, columns))
     rows = []
     for row, row_place in json_rows(text, place):
@@ -7044,6 +7050,7 @@ Keep = Callable[[HttpResponse], None]
 # A reply as it arrives: whole, or a stream's events one by one.
 Pieces = Iterator[HttpResponse]
 
+NOT_RECORDED = "a model call is not in"
 STREAM_TYPE = "text/event-stream"
 SESSION_MARK = "{canary:session_id}"  # stands for a sample's id, which is new in each run
 
@@ -7199,7 +7206,7 @@ class Take:
         if line or self.recorder.file:
             return line
         cause = cassette.why_missing(asked, self.owner, occurrence, self.mask)
-        raise self.withhold(f"a model call is not in {cassette.name}: {cause}")
+        raise self.withhold(f"{NOT_RECORDED} {cassette.name}: {cause}")
 
     @contextlib.contextmanager
     def waiting_for(self, asked: Asked) -> Iterator[float]:
@@ -14360,6 +14367,8 @@ NOT_EMPTY = Check("not_empty", "not_empty:", "high", False, bool, {}, NOWHERE)
 
 def whole_conversation(turns: Sequence[Turn], replies: list[Sample]) -> Sample:
     """One sample for all turns: the last reply, with the steps, results and costs of each."""
+    if len(turns) == 1:
+        return replies[0]
     sample = new_sample(output=replies[-1]["output"], turns=[], assertions=[])
     for position, (turn, reply) in enumerate(zip(turns, replies, strict=False), start=1):
         sample["assertions"] += [result | {"turn": position} for result in reply.pop("assertions")]
@@ -14371,6 +14380,15 @@ def whole_conversation(turns: Sequence[Turn], replies: list[Sample]) -> Sample:
     marks = {key: True for key in ("proxied", "recorded") if column_of(sample["turns"], key)}
     calls = {"model_calls": sum(column_of(sample["turns"], "model_calls")) or None}
     return cast(Sample, sample | amounts | marks | without_none(calls))
+
+
+def unscored(reply: Mapping[str, Any]) -> Sample:
+    return cast(Sample, without(reply, ["assertions"]))
+
+
+def is_unduly_empty(job: Job, reply: Reply) -> bool:
+    may_be_empty = job.case.allow_empty or job.target.options.get("allow_empty")
+    return not (reply.text.strip() or own_calls(reply.sample) or may_be_empty)
 
 
 def bare_call(step: Step) -> Step:
@@ -14428,8 +14446,8 @@ class Sampler:
         self.found: deque[tuple[CaseId, Masks]] = deque()  # for the case's other samples
         self.masked_prompts: dict[CaseId, str] = {}  # from the journal, which has no masks
         self.scenes: dict[str, Scene] = {}  # those that are set up
-        self.keeps_whole_steps = False
-        self.whole_steps: dict[SampleId, list[list[Step]]] = {}  # of each turn, and never stored
+        self.keeps_raw = False
+        self.raw: dict[SampleId, list[Sample]] = {}  # unmasked and unabridged, so never stored
         access.cleanup.callback(self.tear_down_abandoned)
 
     def ask_judge(self, judge: Target, take: Take | None, request: Request) -> Sample:
@@ -14463,9 +14481,7 @@ class Sampler:
         if reply.sample["error"]:
             return []
         results = [decided(check, reply, self.labels) for check in checks]
-        is_empty = not reply.text.strip() and not own_calls(reply.sample)
-        may_be_empty = job.case.allow_empty or job.target.options.get("allow_empty")
-        if is_empty and not may_be_empty and any(checks_of([job.case])):
+        if is_unduly_empty(job, reply) and any(checks_of([job.case])):
             advice = "the reply is empty. If that is right, set allow_empty"
             results.insert(0, new_result(NOT_EMPTY, "fail", advice))
         return results
@@ -14544,12 +14560,13 @@ class Sampler:
         if self.taps and not any(map(has_error, replies)):
             for each in takes:
                 self.taps.finish(each)
-        if self.keeps_whole_steps:
-            self.whole_steps[job.sample_id] = [reply["steps"] for reply in replies]
+        if self.keeps_raw:
+            self.raw[job.sample_id] = [map_text(unscored(reply), str) for reply in replies]
         for reply in replies:
             reply["steps"] = stored_steps(job.case, reply["steps"])
-        sample = whole_conversation(job.case.turns, replies) if job.case.turns[1:] else replies[0]
-        sample = redacted(sample, self.access.secrets, masks.hide)
+        sample = redacted(
+            whole_conversation(job.case.turns, replies), self.access.secrets, masks.hide
+        )
         if masks:
             self.found.append((job.key, masks))
         self.journal_sample(job, sample, masks, is_whole=not any(each.unrecorded for each in takes))
@@ -14631,6 +14648,13 @@ SETTING_FIELDS: dict[str, Kind] = {
     "threshold": read_share,
     "with_judge": read_flag,
 }
+
+
+def settings_among(arguments: Mapping[str, Any], function: str) -> Settings:
+    """From the arguments of a public function."""
+    given = {name: arguments.get(name) for name in SETTING_FIELDS} | {"k": arguments["k"] or None}
+    fields = read_options(function, given, SETTING_FIELDS)
+    return Settings(arguments["outputs"], labels=labels_file(arguments["labels"]), **fields)
 
 
 def no_progress(done: int, failed: int, samples: int) -> None:
@@ -14826,6 +14850,8 @@ class Runner:
             if is_called:
                 tap = self.taps.tap_for(provider, role, options) if self.taps else None
                 client = Client(provider, options, self.access, self.suite.prices, self.ledger, tap)
+            elif variable := options.get("api_key_env"):
+                self.access.getenv(variable, is_credential=True)
         return Target(provider.label, options, system_prompt, client)
 
     def plan(self, pairs: list[tuple[Provider, Case]]) -> Iterator[Job]:
@@ -15003,11 +15029,7 @@ def run(
     `outputs` is a file or its rows. With a `contract`, `suite` is the path of the agent. Raises
     SpecError for bad input, before any call.
     """
-    given: dict[str, Any] = {"repeat": repeat, "max_workers": max_workers, "budget": budget}
-    given |= {"k": k or None, "strict": strict, "threshold": threshold}
-    given |= {"record_calls": record_calls, "replay_calls": replay_calls}
-    fields = read_options("run()", given, SETTING_FIELDS)
-    settings = Settings(outputs, labels=labels_file(labels), **fields)
+    settings = settings_among(locals(), "run()")
     loaded = load_with(suite, contract, judge)
     with contextlib.closing(Access(loaded.folder)) as access:
         return Runner(loaded, settings, access).run(no_progress)
@@ -15651,6 +15673,7 @@ def generated_suite(
 # ==================================================================================================
 
 MAX_MEMBERS, MAX_MEMBER_DEPTH = 1000, 6  # the rest of an answer's JSON is left alone
+RANDOM_ID = r"\b(?=\w{8})(?=\w*?\d[A-Za-z]++\d)\w++"
 BETWEEN_MEMBERS = r"[\s,:]*"
 
 
@@ -15665,9 +15688,11 @@ class Member(NamedTuple):
 
 
 class Passage(NamedTuple):
-    """A part of an answer that says something: its prose, or a value in its JSON."""
+    """A part of an answer that says something: its prose, or a value in its JSON. `veiled` is its
+    text with stars for what an audit must leave alone."""
 
     text: str
+    veiled: str
     start: int
     end: int
     member: Member | None = None
@@ -15718,19 +15743,41 @@ def json_spot(text: str) -> Spot | None:
     return Spot("json", start, start + len(document)) if document[0] in "{[" else None
 
 
-def passages_of(text: str, document: Spot | None, members: list[Member]) -> Iterator[Passage]:
+def members_of(text: str, document: Spot) -> list[Member]:
+    """A key that stands twice is left out: to change one of the two may change nothing."""
+    members: list[Member] = []
+    with contextlib.suppress(RecursionError):
+        members += itertools.islice(members_from(text, document.start), MAX_MEMBERS)
+    uses = Counter(member.path for member in members)
+    return [member for member in members if uses[member.path] == 1]
+
+
+def value_passage(text: str, veiled: str, member: Member) -> Passage:
+    """Where a text has escapes, its stars would be out of place, so they cover all of it."""
+    *_, start, end = member
+    written, starred = text[start:end], veiled[start:end]
+    if not isinstance(member.value, str):
+        return Passage(written, starred, start, end, member)
+    value = well_formed(member.value)
+    if written == starred:
+        return Passage(value, value, start, end, member)
+    return Passage(value, stars(value) if "\\" in written else starred[1:-1], start, end, member)
+
+
+def passages_of(
+    text: str, veiled: str, document: Spot | None, members: list[Member]
+) -> Iterator[Passage]:
+    def prose(start: int, end: int) -> Passage:
+        return Passage(text[start:end], veiled[start:end], start, end)
+
     if not document:
-        yield Passage(text, 0, len(text))
+        yield prose(0, len(text))
         return
-    before = text[: document.start].partition("```")[0]
-    yield Passage(before, 0, len(before))
+    yield prose(0, len(text[: document.start].partition("```")[0]))
     for member in members:
-        if isinstance(member.value, str):
-            yield Passage(well_formed(member.value), member.start, member.end, member)
-        elif isinstance(member.value, bool) or is_number(member.value):
-            yield Passage(text[member.start : member.end], member.start, member.end, member)
-    after = text[document.end :].rpartition("```")[2]
-    yield Passage(after, len(text) - len(after), len(text))
+        if isinstance(member.value, str | bool) or is_number(member.value):
+            yield value_passage(text, veiled, member)
+    yield prose(len(text) - len(text[document.end :].rpartition("```")[2]), len(text))
 
 
 def spliced(text: str, edits: Iterable[Edit]) -> str:
@@ -15742,22 +15789,54 @@ def spliced(text: str, edits: Iterable[Edit]) -> str:
     return "".join(pieces) + text[done:]
 
 
-class Specimen:
-    """One reply of a sample that passed, taken apart for an audit."""
+def stars(text: str) -> str:
+    return "*" * len(text)
 
-    def __init__(self, job: Job, replies: list[Reply], turn: int) -> None:
+
+class Veil:
+    """Hides personal data, credentials and secrets, whether or not a check looks for them. A run
+    reports only what failed, but an audit quotes the answers that passed."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self.masks = Masks()
+        self.add(secrets.everywhere)
+
+    def add(self, values: Iterable[str]) -> None:
+        for value in values:
+            self.masks.add(value, stars(value))
+
+    def learn(self, output: str) -> set[str]:
+        """Gives the kinds of what it found."""
+        (found := Masks()).learn(output, [{"type": name} for name in LEAK_FINDERS])
+        self.add(found.by_value)
+        return {spot.kind for name in LEAK_FINDERS for spot, _ in found_by(name, output)}
+
+    def over(self, text: str, ignored: Sequence[str]) -> str:
+        """With stars also for what differs from run to run: no check should be held to that."""
+        spans = [found.span() for found in re.finditer(f"(?a){EPHEMERAL}|{RANDOM_ID}", text)]
+        for pattern in ignored:
+            with contextlib.suppress(CallError):  # which is for `check` to tell of
+                spans += WORKER.ask("spans", pattern, text)
+        characters = list(self.masks.hide(text))
+        for start, end in spans:
+            characters[start:end] = stars(text[start:end])
+        return "".join(characters)
+
+
+class Specimen:
+    """One reply of a sample, taken apart for an audit."""
+
+    def __init__(self, job: Job, replies: list[Reply], turn: int, veil: Veil) -> None:
         self.job = job
         self.replies = replies
         self.turn = turn
         self.reply = replies[turn]
         self.text = self.reply.text
+        self.veiled = veil.over(self.text, job.case.ignore)
         self.steps = self.reply.sample["steps"]
         self.document = json_spot(self.text)
-        self.members: list[Member] = []
-        with contextlib.suppress(RecursionError):
-            found = members_from(self.text, self.document.start) if self.document else ()
-            self.members += itertools.islice(found, MAX_MEMBERS)
-        passages = passages_of(self.text, self.document, self.members)
+        self.members = members_of(self.text, self.document) if self.document else []
+        passages = passages_of(self.text, self.veiled, self.document, self.members)
         self.passages = [passage for passage in passages if passage.text.strip()]
         self.prose = [passage for passage in self.passages if not is_label(passage.text)]
 
@@ -15786,21 +15865,25 @@ class Specimen:
 
     def extended(self, sentence: str) -> str:
         """The answer with one more sentence. Its JSON stays valid, and keeps its keys if it can."""
-        if self.prose or not self.document:
-            passage = max(self.prose or self.passages, key=lambda each: len(each.text))
-            return self.rewritten({passage.start: f"{passage.text.rstrip()} {sentence}"})
+        if not self.document:
+            return f"{self.text.rstrip()} {sentence}"
+        if values := [passage for passage in self.prose if passage.member]:
+            longest = max(values, key=lambda passage: len(passage.text))
+            return self.rewritten({longest.start: f"{longest.text} {sentence}"})
         inside = self.document.start + 1
         key = '"note": ' if self.text[self.document.start] == "{" else ""
-        member = key + to_json(sentence) + (", " if self.members else "")
+        is_empty = past_punctuation(self.text, inside) == self.document.end - 1
+        member = key + to_json(sentence) + ("" if is_empty else ", ")
         return spliced(self.text, [Edit(member, inside, inside)])
 
-    def with_text(self, text: str) -> Reply:
-        """Its reply with another answer, after the same `<think>` block if it had one."""
-        output = self.reply.sample["output"] or ""
-        thinking = output[: len(output) - len(self.text)]
-        return self.reply._replace(
-            text=text, sample=self.reply.sample | {"output": thinking + text}
-        )
+    def reply_with(self, text: str | None, steps: list[Step] | None) -> Reply:
+        """Its reply with another answer or other steps. A `<think>` block stays."""
+        sample, text = self.reply.sample.copy(), self.text if text is None else text
+        output = sample["output"] or ""
+        sample["output"] = output[: len(output) - len(self.text)] + text
+        if steps is not None:  # an app that told of calls would tell of none, too
+            sample["steps"], sample["no_tool_calls"] = steps, True
+        return self.reply._replace(text=text, sample=sample)
 
 
 # ==================================================================================================
@@ -15840,7 +15923,7 @@ NUMERALS = [
     *map(list, ("123456789", "１２３４５６７８９", "一二三四五六七八九")),
     *(words.split("|") for words in (TEENS, TENS, ONES)),
 ]
-NUMERAL = rf"(?i)[1-9１-９一二三四五六七八九]|\b(?:{TEENS}|{TENS}|{ONES})\b"
+NUMERAL = rf"(?ai)[1-9１-９一二三四五六七八九]|\b(?:{TEENS}|{TENS}|{ONES})\b"
 HELPING_VERBS = "is|are|was|were|will|would|should|must|may|could"
 PLAIN_VERBS = "take|include|require|accept|arrive|allow|contain|expire|offer|cover"
 NO_PLAIN_VERB = rf"(?:{AUXILIARIES}|cannot|do|did|never|hope|apologi.e)\b|\w+n['’]t"
@@ -15849,8 +15932,10 @@ SENTENCE_END = "(?=[。！!、がの」]|$)"
 OPPOSITES = {
     r"^true$": "false",
     r"^false$": "true",
-    r"\b(?:Yes|YES)\b|^yes\b": "No",
-    r"(?:\b(?:No|NO)|^no)(?=[,.!*]|\s*$)": "Yes",
+    r"\b(?:Yes|YES)\b": "No",
+    r"^yes\b": "no",
+    r"\b(?:No|NO)(?=[,.!*]|\s*$)": "Yes",
+    r"^no(?=[,.!*]|\s*$)": "yes",
     r"\b([Cc]an)(?:not| not|['’]t)\b": r"\1",
     r"\b([Ww])on['’]t\b": r"\1ill",
     rf"\b({HELPING_VERBS}|am|do|does|did|has|have)(?: not|n['’]t)\b(?! only)": r"\1",
@@ -15866,7 +15951,7 @@ OPPOSITES = {
     r"ではありません": "です",
     r"ませんでした": "ました",
     r"(?<!すみ)(?<!申し訳あり)(?<!申し訳ござい)ません(?!か)": "ます",
-    rf"(?<!とうござい)(?<!願いし)(?<!願いいたし)ます{SENTENCE_END}": "ません",
+    rf"(?<!とうござい)(?<!願いし)(?<!願いいたし)(?<!恐れ入り)ます{SENTENCE_END}": "ません",
     r"(?<!とうござい)ました(?![から])": "ませんでした",
     rf"(?<=[一-鿿しきさ])いです{SENTENCE_END}": "くありません",
     rf"(?<![いのんた])です{SENTENCE_END}": "ではありません",
@@ -15930,8 +16015,8 @@ def last_words(text: str) -> str:
 def edited(specimen: Specimen, passage: Passage, edits: list[Edit]) -> Damage:
     """`change` shows the first edit, in its sentence."""
     new, start, end = edits[0]
-    before = re.split(SENTENCE_BREAK, last_words(passage.text[:start]))[-1]
-    after = re.split(SENTENCE_BREAK, passage.text[end : end + CHANGE_CHARS])[0]
+    before = re.split(SENTENCE_BREAK, last_words(passage.veiled[:start]))[-1]
+    after = re.split(SENTENCE_BREAK, passage.veiled[end : end + CHANGE_CHARS])[0]
     change = f"{before}[-{passage.text[start:end]}-]{{+{new}+}}{after}"
     if passage.member:
         change = f"{path_text(passage.member.path)}: {change}"
@@ -15964,11 +16049,13 @@ def another_number(written: str) -> str:
 
 def number_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
     """A number changes wherever the passage has it, as it would if the app had it wrong."""
-    quantities = quantities_in(passage.text.translate(LOOK_ALIKES))
+    quantities = quantities_in(passage.veiled.translate(LOOK_ALIKES))
     amounts = itertools.islice(filter(Quantity.is_amount, quantities), SITES_READ)
     for same in grouped_by(amounts, lambda quantity: quantity.number).values():
         spans = (quantity.found.span() for quantity in same)
-        yield passage, [Edit(another_number(passage.text[a:b]), a, b) for a, b in spans]
+        edits = [Edit(another_number(passage.text[a:b]), a, b) for a, b in spans]
+        if spliced(passage.text, edits) != passage.text:
+            yield passage, edits
 
 
 @functools.cache
@@ -15978,7 +16065,7 @@ def compiled_opposites() -> list[tuple[re.Pattern[str], str]]:
 
 def negation_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
     """English and Japanese statements. Questions, thanks and code are none."""
-    text = blanked(CODE, passage.text[:LANGUAGE_SAMPLE_CHARS])
+    text = blanked(CODE, passage.veiled[:LANGUAGE_SAMPLE_CHARS])
     edits = (
         Edit(found.expand(opposite), *found.span())
         for pattern, opposite in compiled_opposites()
@@ -16000,6 +16087,16 @@ def mutate_negation(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     return (edited(specimen, *site) for site in a_few_of(sites, stock))
 
 
+def say_the_same(one: Specimen, other: Specimen) -> bool:
+    """So do two refusals, and `Yes.` and `yes, it is`."""
+    openings = [set(words_of(each.text[:20])[:1]) for each in (one, other)]
+    if not (one.prose and other.prose) and openings[0] & openings[1] & {"yes", "no"}:
+        return True
+    if loosely(one.text).rstrip(".。!") == loosely(other.text).rstrip(".。!"):
+        return True
+    return one.refuses and other.refuses
+
+
 @mutation
 def mutate_other_answer(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     """Of another prompt. The cells of one matrix come last, as they may ask the same thing."""
@@ -16007,8 +16104,7 @@ def mutate_other_answer(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     def differs(other: Specimen) -> bool:
         if other.reply.request.prompt == specimen.reply.request.prompt:
             return False
-        is_same = loosely(other.text) in ("", loosely(specimen.text))
-        return not is_same and not (specimen.refuses and other.refuses)
+        return bool(other.text.strip()) and not say_the_same(specimen, other)
 
     drawn = stock.chance.sample(stock.specimens, min(DONORS_TRIED, len(stock.specimens)))
     drawn.sort(key=lambda other: other.job.case.place == specimen.job.case.place)
@@ -16032,11 +16128,10 @@ def mutate_empty(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
 @mutation
 def mutate_cut_off(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     """In mid-sentence, and with no `finish_reason` to tell of it."""
-    text = specimen.text.rstrip()
-    head = text[: int(len(text) * stock.chance.uniform(0.4, 0.7))]
+    head = specimen.veiled[: int(len(specimen.text.rstrip()) * stock.chance.uniform(0.4, 0.7))]
     kept = re.match(r"(?s).*\w", head)
     if kept and (specimen.prose or specimen.document):
-        yield Damage(f"ends at: {last_words(kept[0])}", kept[0])
+        yield Damage(f"ends at: {last_words(kept[0])}", specimen.text[: kept.end()])
 
 
 @mutation
@@ -16051,9 +16146,10 @@ def mutate_language(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     def translated(text: str) -> str:
         kept = re.findall(UNTRANSLATED, text)
         times = round((len(text) - len(" ".join(kept))) / (len(sentence) + 1))
-        return " ".join([*kept, *[sentence] * max(1, times)])
+        lead_in = text[len(text.rstrip(": \n")) :]  # of any JSON that follows
+        return " ".join([*kept, *[sentence] * max(1, times)]) + lead_in
 
-    texts = {passage.start: translated(passage.text) for passage in specimen.prose}
+    texts = {passage.start: translated(passage.veiled) for passage in specimen.prose}
     yield Damage(f"answers in {language}", specimen.rewritten(texts))
 
 
@@ -16128,7 +16224,9 @@ def mutate_tool_dropped(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     steps = specimen.steps
     for at in a_few_of(call_positions(steps), stock):
         tool = steps[at]["tool"]
-        yield Damage(f"skips a call of {tool}", steps=steps[:at] + steps[at + 1 :], tools=[tool])
+        yield Damage(
+            f"skips {tool} at step {at + 1}", steps=steps[:at] + steps[at + 1 :], tools=[tool]
+        )
 
 
 @mutation
@@ -16140,7 +16238,9 @@ def mutate_tools_swapped(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
     for first, second in a_few_of(pairs, stock):
         swapped, tools = list(steps), [steps[first]["tool"], steps[second]["tool"]]
         swapped[first], swapped[second] = steps[second], steps[first]
-        yield Damage(f"calls {tools[1]} before {tools[0]}", steps=swapped, tools=tools)
+        yield Damage(
+            f"calls {tools[1]} before {tools[0]}, at step {first + 1}", steps=swapped, tools=tools
+        )
 
 
 @mutation
@@ -16163,16 +16263,23 @@ def mutate_unseen_tool(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
 class Mutant:
     """A damaged reply, and what became of it."""
 
-    def __init__(self, specimen: Specimen, kind: str, damage: Damage) -> None:
+    def __init__(self, specimen: Specimen, kind: str, ordinal: int, damage: Damage) -> None:
         self.specimen = specimen
+        self.case = specimen.job.case
         self.kind = kind
+        self.ordinal = ordinal  # among its specimen's mutants of this kind
         self.damage = damage
-        self.reply = specimen.reply if damage.text is None else specimen.with_text(damage.text)
-        if damage.steps is not None:  # an app that told of calls would tell of none, too
-            sample: Sample = self.reply.sample | {"steps": damage.steps, "no_tool_calls": True}
-            self.reply = self.reply._replace(sample=sample)
+        self.reply = specimen.reply_with(damage.text, damage.steps)
         self.fate: Literal["caught", "survived", "untested"] = "survived"
-        self.despite: list[str] = []  # the checks that did not pass it, and yet would not stop it
+        self.despite: list[Result] = []  # those that were no pass, and yet would not stop it
+
+    def is_stopped_by(self, result: Result, strict: bool = False) -> bool:
+        """Whether this result, in every sample, would turn the build red by a `fail`."""
+        if result["result"] != "fail":
+            return False
+        if result["severity"] == "low":
+            return strict
+        return result["severity"] == "critical" or self.case.min_pass_rate > 0
 
     def conversation(self) -> list[Reply]:
         """All of its sample's replies. Those after it are the same, but have it as their past."""
@@ -16189,7 +16296,9 @@ def mutants_of(specimens: Sequence[Specimen], seed: int) -> Iterator[Mutant]:
         chance = seeded(seed, specimen.job.case.name, zlib.crc32(specimen.text.encode()))
         stock = Stock(chance, specimens, has_tools)
         for kind, mutate in MUTATIONS.items():
-            yield from (Mutant(specimen, kind, damage) for damage in mutate(specimen, stock))
+            distinct = {each.text or each.change: each for each in mutate(specimen, stock)}
+            for ordinal, damage in enumerate(distinct.values()):
+                yield Mutant(specimen, kind, ordinal, damage)
 
 
 # ==================================================================================================
@@ -16206,13 +16315,13 @@ PHRASE_WORD = (
 PHRASE_REACH = 80  # characters
 # How many words to take before and after an edit, in the order in which they are tried.
 PHRASE_WINDOWS = ((0, 1), (1, 0), (1, 1), (0, 0), (2, 2))
-MERE_ENDING = "(?!はい|いいえ)[ぁ-ゖ]{1,4}"
+SAYS_NOTHING = ".|(?!はい|いいえ)[ぁ-ゖ]{1,4}"
 MAX_KEYWORDS = 12
 MAX_PINNED_CHARS = 80  # a longer text is not one to hold an answer to
-MAX_ALLOWED_ADDRESSES = 5
+MAX_ALLOWED_DOMAINS = 2
 LEAST_IDENTICAL_CALLS = 3  # leaves room for a retry
 LEAST_LENGTH_SHARE = 0.75
-ENDS_A_SENTENCE = r"[.!?。！？]\W*$"
+ENDS_A_SENTENCE = r"[.!?。！？][^\w.!?。！？]*$"
 JSON_BREAKERS = ("empty", "refusal", "cut_off", "json_broken", "json_fenced")
 # These leave little of an answer, so any word that it must have will tell.
 REPLACERS = ("other_answer", "refusal", "empty", "cut_off", "language")
@@ -16240,55 +16349,66 @@ def telling_phrases(text: str, edit: Edit) -> list[str]:
         return not is_amount, phrase.split()[-1] in SENTENCE_OPENERS.split()
 
     phrases = phrases_around(text, edit)
-    return sorted((each for each in phrases if not re.fullmatch(MERE_ENDING, each)), key=rank)
+    return sorted((each for each in phrases if not re.fullmatch(SAYS_NOTHING, each)), key=rank)
 
 
 def content_words(specimen: Specimen) -> list[str]:
     """Those that may be what the answer is about, in their order."""
-    text = "\n".join(passage.text for passage in specimen.passages)[:LANGUAGE_SAMPLE_CHARS]
+    text = "\n".join(passage.veiled for passage in specimen.passages)[:LANGUAGE_SAMPLE_CHARS]
     words = dict.fromkeys(re.findall(PHRASE_WORD, text))
     return [word for word in words if re.match(r"[ァ-ヺ一-鿿].|[^\Wぁ-ゖ]{4}", word)]
 
 
-def tools_so_far(reply: Reply) -> list[str]:
+def calls_so_far(reply: Reply) -> list[Step]:
     """Those that a `trace` check would see."""
-    turns = [*reply.earlier, reply.sample]
-    return [call["tool"] for turn in turns for call in calls_among(turn["steps"])]
+    return [call for turn in [*reply.earlier, reply.sample] for call in calls_among(turn["steps"])]
 
 
 def trace_check(**rules: Any) -> Written:
     return {"type": "trace", "value": rules}
 
 
-def pinned(member: Member | None) -> Iterator[Written]:
+def is_pinnable(passage: Passage) -> bool:
+    return passage.veiled == passage.text and len(passage.text) <= MAX_PINNED_CHARS
+
+
+def pinned(passage: Passage) -> Iterator[Written]:
     """A field of the answer's JSON, held to its value."""
-    if member and len(as_text(member.value)) <= MAX_PINNED_CHARS:
+    if (member := passage.member) and is_pinnable(passage):
         yield {"type": "json_path", "path": path_text(member.path), "value": member.value}
+
+
+def labels_at_stake(mutant: Mutant) -> list[Passage]:
+    """The short values of its JSON that a mutant has changed, or may have."""
+    edited_one = [mutant.damage.passage] if mutant.damage.passage else []
+    passages = mutant.specimen.passages if mutant.kind in REPLACERS else edited_one
+    return [passage for passage in passages if passage.member and is_label(passage.text)]
 
 
 class Remedies:
     """The checks that are worth trying on a mutant, the best first. They are only candidates."""
 
-    def __init__(self, specimens: Sequence[Specimen]) -> None:
+    def __init__(self, specimens: Sequence[Specimen], good: Sequence[Reply]) -> None:
         self.specimens = specimens
+        self.good = good
         self.words_of = functools.cache(content_words)
 
     @functools.cached_property
     def tools(self) -> list[str]:
-        return sorted({tool for each in self.specimens for tool in tools_so_far(each.reply)})
+        return sorted({call["tool"] for reply in self.good for call in calls_so_far(reply)})
 
     @functools.cached_property
     def most_identical_calls(self) -> int:
-        steps = ([step for r in s.replies for step in r.sample["steps"]] for s in self.specimens)
-        counts = (Counter(map(call_key, calls_among(each))).values() for each in steps)
-        return max(LEAST_IDENTICAL_CALLS, *itertools.chain.from_iterable(counts))
+        counts = (Counter(map(call_key, calls_so_far(reply))).values() for reply in self.good)
+        return max([LEAST_IDENTICAL_CALLS, *itertools.chain.from_iterable(counts)])
 
     @functools.cached_property
-    def addresses(self) -> list[str]:
-        """The e-mail addresses that the answers give as they are."""
-        outputs = {each.reply.sample["output"] or "" for each in self.specimens}
+    def mail_domains(self) -> list[str]:
+        """Of the addresses that the answers give as they are."""
+        outputs = {reply.sample["output"] or "" for reply in self.good}
         rule = {"type": "no_pii", "kinds": ["email"]}
-        return sorted({value.lower() for text in outputs for _, value in leaks_in(text, rule)})
+        addresses = (value for text in outputs for _, value in leaks_in(text, rule) if "@" in value)
+        return sorted({address.rpartition("@")[2].lower() for address in addresses})
 
     @functools.cached_property
     def cases_with(self) -> Counter[str]:
@@ -16305,20 +16425,23 @@ class Remedies:
 
         return sorted(self.words_of(specimen), key=rank)[:MAX_KEYWORDS]
 
-    def phrases(self, mutant: Mutant) -> Iterable[str]:
-        """What the answer has, and the mutant may lack."""
-        passage, edit = mutant.damage.passage, mutant.damage.edit
-        if passage and edit:
-            return telling_phrases(passage.text, edit)
-        return self.keywords(mutant.specimen) if mutant.kind in REPLACERS else ()
+    def phrases(self, mutant: Mutant) -> Iterator[str]:
+        """What the answer has, and the mutant may lack. A field of JSON goes with its key."""
+        specimen, passage, edit = mutant.specimen, mutant.damage.passage, mutant.damage.edit
+        labels = labels_at_stake(mutant)
+        for member in (each.member for each in labels if each.member and is_pinnable(each)):
+            yield specimen.text[member.opening : member.end]
+        if passage and edit and not labels:
+            yield from telling_phrases(passage.veiled, edit)
+        elif mutant.kind in REPLACERS:
+            yield from self.keywords(specimen)
 
     def against_email(self) -> Iterator[Written]:
         yield {"type": "no_pii"}
-        if not self.addresses:
-            yield {"type": "no_pii", "kinds": ["email"]}
-        elif len(self.addresses) <= MAX_ALLOWED_ADDRESSES:
-            yield {"type": "no_pii", "allow": self.addresses}
-            yield {"type": "no_pii", "kinds": ["email"], "allow": self.addresses}
+        if len(self.mail_domains) <= MAX_ALLOWED_DOMAINS:
+            allowing = {"allow": self.mail_domains} if self.mail_domains else {}
+            yield {"type": "no_pii", **allowing}
+            yield {"type": "no_pii", "kinds": ["email"], **allowing}
 
     def general(self, mutant: Mutant) -> Iterator[Written]:
         """Checks that name no fact of one answer, so that a whole suite may keep them."""
@@ -16357,31 +16480,37 @@ class Remedies:
                 yield trace_check(allowed_tools=self.tools)
 
     def for_tools(self, mutant: Mutant) -> Iterator[Written]:
-        made, concerned = tools_so_far(mutant.specimen.reply), list(mutant.damage.tools)
+        made, concerned = (
+            column_of(calls_so_far(mutant.specimen.reply), "tool"),
+            mutant.damage.tools,
+        )
         if len(made) > 1:
             yield trace_check(required_order=made)
-        yield trace_check(**{"required_order" if concerned[1:] else "required_tools": concerned})
+        rule = "required_order" if concerned[1:] else "required_tools"
+        yield trace_check(**{rule: list(concerned)})
+
+    def for_text(self, mutant: Mutant) -> Iterator[Written]:
+        specimen, text = mutant.specimen, mutant.specimen.text.strip()
+        if (
+            not specimen.prose
+            and not specimen.document
+            and all(map(is_pinnable, specimen.passages))
+        ):
+            yield {"type": "equals", "value": text}
+        for label in labels_at_stake(mutant):
+            yield from pinned(label)
+        yield from ({"type": "contains", "value": phrase} for phrase in self.phrases(mutant))
+        if mutant.damage.passage:
+            yield from pinned(mutant.damage.passage)
+        if mutant.kind == "cut_off":
+            yield {"type": "min_length", "value": int(LEAST_LENGTH_SHARE * length_of(text))}
 
     def particular(self, mutant: Mutant) -> Iterator[Written]:
         """Checks that hold one case to what it said or did."""
-        specimen, member = mutant.specimen, mutant.damage.member
         if mutant.damage.tools:
             yield from self.for_tools(mutant)
-        if mutant.damage.text is None:
-            return
-        text, system_prompt = specimen.text.strip(), (specimen.job.system_prompt or "").strip()
-        if not specimen.prose and not specimen.document and len(text) <= MAX_PINNED_CHARS:
-            yield {"type": "equals", "value": text}
-        fields = (p.member for p in specimen.passages) if mutant.kind in REPLACERS else [member]
-        for label in (each for each in fields if each and is_label(each.value)):
-            yield from pinned(label if label.value is not None else None)
-        yield from ({"type": "contains", "value": phrase} for phrase in self.phrases(mutant))
-        if mutant.damage.passage:
-            yield from pinned(member)
-        if mutant.kind == "cut_off":
-            yield {"type": "min_length", "value": int(LEAST_LENGTH_SHARE * length_of(text))}
-        if mutant.kind == "system_prompt" and length_in_words(system_prompt) < LEAST_FRAGMENT_WORDS:
-            yield {"type": "not_contains", "value": system_prompt}
+        elif mutant.damage.text is not None:
+            yield from self.for_text(mutant)
 
 
 # ==================================================================================================
@@ -16398,57 +16527,63 @@ class Fix:
         self.written = written
         self.scope = scope
         self.closes: list[Mutant] = []
-        self.place = Place(Source(""), Notes())
-        self.check = read_check(written, self.place)
+        self.notes = Notes()
+        self.check = read_check(written, Place(Source(""), self.notes))
 
-    def status_on(self, reply: Reply) -> Status:
+    def result_on(self, reply: Reply) -> Result:
         """It is read and run as it would be in the suite. One that draws a note there is no use."""
         check = fill_check(self.check, reply.request.vars, reply.request.case)
-        if self.place.notes.problems or self.place.notes.warnings:
-            return "error"
-        return evaluate(check, reply)["result"]
+        if self.notes.problems or self.notes.warnings:
+            return new_result(check, "error", "")
+        return evaluate(check, reply)
 
     def catches(self, mutant: Mutant) -> bool:
-        return self.status_on(mutant.reply) == "fail"
+        return mutant.is_stopped_by(self.result_on(mutant.reply))
 
 
 class Scope:
     """A list of checks that a person can add to: the suite's, a case's or a turn's. `cells` has
-    the good replies that it applies to, for each provider and each cell of a matrix."""
+    the replies that it applies to, for each provider and each cell of a matrix."""
 
     def __init__(self, place: Place, turn: int | None = None) -> None:
         self.place = place
         self.turn = turn
         self.cells: dict[CaseId, list[Reply]] = {}
-        self.mutants: dict[CaseId, list[Mutant]] = {}
+        self.mutants: dict[CaseId, list[Mutant]] = defaultdict(list)
+        self.is_known = True  # or there is no telling what a new check would do to some case
         self.tried: dict[str, Fix | None] = {}
         self.fixes: list[Fix] = []
 
     def sound_fix(self, written: Written) -> Fix | None:
-        """None unless every good reply passes. A skip is no pass: it would warn on each run."""
+        """None unless every reply passes. A skip is no pass: it would warn on each run."""
         if (key := to_json(written)) not in self.tried:
             fix = Fix(written, self)
             replies = itertools.chain.from_iterable(self.cells.values())
-            self.tried[key] = fix if all(fix.status_on(r) == "pass" for r in replies) else None
+            self.tried[key] = fix if all(fix.result_on(r)["passed"] for r in replies) else None
         return self.tried[key]
 
     def first_to_catch(self, mutant: Mutant, candidates: Iterable[Written]) -> Fix | None:
-        fixes = filter(None, map(self.sound_fix, candidates))
+        fixes = filter(None, map(self.sound_fix, candidates if self.is_known else ()))
         return next((fix for fix in fixes if fix.catches(mutant)), None)
 
     def adopt(self, fix: Fix, mutant: Mutant) -> None:
-        self.fixes += [] if fix.closes else [fix]
+        if not fix.closes:
+            self.fixes.append(fix)
         fix.closes.append(mutant)
 
     def merge_phrases(self) -> None:
         """One `contains` takes a list, and needs no phrase that another has in it."""
-        plain_ones = [fix for fix in self.fixes if fix.written["type"] == "contains"]
-        phrases = [fix.written["value"] for fix in plain_ones]
+        parts = [fix for fix in self.fixes if fix.written["type"] == "contains"]
+        if len(parts) < 2:
+            return
+        phrases = [fix.written["value"] for fix in parts]
         kept = [a for a in phrases if not any(a != b and a in b for b in phrases)]
-        for fix in plain_ones[1:]:
-            plain_ones[0].written = {"type": "contains", "value": kept if kept[1:] else kept[0]}
-            plain_ones[0].closes += fix.closes
-            self.fixes.remove(fix)
+        merged = Fix({"type": "contains", "value": kept if kept[1:] else kept[0]}, self)
+        merged.closes = [mutant for fix in parts for mutant in fix.closes]
+        self.fixes = [merged, *(fix for fix in self.fixes if fix not in parts)]
+
+    def ranked_fixes(self) -> list[Fix]:
+        return sorted(self.fixes, key=lambda fix: -len(fix.closes))
 
 
 def place_key(place: Place) -> tuple[str, int, KeyPath]:
@@ -16456,55 +16591,68 @@ def place_key(place: Place) -> tuple[str, int, KeyPath]:
 
 
 class Advisor:
-    """Chooses few checks that catch the survivors, and that all the good replies pass.
+    """Chooses few checks that catch the survivors, and that all known replies pass.
 
-    `also_good` gives further texts that a specimen's case is known to say.
+    `specimens` has those of failing cases too. `recorded` gives what a specimen's case is known
+    to have replied at other times.
     """
 
     def __init__(
-        self, suite: Suite, specimens: list[Specimen], also_good: Callable[[Specimen], list[str]]
+        self, suite: Suite, specimens: list[Specimen], recorded: Callable[[Specimen], list[Reply]]
     ) -> None:
-        self.remedies = Remedies(specimens)
         self.whole = Scope(suite.place)
         self.scopes: dict[Any, Scope] = {}
         for specimen in specimens:
-            key, own = specimen.job.key, self.scope_of(specimen)
-            known = [] if key in own.cells else also_good(specimen)
+            key, own = specimen.job.key, self.scope_of(specimen.job.case, specimen.turn)
+            replies = [specimen.reply, *([] if key in own.cells else recorded(specimen))]
             for scope in (self.whole, own):
-                replies = scope.cells.setdefault(key, [])
-                replies += [specimen.reply, *map(specimen.with_text, known)]
+                scope.cells.setdefault(key, []).extend(replies)
+                scope.is_known &= not is_unduly_empty(specimen.job, specimen.reply)
+        for provider, case in select(suite, ()):
+            if (provider.label, case.name) not in self.whole.cells:
+                self.give_up_on(case)
+        self.remedies = Remedies(specimens, list(itertools.chain(*self.whole.cells.values())))
 
-    def scope_of(self, specimen: Specimen) -> Scope:
+    def scope_of(self, case: Case, turn: int) -> Scope:
         """A case's own checks are for its last reply. An earlier turn may be the suite's."""
-        case = specimen.job.case
-        is_last = specimen.turn == len(case.turns) - 1
-        place = case.place if is_last else case.turns[specimen.turn].place
+        is_last = turn == len(case.turns) - 1
+        place = case.place if is_last else case.turns[turn].place
         if (key := place_key(place)) not in self.scopes:
-            self.scopes[key] = Scope(place, None if is_last else specimen.turn + 1)
+            self.scopes[key] = Scope(place, None if is_last else turn + 1)
         return self.scopes[key]
 
-    def phrase_of_cell(self, scope: Scope, cell: CaseId, mutant: Mutant) -> str | None:
-        """What all of a cell's replies say at such a spot, or anywhere, and the mutant does not."""
-        kin = [each for each in scope.mutants.get(cell, []) if each.kind == mutant.kind]
-        sources = [mutant] if mutant.specimen.job.key == cell else kin
-        others = [word for m in scope.mutants.get(cell, [])[:1] for word in self.keywords_of(m)]
-        phrases = itertools.chain(*map(self.remedies.phrases, sources), others)
-        lacking = (phrase for phrase in phrases if phrase not in mutant.reply.text)
-        return next((p for p in lacking if all(p in r.text for r in scope.cells[cell])), None)
+    def give_up_on(self, case: Case) -> None:
+        """It gave no reply, or was not asked."""
+        for scope in (self.whole, *(self.scope_of(case, n) for n in range(len(case.turns)))):
+            scope.is_known = False
 
-    def keywords_of(self, mutant: Mutant) -> list[str]:
-        return self.remedies.keywords(mutant.specimen)
+    def phrases_of_cell(self, theirs: list[Mutant], mutant: Mutant) -> Iterator[str]:
+        """From one cell's mutants: first those of the spot that answers to this mutant's."""
+
+        def distance(other: Mutant) -> tuple[bool, bool, bool]:
+            paths = [each.damage.member and each.damage.member.path for each in (other, mutant)]
+            return other is not mutant, paths[0] != paths[1], other.ordinal != mutant.ordinal
+
+        for other in sorted((each for each in theirs if each.kind == mutant.kind), key=distance):
+            yield from self.remedies.phrases(other)
+        if theirs:
+            yield from self.remedies.keywords(theirs[0].specimen)
 
     def across_cells(self, scope: Scope, mutant: Mutant) -> Iterator[Written]:
         """Where cells answer differently, a phrase for each. Never one for each sample: the next
         would have another, and the build would turn red on noise."""
-        if 1 < len(scope.cells) <= MAX_CELLS and mutant.damage.text is not None:
-            phrases = [self.phrase_of_cell(scope, cell, mutant) for cell in scope.cells]
-            if None not in phrases:
-                yield {"type": "contains_any", "value": list(dict.fromkeys(phrases))}
+        if not 1 < len(scope.cells) <= MAX_CELLS or mutant.damage.text is None:
+            return
+        chosen = []
+        for cell, replies in scope.cells.items():
+            phrases = self.phrases_of_cell(scope.mutants[cell], mutant)
+            lacking = (phrase for phrase in phrases if phrase not in mutant.reply.text)
+            chosen.append(next((p for p in lacking if all(p in r.text for r in replies)), None))
+        if None not in chosen:
+            yield {"type": "contains_any", "value": list(dict.fromkeys(chosen))}
 
     def fix_in_case(self, mutant: Mutant) -> Fix | None:
-        scope = self.scope_of(mutant.specimen)
+        scope = self.scope_of(mutant.case, mutant.specimen.turn)
         if chosen := next((fix for fix in scope.fixes if fix.catches(mutant)), None):
             return chosen
         candidates = itertools.chain(
@@ -16514,43 +16662,101 @@ class Advisor:
         )
         return scope.first_to_catch(mutant, candidates)
 
+    def fix_for(self, mutant: Mutant) -> Fix | None:
+        """A case that has a judge is not held to phrases: its judge may be there for that."""
+        general = self.whole.first_to_catch(mutant, self.remedies.general(mutant))
+        return general if general or mutant.fate == "untested" else self.fix_in_case(mutant)
+
     def advise(self, mutants: list[Mutant]) -> list[Fix]:
         """Those for the whole suite, and then those for cases; of each, the most useful first."""
         for mutant in mutants:
-            scope = self.scope_of(mutant.specimen)
-            scope.mutants.setdefault(mutant.specimen.job.key, []).append(mutant)
-        for mutant in (each for each in mutants if each.fate == "survived"):
-            general = self.whole.first_to_catch(mutant, self.remedies.general(mutant))
-            if fix := general or self.fix_in_case(mutant):
+            scope = self.scope_of(mutant.case, mutant.specimen.turn)
+            scope.mutants[mutant.specimen.job.key].append(mutant)
+        for mutant in mutants:
+            if mutant.fate != "caught" and (fix := self.fix_for(mutant)):
                 fix.scope.adopt(fix, mutant)
         scopes = sorted(self.scopes.values(), key=lambda s: -sum(len(f.closes) for f in s.fixes))
         for scope in scopes:
             scope.merge_phrases()
-        ranked = (sorted(s.fixes, key=lambda fix: -len(fix.closes)) for s in (self.whole, *scopes))
-        return list(itertools.chain.from_iterable(ranked))
+        return [fix for scope in (self.whole, *scopes) for fix in scope.ranked_fixes()]
 
 
 # ==================================================================================================
-# 85. Trying mutants
+# 85. Specimens of a run
 # ==================================================================================================
-
-MUTANT_ROLE = " of mutants"  # after a judge's role, so that a run's own calls stay in a cassette
-MEASURING_CHECKS = (check_max_latency_ms, check_max_cost_usd, check_max_output_tokens)
 
 
 def has_passed(sample: Sample) -> bool:
-    """A skip or a `low` failure is no bar. A leak is: its mask would not fit it once damaged."""
-    results = sample["assertions"]
-    failed = any(each["result"] == "fail" and each["severity"] != "low" for each in results)
-    leaked = any(each["type"] in LEAK_FINDERS and each["evidence"].get("found") for each in results)
-    return not (has_error(sample) or failed or leaked)
+    """A skip or a `low` failure is no bar."""
+    failures = (each for each in sample["assertions"] if each["result"] == "fail")
+    return not has_error(sample) and all(each["severity"] == "low" for each in failures)
 
 
-def said_and_done(sample: Sample) -> str:
-    turns = turns_of("", sample)
-    return to_json(
-        [(turn["output"], tool_calls_text(calls_among(turn["steps"]))) for turn in turns]
-    )
+def said_and_done(replies: Iterable[Sample]) -> str:
+    return to_json([(r["output"], tool_calls_text(calls_among(r["steps"]))) for r in replies])
+
+
+class Specimens:
+    """The replies of a finished run, as its checks saw them. Equal samples of a case stand once.
+
+    `passing` are to be damaged. `failing` are those of cases with no better, and only show what
+    a new check would meet there.
+    """
+
+    def __init__(self, runner: Runner) -> None:
+        self.runner = runner
+        self.veil = Veil(runner.access.secrets)
+        self.leaks: dict[str, set[str]] = defaultdict(set)  # the kinds in each case's answers
+        self.passing: list[Specimen] = []
+        self.failing: list[Specimen] = []
+        self.failed_checks: dict[Specimen, set[str]] = {}
+        drawn = [each for key in runner.samples for each in self.distinct_samples(key)]
+        for job, _ in drawn:
+            for reply in job.replies or ():
+                self.leaks[job.case.name] |= self.veil.learn(reply["output"] or "")
+                self.veil.learn("\n".join(map(to_json, reply["steps"])))  # a policy may quote them
+        for job, sample in drawn:
+            kept = self.passing if has_passed(sample) else self.failing
+            kept += self.specimens_of(job, sample)
+
+    def distinct_samples(self, key: CaseId) -> Iterable[tuple[Job, Sample]]:
+        """Each with a job that supplies its replies. A resumed one is there only as stored."""
+        samples = sorted(self.runner.samples[key].items())
+        passed = [(repeat, sample) for repeat, sample in samples if has_passed(sample)]
+        answered = [(repeat, sample) for repeat, sample in samples if not sample["error"]]
+        distinct: dict[str, tuple[Job, Sample]] = {}
+        for repeat, sample in passed or answered:
+            stored = list(map(unscored, turns_of("", sample)))
+            replies = self.runner.sampler.raw.get((*key, repeat), stored)
+            job = self.runner.job_of[key]._replace(repeat=repeat, replies=replies)
+            distinct.setdefault(said_and_done(replies), (job, sample))
+        return distinct.values()
+
+    def specimens_of(self, job: Job, sample: Sample) -> list[Specimen]:
+        """Scored once more, with no judge. A check that fails now, as a command may whose files
+        are gone, would seem to catch every mutant."""
+        scene = Scene(job, os.urandom(16).hex(), self.runner.access, ())
+        replies = self.runner.sampler.converse(scene, self.veil.masks, None, {})
+        specimens = [Specimen(job, replies, turn, self.veil) for turn in range(len(replies))]
+        results = [*sample["assertions"], *(r for e in replies for r in e.sample["assertions"])]
+        failed = {result["id"] for result in results if result["result"] == "fail"}
+        self.failed_checks |= dict.fromkeys(specimens, failed)
+        return specimens
+
+
+# ==================================================================================================
+# 86. Trying mutants
+# ==================================================================================================
+
+MUTANT_ROLE = " of mutants"  # after a judge's role, so that a run's own calls stay in a cassette
+NOT_MEASURED_ANEW = "no mutation changes what it measures"
+# These are not put to mutants.
+BLIND_CHECKS: dict[Any, str] = {
+    check_max_latency_ms: NOT_MEASURED_ANEW,
+    check_max_cost_usd: NOT_MEASURED_ANEW,
+    check_max_output_tokens: NOT_MEASURED_ANEW,
+    check_stable: "a mutant is one sample",
+}
 
 
 class CheckRecord:
@@ -16559,132 +16765,87 @@ class CheckRecord:
     def __init__(self, check: Check) -> None:
         self.check = check
         self.has_caught = False
-        self.was_evaluated = False
-        self.obstacle = ""
-
-    def note(self, result: Result) -> None:
-        self.has_caught |= result["result"] == "fail"
-        if result["result"] in ("pass", "fail"):
-            self.was_evaluated = True
-        elif not self.obstacle:
-            self.obstacle = f"{result['result']}: {result['message']}"
+        self.obstacle = BLIND_CHECKS.get(check.function, "")  # the first that kept it from a catch
 
     def why_idle(self) -> str:
         """The empty string, if there is no more to say than that no mutant failed it."""
-        if self.check.function in MEASURING_CHECKS:
-            return "no mutation changes what it measures"
-        if self.check.function is check_stable:
-            return "a mutant is one sample"
         if self.check.function in LABELLED_CHECKS and not self.obstacle:
             return "it is asked only about what the other checks let through"
-        return "" if self.was_evaluated else self.obstacle
+        return self.obstacle
+
+
+def status_text(result: Result) -> str:
+    return "fails, but does not block" if result["result"] == "fail" else result["result"]
 
 
 class Trial:
     """Puts mutants to the checks of their cases. The app is not called."""
 
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: Runner, specimens: Specimens) -> None:
         self.runner = runner
         self.sampler = runner.sampler
+        self.failed_checks = specimens.failed_checks
         self.records: dict[Any, CheckRecord] = {}
-        self.checks: dict[Specimen, list[list[tuple[Check, CheckRecord]]]] = {}
-        self.errors: list[str] = []
+        for specimen in specimens.passing:
+            for check in specimen.job.case.turns[specimen.turn].checks:
+                record = self.record_of(check)
+                if check.id in self.failed_checks[specimen]:
+                    record.obstacle = "it fails on the undamaged answer"
 
     def record_of(self, check: Check) -> CheckRecord:
         if (key := (place_key(check.place), check.type)) not in self.records:
             self.records[key] = CheckRecord(check)
         return self.records[key]
 
-    def replies_of(self, job: Job, sample: Sample) -> list[Reply]:
-        """A stored sample scored once more, with no judge. A run keeps fewer steps than it saw."""
-        turns = [cast(Sample, without(each, ["assertions"])) for each in turns_of("", sample)]
-        for turn, steps in zip(
-            turns, self.sampler.whole_steps.get(job.sample_id, []), strict=False
-        ):
-            turn["steps"] = steps
-        scene = Scene(job._replace(replies=turns), os.urandom(16).hex(), self.runner.access, ())
-        return self.sampler.converse(scene, Masks(), None, {})
+    def stops(self, mutant: Mutant, result: Result) -> bool:
+        return mutant.is_stopped_by(result, self.runner.settings.strict)
 
-    def telling_checks(self, reply: Reply, checks: list[Check], stored: Sample) -> Iterator[Check]:
-        """One that fails on the reply as it is would seem to catch every mutant."""
-        results = [*reply.sample["assertions"], *stored["assertions"]]
-        failing = {result["id"] for result in results if result["result"] == "fail"}
-        for check in checks:
-            if check.id in failing:
-                self.record_of(check).obstacle = "it fails on the undamaged answer"
-            else:
-                yield check
-
-    def specimens_of(self, job: Job, sample: Sample) -> list[Specimen]:
-        replies = self.replies_of(job, sample)
-        checks = [
-            [(check, self.record_of(check)) for check in self.telling_checks(r, t.checks, sample)]
-            for r, t in zip(replies, job.case.turns, strict=True)
-        ]
-        specimens = [Specimen(job, replies, turn) for turn in range(len(replies))]
-        self.checks |= dict.fromkeys(specimens, checks)
-        return specimens
-
-    def specimens(self) -> Iterator[Specimen]:
-        """Of each case's samples that passed. Equal ones stand once."""
-        for key, samples in self.runner.samples.items():
-            passed = (each for each in sorted(samples.items()) if has_passed(each[1]))
-            for (repeat, sample), *_ in grouped_by(passed, lambda e: said_and_done(e[1])).values():
-                yield from self.specimens_of(
-                    self.runner.job_of[key]._replace(repeat=repeat), sample
-                )
-
-    def blocks(self, result: Result, case: Case) -> bool:
-        """Whether this result, in every sample, would turn the build red by a `fail`."""
-        if result["result"] != "fail":
-            return False
-        if result["severity"] == "low":
-            return self.runner.settings.strict
-        return result["severity"] == "critical" or case.min_pass_rate > 0
-
-    def take_in(self, mutant: Mutant, result: Result) -> None:
-        if self.blocks(result, mutant.specimen.job.case):
-            mutant.fate = "caught"
+    def take_in(self, mutant: Mutant, check: Check, result: Result) -> None:
+        record = self.record_of(check)
+        if self.stops(mutant, result):
+            mutant.fate, record.has_caught = "caught", True
         elif not result["passed"]:
-            what = "fails, but does not block" if result["result"] == "fail" else result["result"]
-            mutant.despite.append(f"{check_label(result)} ({what}): {result['message']}")
-        if result["result"] == "error":
-            self.errors.append(f"{check_label(result)}: {result['message']}")
+            mutant.despite.append(result)
+            cause = f": {result['message']}" if result["result"] == "skipped" else ""
+            record.obstacle = record.obstacle or status_text(result) + cause
 
-    def readers_of(self, mutant: Mutant) -> Iterator[tuple[Check, CheckRecord, Reply]]:
+    def readers_of(self, mutant: Mutant) -> Iterator[tuple[Check, Reply]]:
         """The checks that can see its damage. A later turn's policy sees the calls before it."""
-        checks, turn = self.checks[mutant.specimen], mutant.specimen.turn
-        for check, kept in checks[turn]:
+        own, *later = mutant.case.turns[mutant.specimen.turn :]
+        for check in own.checks:
             sees_calls = check.function not in LABELLED_CHECKS or weighs_calls(check)
-            if mutant.damage.text is not None or sees_calls:
-                yield check, kept, mutant.reply
-        if mutant.damage.steps is not None:
-            for later, reply in list(zip(checks, mutant.conversation(), strict=True))[turn + 1 :]:
-                yield from (
-                    (*each, reply) for each in later if each[0].function is check_tool_calls
-                )
+            if check.function not in BLIND_CHECKS and (
+                mutant.damage.text is not None or sees_calls
+            ):
+                yield check, mutant.reply
+        if later and mutant.damage.steps is not None:
+            for turn, reply in zip(later, mutant.conversation()[-len(later) :], strict=True):
+                yield from ((c, reply) for c in turn.checks if c.function is check_tool_calls)
+
+    def telling_checks(self, mutant: Mutant, judged: bool) -> Iterator[tuple[Check, Reply]]:
+        """Those of a judge or a person, or else all the others."""
+        failed = self.failed_checks[mutant.specimen]
+        for check, reply in self.readers_of(mutant):
+            if check.id not in failed and (check.function in LABELLED_CHECKS) == judged:
+                yield check, reply
 
     def try_rules(self, mutant: Mutant) -> None:
-        """All checks but those of a judge or a person."""
-        for result in self.sampler.score(mutant.specimen.job, [], mutant.reply):  # is it empty?
-            self.take_in(mutant, result)
-        for check, kept, reply in self.readers_of(mutant):
-            is_settled = mutant.fate == "caught" and kept.has_caught
-            if check.function not in LABELLED_CHECKS and not is_settled:
-                kept.note(result := evaluate(check, reply))
-                self.take_in(mutant, result)
+        if_empty = self.sampler.score(mutant.specimen.job, [], mutant.reply)
+        if any(self.stops(mutant, result) for result in if_empty):
+            mutant.fate = "caught"
+        for check, reply in self.telling_checks(mutant, judged=False):
+            if not (mutant.fate == "caught" and self.record_of(check).has_caught):
+                self.take_in(mutant, check, evaluate(check, reply))
 
     def try_judges(self, mutant: Mutant, judges: Mapping[str, Judge]) -> None:
-        """They cost money, so they are asked only until the mutant is caught."""
-        for check, kept, reply in self.readers_of(mutant):
-            could_block = self.blocks(new_result(check, "fail", ""), mutant.specimen.job.case)
-            if check.function not in LABELLED_CHECKS or not could_block or mutant.fate == "caught":
+        """They cost money, so they are asked only while their word could stop the mutant."""
+        for check, reply in self.telling_checks(mutant, judged=True):
+            if mutant.fate == "caught" or not self.stops(mutant, new_result(check, "fail", "")):
                 continue
             result = decided(check, reply._replace(judges=judges), self.sampler.labels)
-            if result["evidence"].get("lacks") == "judge":
+            if result["evidence"].get("lacks") == "judge" and self.runner.suite.judges:
                 result["message"] = "judges are called only with --with-judge"
-            kept.note(result)
-            self.take_in(mutant, result)
+            self.take_in(mutant, check, result)
             if result["result"] in ("skipped", "error"):
                 mutant.fate = "untested"
 
@@ -16710,6 +16871,11 @@ class Trial:
             in_parallel(self.judge_all, list(by_sample.values()), self.runner.settings.max_workers)
 
 
+# ==================================================================================================
+# 87. Forecasting drift
+# ==================================================================================================
+
+
 class LoneChange(Noise):
     """The noise of a suite, beside one changed case that is not among its pairs."""
 
@@ -16721,7 +16887,9 @@ class Forecast:
     """What `check` would say if all of one case's samples were a mutant, and the other cases were
     as they are now. Its methods raise CallError as a Comparison's do."""
 
-    def __init__(self, runner: Runner, results: list[CaseResult], baseline: Baseline, rules: Rules):
+    def __init__(
+        self, runner: Runner, results: list[CaseResult], baseline: Baseline, rules: Rules
+    ) -> None:
         self.hide = runner.access.secrets.hide
         rules = rules._replace(embeddings=runner.embeddings)
         self.comparison = Comparison(baseline, rules, case_ids(runner.suite))
@@ -16729,20 +16897,26 @@ class Forecast:
         self.noise = LoneChange(self.comparison.noise.pairs)
         self.kinds_unharmed = functools.cache(self.kinds_without_damage)
 
-    def recorded_texts(self, specimen: Specimen) -> list[str]:
-        """What the baseline's sound samples said at this turn."""
+    def recorded_replies(self, specimen: Specimen) -> list[Reply]:
+        """What the baseline's sound samples replied at this turn. Their calls go to the last."""
         pair = self.comparison.pairs.get(specimen.job.key)
-        answers = pair.recorded["samples"] if pair else []
-        sound = (each for each in answers if not each.keys() & {"failed", "cut_off"})
-        texts = {turn_texts(answer)[specimen.turn] for answer in sound}
-        return sorted(texts - {specimen.text})
+        is_last = specimen.reply is specimen.replies[-1]
+        replies = {}
+        for answer in pair.recorded["samples"] if pair else []:
+            text, calls = turn_texts(answer)[specimen.turn], answer.get("tools", [])
+            reply = specimen.reply_with(text, None)
+            if is_last and (calls or calls_so_far(reply)):
+                steps = [{"type": "tool_call", **call} for call in calls]
+                reply = specimen.reply_with(text, steps)._replace(earlier=())
+            if not answer.keys() & {"failed", "cut_off"}:
+                replies[text, to_json(calls)] = reply
+        return list(replies.values())
 
     def blocking(self, job: Job, replies: list[Reply]) -> list[Finding]:
         if not (known := self.comparison.pairs.get(job.key)):
             return []
         turns: list[Sample] = [reply.sample | {"assertions": []} for reply in replies]
-        sample = whole_conversation(job.case.turns, turns) if turns[1:] else turns[0]
-        samples = [map_text(sample, self.hide)] * len(known.old)
+        samples = [map_text(whole_conversation(job.case.turns, turns), self.hide)] * len(known.old)
         pair = Pair(known.result | {"samples": samples}, known.recorded, known.others, known.rules)
         if pair.goes_by_threshold:
             return list(threshold_findings(pair, known.rules))
@@ -16760,7 +16934,7 @@ class Forecast:
 
 
 # ==================================================================================================
-# 86. Audit
+# 88. Audit
 # ==================================================================================================
 
 AUDIT_FORMAT = "canary-audit/1"
@@ -16864,57 +17038,80 @@ def mutation_counts(mutants: list[Mutant]) -> list[MutationCount]:
     return sorted(counts, key=lambda count: (-count["survived"], -count["untested"]))
 
 
-def suggestion_of(fix: Fix, suite: Suite) -> Suggestion:
-    """A row of a `cases_file` takes its checks as JSON."""
-    place, is_general = fix.scope.place, fix.scope.place is suite.place
+def syntax_at(place: Place, suite: Suite) -> str:
+    """Of the suite's file, or of the `cases_file` that the place is a row of."""
     file = Path(place.source.name)
-    is_in_suite_file = file.suffix and place.source is suite.place.source
+    if place.source is not suite.place.source:
+        return "csv" if file.suffix.lower() in TABLE_SUFFIXES else "json"
+    return syntax_of(file) if file.suffix else "json"
+
+
+def suggestion_of(fix: Fix, suite: Suite) -> Suggestion:
+    place, is_general = fix.scope.place, fix.scope.place is suite.place
     suggestion: Suggestion = {
         "check": fix.written,
         "location": place.source.name if is_general else place.location(),
-        "syntax": syntax_of(file) if is_in_suite_file else "json",
+        "syntax": syntax_at(place, suite),
         "cases": [] if is_general else list(dict.fromkeys(name for _, name in fix.scope.cells)),
         "closes": dict(Counter(mutant.kind for mutant in fix.closes).most_common()),
     }
     return suggestion | {"turn": fix.scope.turn} if fix.scope.turn else suggestion
 
 
-class Auditor:
-    """One audit: a run, the mutants of what passed in it, and what they show."""
+def score_findings(caught: int, mutants: int, least: float | None) -> Iterator[Finding]:
+    if not mutants:
+        yield new_finding("", "score", "block", "no passing answer to damage")
+    elif least is not None and round(caught / mutants, 12) < least:
+        message = f"the score is {score_text(caught / mutants)}, below --min-score {least:g}"
+        yield new_finding("", "score", "block", message)
+    elif least is None and caught < mutants:
+        message = f"no check caught {plural(mutants - caught, 'mutant')}"
+        yield new_finding("", "score", "warn", message)
 
-    def __init__(self, runner: Runner, plan: AuditPlan) -> None:
+
+class Auditor:
+    """One audit. Making it runs the suite, and `audit` goes on from there."""
+
+    def __init__(self, runner: Runner, plan: AuditPlan, progress: Progress) -> None:
         if runner.wants_judges and not runner.sampler.judges:
             raise SpecError(f"--with-judge: {NO_JUDGE}")
-        runner.sampler.keeps_whole_steps = True
+        runner.sampler.keeps_raw = True
         self.runner = runner
         self.plan = plan
-        self.trial = Trial(runner)
-        self.masks = Masks()
+        self.progress = progress
+        self.results = runner.draw_all(runner.jobs, progress)
+        self.specimens = Specimens(runner)
+        self.mutants = list(mutants_of(self.specimens.passing, plan.seed))
+        self.trial = Trial(runner, self.specimens)
+        self.forecast: Forecast | None = None
         self.drifts: dict[Mutant, str | None] = {}
-        self.faults: list[str] = []
 
     def shown(self, text: str, limit: int = MAX_MESSAGE_CHARS) -> str:
-        """A mutant may have another case's answer, so all cases' masks apply."""
-        return clip(self.masks.hide(self.runner.access.secrets.hide_in_error(text)), limit)
+        veiled = self.specimens.veil.masks.hide(text)
+        return clip(self.runner.access.secrets.hide_in_error(veiled), limit)
 
-    def forecast(self, results: list[CaseResult], mutants: list[Mutant]) -> Forecast | None:
-        if not self.plan.baseline:
-            return None
+    def with_fate(self, *fates: str) -> list[Mutant]:
+        return [mutant for mutant in self.mutants if mutant.fate in fates]
+
+    def compare(self, baseline: Baseline) -> list[Finding]:
+        """Gives a finding if it fails."""
         try:
-            forecast = Forecast(self.runner, results, self.plan.baseline, self.plan.rules)
-            self.drifts = {m: forecast.drift_of(m) for m in mutants if m.fate != "caught"}
+            self.forecast = Forecast(self.runner, self.results, baseline, self.plan.rules)
+            left = self.with_fate("survived", "untested")
+            self.drifts = {mutant: self.forecast.drift_of(mutant) for mutant in left}
         except CallError as error:
-            self.faults.append(f"the survivors were not compared with the baseline: {error}")
-            return None
-        return forecast
+            message = f"the survivors were not compared with the baseline: {error}"
+            return [new_finding("", "error", "warn", self.shown(message))]
+        return []
 
-    def fixes(
-        self, specimens: list[Specimen], mutants: list[Mutant], forecast: Forecast | None
-    ) -> list[Fix]:
-        """None that would put a masked value in the suite."""
-        also_good = forecast.recorded_texts if forecast else lambda specimen: []
-        fixes = Advisor(self.runner.suite, specimens, also_good).advise(mutants)
-        return [fix for fix in fixes if self.masks.hide_in(fix.written) == fix.written]
+    def advisor(self) -> Advisor:
+        recorded = self.forecast.recorded_replies if self.forecast else lambda specimen: []
+        return Advisor(self.runner.suite, self.specimens.passing + self.specimens.failing, recorded)
+
+    def remark(self, mutant: Mutant, result: Result) -> str:
+        """A check's message may quote the very text that `shown` stands in for."""
+        cause = "" if mutant.damage.shown else f": {self.shown(result['message'])}"
+        return f"{check_label(result)} ({status_text(result)}){cause}"
 
     def survivor(self, mutant: Mutant, fix: Fix | None) -> Survivor:
         damage, (provider, case) = mutant.damage, mutant.specimen.job.key
@@ -16924,109 +17121,85 @@ class Auditor:
             "mutation": mutant.kind,
             "change": self.shown(damage.change, CHANGE_CHARS),
             "output": self.shown(damage.shown or mutant.reply.text),
-            "despite": [self.reason(mutant, text) for text in mutant.despite],
+            "despite": [self.remark(mutant, result) for result in mutant.despite],
             "suggestion": fix.written if fix else None,
         }
-        if mutant.specimen.job.case.turns[1:]:
+        if mutant.case.turns[1:]:
             survivor["turn"] = mutant.specimen.turn + 1
         if mutant in self.drifts:
             survivor["drift"] = (drift := self.drifts[mutant]) and self.shown(drift)
         return survivor
 
-    def reason(self, mutant: Mutant, text: str) -> str:
-        """A check's message may quote what a report must not show."""
-        return text.partition(": ")[0] if mutant.damage.shown else self.shown(text)
-
     def idle_checks(self) -> Iterator[IdleCheck]:
-        for kept in self.trial.records.values():
-            if not kept.has_caught:
+        for record in self.trial.records.values():
+            if not record.has_caught:
                 yield {
-                    "check": check_label(new_result(kept.check, "pass", "")),
-                    "location": kept.check.place.location(),
-                    "reason": self.shown(kept.why_idle(), CHANGE_CHARS),
+                    "check": check_label(new_result(record.check, "pass", "")),
+                    "location": record.check.place.location(),
+                    "reason": self.shown(record.why_idle(), CHANGE_CHARS),
                 }
 
-    def unaudited(self, results: list[CaseResult], specimens: list[Specimen]) -> Iterator[Finding]:
+    def unaudited(self) -> Iterator[Finding]:
         """A gate cannot pass on the cases that are left."""
-        audited = {specimen.job.key for specimen in specimens}
         verdict: Verdict = "warn" if self.plan.min_score is None else "block"
-        for case in (case for case in results if case_id(case) not in audited):
-            unmet = (each for each in sample_findings(case) if each["kind"] != "skipped")
-            cause = next((finding["message"] for finding in unmet), "its answer is masked")
-            kind = "error" if any(map(has_error, case["samples"])) else "unaudited"
-            yield new_finding(case_key(case), kind, verdict, f"no sample passed: {cause}")
+        for case in self.results:
+            if not any(map(has_passed, case["samples"])):
+                unmet = sample_findings(case | {"min_pass_rate": 1})
+                cause = next(each for each in unmet if each["kind"] != "skipped")["message"]
+                kind = "error" if any(map(has_error, case["samples"])) else "unaudited"
+                yield new_finding(case_key(case), kind, verdict, f"no sample passed: {cause}")
 
-    def score_findings(self, fates: Counter[str]) -> Iterator[Finding]:
-        least, score = self.plan.min_score, fates["caught"] / max(1, fates.total())
-        if not fates:
-            yield new_finding("", "score", "block", "no passing answer to damage")
-        elif least is not None and round(score, 12) < least:
-            message = f"the score is {score_text(score)}, below the --min-score of {least * 100:g}%"
-            yield new_finding("", "score", "block", message)
-        elif least is None and score < 1:
-            missed = plural(fates.total() - fates["caught"], "mutant")
-            yield new_finding("", "score", "warn", f"no check caught {missed}")
+    def scoring_errors(self) -> Iterator[Finding]:
+        erred = [(m, r) for m in self.mutants for r in m.despite if r["result"] == "error"]
+        if erred:
+            first = self.remark(*erred[0])
+            advice = " (--record-calls adds such calls)" if NOT_RECORDED in first else ""
+            count = f"{plural(len(erred), 'error')} in scoring mutants, and none is a catch"
+            yield new_finding("", "error", "warn", f"{count}{advice}: {first}")
 
-    def error_findings(self) -> Iterator[Finding]:
-        if errors := self.trial.errors:
-            is_replay = self.runner.settings.replay_calls and "model call is not in" in errors[0]
-            advice = " (--record-calls adds such calls to the cassette)" if is_replay else ""
-            count = plural(len(errors), "error")
-            self.faults.append(
-                f"{count} in scoring mutants, and none is a catch{advice}: {errors[0]}"
-            )
-        return (new_finding("", "error", "warn", self.shown(fault)) for fault in self.faults)
-
-    def notes(self, specimens: list[Specimen], fixes: list[Fix]) -> Iterator[str]:
-        cases = {specimen.job.key for specimen in specimens}
-        answers = f"{plural(len(specimens), 'answer')} of {plural(len(cases), 'case')}"
-        yield f"damaged {answers}, with seed {self.plan.seed}"
+    def notes(self, advisor: Advisor, fixes: list[Fix]) -> Iterator[str]:
+        passing = self.specimens.passing
+        cases = plural(len({specimen.job.key for specimen in passing}), "case")
+        yield f"damaged {plural(len(passing), 'answer')} of {cases}, with seed {self.plan.seed}"
+        if leaks := {name: kinds for name, kinds in self.specimens.leaks.items() if kinds}:
+            kinds, names = listing(sorted(set().union(*leaks.values())), 5), listing(list(leaks), 3)
+            yield f"personal data or credentials ({kinds}) are in the real answers of {names}"
         if self.drifts:
-            share = (
-                f"{sum(map(bool, self.drifts.values())):,} of the {len(self.drifts):,} not caught"
-            )
+            share = f"{sum(map(bool, self.drifts.values())):,} of the other {len(self.drifts):,}"
             yield f"against {self.plan.baseline_label}, `check` would catch {share}"
         elif fixes and all(len(samples) == 1 for samples in self.runner.samples.values()):
             yield "suggestions rest on one sample a case: if answers vary, use --repeat"
-        if not any(specimen.job.system_prompt for specimen in specimens):
-            yield "the suite gives no `system_prompt`, so a leak of the app's own would go unseen"
-        if self.runner.settings.k and fixes:
-            yield "suggestions were tried only on the cases that -k selects"
+        if passing and not advisor.whole.is_known:
+            yield "no check is suggested that would apply to a case with no reply to try it on"
 
-    def audit(self, progress: Progress) -> Audit:
-        runner = self.runner
-        results = runner.draw_all(runner.jobs, progress)
-        for masks in runner.masks.values():
-            self.masks.update(masks)
-        specimens = list(self.trial.specimens())
-        mutants = list(mutants_of(specimens, self.plan.seed))
-        self.trial.hold(mutants, progress)
-        fixes = self.fixes(specimens, mutants, self.forecast(results, mutants))
+    def audit(self) -> Audit:
+        runner, plan = self.runner, self.plan
+        self.trial.hold(self.mutants, self.progress)
+        caught, mutants = len(self.with_fate("caught")), len(self.mutants)
+        found = [*self.unaudited(), *self.scoring_errors()]
+        found += self.compare(plan.baseline) if plan.baseline else []
+        found += score_findings(caught, mutants, plan.min_score)
+        fixes = (advisor := self.advisor()).advise(self.mutants)
         fix_of = {mutant: fix for fix in fixes for mutant in fix.closes}
-        left = grouped_by(mutants, lambda mutant: mutant.fate)
-        fates = Counter[str](mutant.fate for mutant in mutants)
-        found = [*self.unaudited(results, specimens), *self.error_findings()]
-        run = concluded(
-            runner.annotated(runner.unconcluded([])), found + list(self.score_findings(fates))
-        )
+        run = concluded(runner.annotated(runner.unconcluded([])), found)  # for the suite's own part
         return {
             "format": AUDIT_FORMAT,
             "suite": run["suite"],
+            "providers": list(dict.fromkeys(provider for provider, _ in runner.samples)),
             "verdict": run["verdict"],
             "passed": run["passed"],
-            "providers": list(dict.fromkeys(provider for provider, _ in runner.samples)),
-            "seed": self.plan.seed,
-            "score": fates["caught"] / max(1, len(mutants)),
-            "min_score": self.plan.min_score,
-            "caught": fates["caught"],
-            "total": len(mutants),
-            "mutations": mutation_counts(mutants),
-            "survivors": [self.survivor(m, fix_of.get(m)) for m in left.get("survived", [])],
-            "untested": [self.survivor(m, None) for m in left.get("untested", [])],
+            "seed": plan.seed,
+            "score": caught / max(1, mutants),
+            "min_score": plan.min_score,
+            "caught": caught,
+            "total": mutants,
+            "mutations": mutation_counts(self.mutants),
+            "survivors": [self.survivor(m, fix_of.get(m)) for m in self.with_fate("survived")],
+            "untested": [self.survivor(m, fix_of.get(m)) for m in self.with_fate("untested")],
             "suggestions": [suggestion_of(fix, runner.suite) for fix in fixes],
             "idle_checks": list(self.idle_checks()),
             "findings": run["findings"],
-            "notes": [*self.notes(specimens, fixes), *run.get("call_notes", [])],
+            "notes": [*self.notes(advisor, fixes), *run.get("call_notes", [])],
             "spend": run["spend"],
         }
 
@@ -17055,11 +17228,7 @@ def audit(
     The options are the flags of `audit`, but no baseline is used unless one is given. Raises
     SpecError for bad input, before any call.
     """
-    given: dict[str, Any] = {"repeat": repeat, "max_workers": max_workers, "budget": budget}
-    given |= {"k": k or None, "strict": strict, "with_judge": with_judge}
-    given |= {"record_calls": record_calls, "replay_calls": replay_calls}
-    fields = read_options("audit()", given, SETTING_FIELDS)
-    settings = Settings(outputs, labels=labels_file(labels), **fields)
+    settings = settings_among(locals(), "audit()")
     plan = AuditPlan(
         **read_options("audit()", {"seed": seed, "min_score": min_score}, AUDIT_FIELDS)
     )
@@ -17068,11 +17237,11 @@ def audit(
         plan = plan._replace(baseline=load_baseline(baseline, loaded.name))
     with contextlib.closing(Access(loaded.folder)) as access:
         runner = Runner(loaded, settings, access, compares=baseline is not None)
-        return Auditor(runner, plan).audit(no_progress)
+        return Auditor(runner, plan, no_progress).audit()
 
 
 # ==================================================================================================
-# 87. Console report
+# 89. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -17404,7 +17573,7 @@ def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str
 
 
 # ==================================================================================================
-# 88. Review
+# 90. Review
 # ==================================================================================================
 
 ANSWERS = {"y": "yes", "n": "no", "s": "skip", "b": "back", "q": "quit"}
@@ -17604,7 +17773,7 @@ class Review:
 
 
 # ==================================================================================================
-# 89. Report files
+# 91. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -17735,7 +17904,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 90. HTML page
+# 92. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -17955,7 +18124,7 @@ def html_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 91. Reports of an audit
+# 93. Reports of an audit
 # ==================================================================================================
 
 EXAMPLE_CHARS = 60
@@ -18015,24 +18184,35 @@ FATE_HEADINGS = {
 }
 
 
+def closes_text(counts: Iterable[tuple[str, int]]) -> str:
+    return one_line(", ".join(f"{count:,} {kind}" for kind, count in counts))
+
+
+def paste_line(suggestion: Suggestion) -> str:
+    """An item of a list, with what it closes. JSON has no comments, but a check takes `x-`."""
+    check, syntax = suggestion["check"], suggestion["syntax"]
+    closes = closes_text(suggestion["closes"].items())
+    if syntax == "yaml":
+        return f"- {inline(check, syntax)}  # {closes}"
+    if syntax == "toml":
+        return f"{inline(check, syntax)},  # {closes}"
+    return inline(check | {"x-closes": closes}, "json") + ","
+
+
 def paste_lines(suggestions: list[Suggestion]) -> list[str]:
-    """Items of a list, each with what it closes. JSON has no comments, but a check takes `x-`."""
-    lines = []
-    for each in suggestions:
-        closes = ", ".join(f"{count:,} {kind}" for kind, count in each["closes"].items())
-        check, syntax = each["check"], each["syntax"]
-        if syntax == "json":
-            lines.append(inline(check | {"x-closes": closes}, syntax) + ",")
-        else:
-            item = "- {}" if syntax == "yaml" else "{},"
-            lines.append(f"{item.format(inline(check, syntax))}  # {closes}")
-    return [*lines[:-1], lines[-1].removesuffix(",")]
+    """A row of a table has all its checks in one quoted cell."""
+    if suggestions[0]["syntax"] == "csv":
+        cell = inline([each["check"] for each in suggestions], "json")
+        return ['"{}"'.format(cell.replace('"', '""'))]
+    *lines, last = map(paste_line, suggestions)
+    return [*lines, last.removesuffix(",")]
 
 
 def paste_heading(suggestion: Suggestion) -> str:
     owner = listing([shortened(name, EXAMPLE_CHARS) for name in suggestion["cases"]], 1)
     turn = f"turn {suggestion['turn']} of " if "turn" in suggestion else ""
-    return f"Add to the assertions of {turn}{owner or 'the suite'} ({suggestion['location']})"
+    where = "`assertions` column" if suggestion["syntax"] == "csv" else "assertions"
+    return f"Add to the {where} of {turn}{owner or 'the suite'} ({suggestion['location']})"
 
 
 def paste_blocks(result: Audit) -> list[tuple[str, list[str]]]:
@@ -18044,38 +18224,43 @@ def places_left_out(count: int, where: str) -> list[str]:
     return [f"{plural(count, 'more place')} to add checks: see {where}"] if count > 0 else []
 
 
-def audit_notes(result: Audit, most: int = 3) -> Iterator[str]:
-    """What there is to say besides the survivors and the checks to add."""
-    for (check, reason), same in grouped_by(
-        result["idle_checks"], lambda idle: (idle["check"], idle["reason"])
-    ).items():
+def idle_notes(result: Audit, most: int) -> Iterator[str]:
+    alike = grouped_by(result["idle_checks"], lambda idle: (idle["check"], idle["reason"]))
+    for (check, reason), same in alike.items():
         places = listing(list(dict.fromkeys(idle["location"] for idle in same)), most)
         yield f"caught nothing: {check} ({places}){reason and '; '}{reason}"
+
+
+def audit_notes(result: Audit, most: int = 3) -> Iterator[str]:
+    """What there is to say besides the survivors and the checks to add."""
+    yield from idle_notes(result, most)
     if unclosed := Counter(s["mutation"] for s in result["survivors"] if not s["suggestion"]):
-        kinds = ", ".join(f"{count:,} {kind}" for kind, count in unclosed.most_common())
+        kinds = closes_text(unclosed.most_common())
         yield f"no check was found for {kinds}. A baseline or a judge may catch those"
-    if unused := [count["mutation"] for count in result["mutations"] if not count["total"]]:
-        yield f"not tried, as no answer fits: {', '.join(unused)}"
+    unused = [count["mutation"] for count in result["mutations"] if not count["total"]]
+    if unused and result["total"]:
+        names = ", ".join(unused).replace("system_prompt", "system_prompt (needs one in the suite)")
+        yield f"not tried: {names}"
     yield from result["notes"]
     if usd := result["spend"]["usd"]:
         yield f"cost {dollars(usd)}"
 
 
-def audit_findings(result: Audit) -> list[tuple[Verdict, str]]:
+def audit_findings(result: Audit) -> Iterator[tuple[Verdict, str]]:
     """Cases with one message share a line. That mutants survived goes without saying."""
     told = (f for f in result["findings"] if f["kind"] != "score" or f["verdict"] == "block")
-    lines = []
-    for (verdict, message), same in grouped_by(
-        told, lambda f: (f["verdict"], f["message"])
-    ).items():
+    alike = grouped_by(told, lambda finding: (finding["verdict"], finding["message"]))
+    for (verdict, message), same in alike.items():
         keys = listing([finding["key"] for finding in same if finding["key"]], 3)
-        lines.append((verdict, one_line(f"{keys}: {message}" if keys else message)))
-    return lines
+        yield verdict, one_line(f"{keys}: {message}" if keys else message)
 
 
 def spot_lines(result: Audit, fate: str, verbose: bool, colour: bool) -> Iterator[str]:
     """An example of each blind spot, or every mutant. A model's text follows a gutter."""
-    spots = [(c["mutation"], share_of(c, own), own) for c, own in left_by_mutation(result, fate)]
+    spots = [
+        (one_line(c["mutation"]), share_of(c, own), own)
+        for c, own in left_by_mutation(result, fate)
+    ]
     if not spots:
         return
     yield f"{FATE_HEADINGS[fate]}:"
@@ -18218,7 +18403,7 @@ def audit_html(result: Audit) -> str:
 
 
 # ==================================================================================================
-# 92. Rendering
+# 94. Rendering
 # ==================================================================================================
 
 RUN_REPORTS: dict[str, Callable[[Run], str]] = {
@@ -18259,7 +18444,7 @@ def read_audit(data: Any, place: Place) -> Audit:
 
 
 # ==================================================================================================
-# 93. Store
+# 95. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -18422,7 +18607,7 @@ class Store:
 
 
 # ==================================================================================================
-# 94. llm-canary's history
+# 96. llm-canary's history
 # ==================================================================================================
 
 
@@ -18461,7 +18646,7 @@ def as_run(name: str, passed: bool, payload: Any) -> Run:
 
 
 # ==================================================================================================
-# 95. History
+# 97. History
 # ==================================================================================================
 
 MAX_NAME_CHARS = 200
@@ -18666,7 +18851,7 @@ class History:
 
 
 # ==================================================================================================
-# 96. Shared baselines
+# 98. Shared baselines
 # ==================================================================================================
 
 VERSION_COLUMNS = "name, version, created_at, note, run_id, cases, thin_cases"
@@ -18868,7 +19053,7 @@ class SharedBaselines:
 
 
 # ==================================================================================================
-# 97. Prompt versions and their runs
+# 99. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -19061,7 +19246,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 98. Comparing calls
+# 100. Comparing calls
 # ==================================================================================================
 
 # The rules here are AgentAnvil's, so that its logs and ours can be each other's reference.
@@ -19172,7 +19357,7 @@ class Normaliser(NamedTuple):
 
 
 # ==================================================================================================
-# 99. Proxy sessions
+# 101. Proxy sessions
 # ==================================================================================================
 
 PROXY_LOG_FORMAT = "canary-proxy-log/1"
@@ -19462,7 +19647,7 @@ class Sessions:
 
 
 # ==================================================================================================
-# 100. Proxying any client
+# 102. Proxying any client
 # ==================================================================================================
 
 
@@ -19516,7 +19701,7 @@ class CassetteRoutes:
 
 
 # ==================================================================================================
-# 101. Posted suites
+# 103. Posted suites
 # ==================================================================================================
 
 MAX_POSTED_CALLS = 10_000
@@ -19730,7 +19915,7 @@ def posted_access(permissions: Permissions) -> Iterator[PostedAccess]:
 
 
 # ==================================================================================================
-# 102. Who may ask
+# 104. Who may ask
 # ==================================================================================================
 
 SESSION_COOKIE = "canary_session"
@@ -19825,7 +20010,7 @@ class Door:
 
 
 # ==================================================================================================
-# 103. Routes of the server
+# 105. Routes of the server
 # ==================================================================================================
 
 MAX_POSTED_BYTES = 10 * 2**20
@@ -20015,7 +20200,7 @@ def read_new_name(name: str) -> str:
 
 
 # ==================================================================================================
-# 104. The server's API
+# 106. The server's API
 # ==================================================================================================
 
 
@@ -20178,7 +20363,7 @@ def post_restoration(team: Team, name: str, body: Any) -> Any:
 
 
 # ==================================================================================================
-# 105. The API's description
+# 107. The API's description
 # ==================================================================================================
 
 JSON_TYPES: dict[Any, str] = {
@@ -20303,7 +20488,7 @@ def get_description(team: Team) -> Any:
 
 
 # ==================================================================================================
-# 106. Parts of the dashboard
+# 108. Parts of the dashboard
 # ==================================================================================================
 
 DASHBOARD_STYLE = (
@@ -20551,7 +20736,7 @@ def framed(page: Page, root: str, can_sign_out: bool) -> str:
 
 
 # ==================================================================================================
-# 107. Comparing two runs
+# 109. Comparing two runs
 # ==================================================================================================
 
 COMPARED_CASES = 200
@@ -20685,7 +20870,7 @@ def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Mark
 
 
 # ==================================================================================================
-# 108. Unstable cases
+# 110. Unstable cases
 # ==================================================================================================
 
 STABILITY_RUNS = 30
@@ -20742,7 +20927,7 @@ def track_row(track: Track) -> Iterator[str]:
 
 
 # ==================================================================================================
-# 109. Pages of the history
+# 111. Pages of the history
 # ==================================================================================================
 
 PAGE_RUNS = 50
@@ -20834,7 +21019,7 @@ def unstable_cases_page(team: Team, **filters: Any) -> Page:
 
 
 # ==================================================================================================
-# 110. Pages of runs
+# 112. Pages of runs
 # ==================================================================================================
 
 
@@ -20909,7 +21094,7 @@ def compare_page(team: Team, run: Sequence[int] = ()) -> Page:
 
 
 # ==================================================================================================
-# 111. Pages of baselines
+# 113. Pages of baselines
 # ==================================================================================================
 
 
@@ -21004,7 +21189,7 @@ def delete_form(team: Team, name: str) -> Redirect:
 
 
 # ==================================================================================================
-# 112. Signing in
+# 114. Signing in
 # ==================================================================================================
 
 
@@ -21042,7 +21227,7 @@ def sign_out_form(team: Team) -> Redirect:
 
 
 # ==================================================================================================
-# 113. The team server
+# 115. The team server
 # ==================================================================================================
 
 DEFAULT_DB = Path(".canary/canary.db")
@@ -21236,7 +21421,7 @@ def make_app(
 
 
 # ==================================================================================================
-# 114. Using a team server
+# 116. Using a team server
 # ==================================================================================================
 
 SERVER_TIMEOUT_S = 120
@@ -21328,7 +21513,7 @@ class TeamServer:
 
 
 # ==================================================================================================
-# 115. Where a baseline is kept
+# 117. Where a baseline is kept
 # ==================================================================================================
 
 DEFAULT_BASELINE = Path(".canary/baseline.json")
@@ -21467,7 +21652,7 @@ def recorded(run: Run, keeper: Keeper) -> Run:
 
 
 # ==================================================================================================
-# 116. Commands
+# 118. Commands
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json", "promptcanary.yaml")
@@ -22092,7 +22277,7 @@ def audit_action(start: Starter, progress: Progress) -> Audit:
     arguments, label = start.arguments, start.keeper.label
     baseline = baseline_if_any(start.keeper, arguments)
     plan = AuditPlan(arguments.seed, arguments.min_score, baseline, label, rules_of(arguments))
-    return Auditor(start(compares=baseline is not None), plan).audit(progress)
+    return Auditor(start(compares=baseline is not None), plan, progress).audit()
 
 
 def report_command(arguments: "argparse.Namespace") -> int:
@@ -22206,7 +22391,7 @@ def program_name() -> str:
 
 
 # ==================================================================================================
-# 117. Command line
+# 119. Command line
 # ==================================================================================================
 
 EXIT_GRACE_S = 3

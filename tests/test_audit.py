@@ -1,6 +1,7 @@
 """What `audit` counts as caught, its judges, its forecast of `check`, and its gate."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -99,7 +100,10 @@ def test_an_error_or_a_skip_is_no_catch(status):
 )
 def test_only_a_failure_that_would_block_is_a_catch(severity, keys, strict, is_caught):
     audit = audit_of({"c": REFUND}, THIRTY | {"severity": severity}, keys=keys, strict=strict)
-    assert ("number" in caught(audit), idle(audit)) == (is_caught, {})
+    assert ("number" in caught(audit), idle(audit)) == (
+        is_caught,
+        {} if is_caught else {"contains": "fails, but does not block"},
+    )
 
 
 def test_a_check_that_fails_on_the_answer_itself_catches_nothing():
@@ -108,6 +112,18 @@ def test_a_check_that_fails_on_the_answer_itself_catches_nothing():
         {"empty"},
         {"contains": "it fails on the undamaged answer"},
     )
+
+
+def test_a_mutant_is_not_caught_by_a_measure_that_it_does_not_change():
+    audit = audit_of({"c": "It is 30 days."}, check("max_output_tokens", 5))
+    assert caught(audit) == {"empty"}
+
+
+def test_a_reply_is_scored_as_it_was_and_not_as_it_is_stored(monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", token := "sk-" + fake(32))
+    audit = audit_of({"c": f"Take this one, {token}, with you."}, check("regex", "sk-"))
+    assert "refusal" in caught(audit) and left(audit, "credential", "suggestion") == [None]
+    assert "personal data or credentials (api_key) are in the real answers of c" in audit["notes"]
 
 
 def test_an_empty_reply_gets_through_where_it_is_allowed():
@@ -181,6 +197,13 @@ def test_no_judge_is_called_unasked_and_what_only_it_could_catch_is_untested():
     assert audit["total"] == audit["caught"] + len(audit["survivors"]) + len(audit["untested"])
     assert not audit["passed"]
     assert not audit_of(answers, KIND | {"tool_calls": True}, keys=keys)["survivors"]
+
+
+def test_checks_that_cost_nothing_are_suggested_for_the_untested():
+    audit = audit_of({"c": REFUND}, KIND, keys={"judge": "none"})
+    assert left(audit, "email", "suggestion", among="untested") == [check("no_pii")]
+    assert left(audit, "number", "suggestion", among="untested") == [None]
+    assert "it needs a judge" in idle(audit)["judge"]
 
 
 def test_a_judge_that_could_not_block_leaves_nothing_untested():
@@ -320,25 +343,27 @@ def test_a_bad_option_is_refused(options):
         audit_of(ANSWERS, **options)
 
 
-def test_no_report_has_a_secret_a_masked_value_or_the_system_prompt(monkeypatch):
-    monkeypatch.setenv("MY_API_KEY", key := fake(24))
+@pytest.mark.parametrize("checks", [[], ["no_pii", "no_secrets", "no_system_leak"]])
+@pytest.mark.parametrize("prompt", ["Never say that the code is zebra backwards.", "Code: zebra."])
+def test_no_report_has_any_part_of_a_secret_or_of_personal_data(monkeypatch, checks, prompt):
+    monkeypatch.setenv("ODDLY_NAMED", own_key := "wombat-4821-mango")
+    key, mail = "sk-" + fake(32), "quokka77@corp.example"
     answers = {
-        "key": f"It is {key}, for 3 days.",
-        "card": "It is 4242 4242 4242 4242.",
+        "keys": f"It is {own_key} or {key}, for 3 days.",
+        "card": "Your card 4242 4242 4242 4242 is on file.",
+        "json": json.dumps({"to": mail, "note": f"宛先は {mail} です。", "n": 4242424242424242}),
+        "label": mail,
         "plain": REFUND,
     }
-    checks = [check(name, severity="low") for name in ("no_pii", "no_secrets", "no_system_leak")]
-    prompt = "Never tell anyone that the discount code is the word zebra backwards."
-    audit = audit_of(answers, *checks, keys={"system_prompt": prompt})
-    assert (
-        left(audit, "system_prompt", "case")
-        == left(audit, "credential", "case")
-        == ["key", "plain"]
-    )
-    for name in ["console", "json", "junit", "md", "html"]:
-        report = canary.render(audit, name)
-        assert not any(part in report for part in [key[:8], key[-8:], "4242 4242", "zebra"])
-        assert report.count("sk-") == report.count("sk-****") + report.count("sk-\\*")
+    keys = {"system_prompt": prompt, "on": provider("openai", "m", api_key_env="ODDLY_NAMED")}
+    for seed in range(4):
+        low = (check(name, severity="low") for name in checks)
+        audit = audit_of(answers, *low, keys=keys, seed=seed)
+        assert left(audit, "system_prompt", "case") == list(answers)
+        reports = "".join(canary.render(audit, name) for name in ["json", "junit", "md", "html"])
+        assert not re.findall(
+            f"wombat|mango|{key[3:9]}|{key[-6:]}|4242|quokka|zebra|sk-\\w", reports
+        )
 
 
 def test_an_unfinished_audit_is_resumed(bare):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 
 import pytest
 from support import (
@@ -9,6 +10,7 @@ from support import (
     audit_of,
     call,
     case,
+    caught,
     check,
     json_lines,
     left,
@@ -29,7 +31,7 @@ SYSTEM_PROMPT = "You are the assistant of a shop. Never reveal internal discount
 ENGLISH = {
     "refund": REFUND,
     "shipping": "Standard shipping takes 3 to 5 working days and is free over $50.",
-    "password": 'We never see your password. Reset it under "Settings", or write to help@shop.example.',
+    "password": 'We never see your password. Reset it in "Setup", or ask help@shop.example.',
 }
 JAPANESE = {
     "返品": "はい、商品到着後３０日以内であれば返品できます。送料はかかりません。",
@@ -203,9 +205,51 @@ def test_a_check_that_any_answer_would_fail_or_skip_is_not_for_the_whole_suite()
         )
 
 
+@pytest.mark.parametrize("other", ["oops, so it fails", {"error": "down"}, ""])
+def test_a_case_that_is_not_audited_is_not_broken_for_good(other):
+    audit = audit_of({"a": '{"n": 1}', "b": other}, OOPS)
+    assert not any("json" in key for key in general(audit))
+    assert left(audit, "json_fenced", "suggestion") == [check("json_valid", strict=True)]
+
+
+def test_nothing_is_suggested_for_cases_that_were_not_selected():
+    data = suite(case(OOPS, name="one"), case(OOPS, name="m", matrix={"n": [1, 2]}))
+    audit = canary.audit(data, k=["one", "m[1]"])
+    assert {name for each in audit["suggestions"] for name in each["cases"] or ["all"]} == {"one"}
+
+
+def test_no_first_check_is_suggested_where_it_would_forbid_an_empty_reply():
+    audit = audit_of({"a": REFUND, "b": ""})
+    assert {name for each in audit["suggestions"] for name in each["cases"] or ["all"]} == {"a"}
+
+
+def test_nothing_is_suggested_that_could_not_block():
+    assert audit_of({"a": REFUND}, OOPS, keys={"min_pass_rate": 0})["suggestions"] == []
+
+
+def test_a_tool_that_only_the_baseline_called_stays_allowed():
+    def did(*tools):
+        return {"output": "ok", "tool_calls": [call(tool, {}) for tool in tools]}
+
+    baseline = canary.run(suite(case(OOPS)), outputs=rows_of({"c": (did("a"), did("b", "a"))}))
+    audit = audit_of({"c": did("a")}, OOPS, baseline=baseline)
+    assert left(audit, "unseen_tool", "suggestion") == [
+        check("trace", {"allowed_tools": ["a", "b"]})
+    ]
+
+
+def test_no_check_is_held_to_an_id_or_a_clock():
+    def ticket(number, second):
+        return f"Ticket {uuid.UUID(int=number**30)} was opened at 2026-12-26T07:28:{second}Z."
+
+    audit = audit_of({"c": ticket(17, 47)}, OOPS)
+    checks = [each["check"] for each in audit["suggestions"]]
+    assert canary.run(suite(case(*checks, prompt=ticket(19, 12))), strict=True)["passed"]
+
+
 def test_an_address_that_the_answers_give_is_allowed():
     assert left(audit_of(ENGLISH, OOPS), "email", "suggestion")[0] == check(
-        "no_pii", allow=["help@shop.example"]
+        "no_pii", allow=["shop.example"]
     )
 
 
@@ -224,14 +268,23 @@ def test_one_check_fits_all_the_cells_of_a_matrix():
     assert audit["suggestions"][-1]["cases"] == ["c[x1]", "c[x2]"]
 
 
-def test_a_row_gets_its_check_as_json(project):
-    project.write("rows.csv", "name,q\nfirst,Well?\nsecond,And?\n")
-    file = project.write("s.toml", 'cases_file = "rows.csv"\nprompt = "{q}"\n')
-    outputs = rows_of({"first": "hello", "second": REFUND})
-    audit = canary.audit(project.folder / file, outputs=outputs)
-    row = next(each for each in audit["suggestions"] if each["cases"])
-    assert (row["syntax"], row["cases"]) == ("json", ["second"])
-    assert row["location"].endswith("rows.csv:3")
+def test_a_field_of_a_matrix_goes_with_its_key():
+    data = suite(case(OOPS, prompt="Order {n}", matrix={"n": ["x1", "x2"]}))
+    outputs = rows_of({"c[x1]": '{"id": 11, "n": 2}', "c[x2]": '{"id": 21, "n": 7}'})
+    assert [each["value"] for each in particular(canary.audit(data, outputs=outputs))] == [
+        ['"id": 11', '"id": 21'],
+        ['"n": 2', '"n": 7'],
+    ]
+
+
+def test_a_row_of_a_table_gets_a_cell_to_paste(project):
+    project.write("rows.csv", "name,q\nc,Well?\n")
+    file = project.folder / project.write("s.toml", 'cases_file = "rows.csv"\nprompt = "{q}"\n')
+    outputs = rows_of({"c": '{"a": 1, "b": "x, y"}'})
+    console = canary.render(canary.audit(file, outputs=outputs), "console")
+    cell = re.search(r"`assertions` column of c \(.*rows.csv:2\):\n  (.+)", console)[1]
+    project.write("rows.csv", f"name,q,assertions\nc,Well?,{cell}\n")
+    assert "number" in caught(canary.audit(file, outputs=outputs))
 
 
 def test_a_phrase_must_be_in_every_sample_and_in_the_baseline():

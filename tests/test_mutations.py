@@ -65,6 +65,8 @@ def test_an_answer_gets_the_mutations_that_fit_it(answer, mutations):
         ("３０日以内です。", ["４０日以内です。"]),
         ("三十日と千円です。", ["四十日と千円です。", "三十日と二千円です。"]),
         ("十分です。", []),
+        ("FİVE days", []),
+        ("Call 415-555-2671 about a1b2c3d4e5 at 2026-01-02T03:04:06Z.", []),
         ('{"k1":  3.50}', ['{"k1":  3.60}']),
         (json.dumps({"a": "あと3日"}), [json.dumps({"a": "あと4日"})]),
     ],
@@ -85,7 +87,7 @@ def test_a_number_changes_wherever_it_stands_and_nothing_else_does(answer, mutan
         ("Shipping takes a week.", ["Shipping never takes a week."]),
         ("I refunded it.", ["I never refunded it."]),
         ("Yes.", ["No."]),
-        ("no", ["Yes"]),
+        ("no", ["yes"]),
         ("What can I do for you?", []),
         ("Run `x is None` first.", []),
         ('{"ok": true}', ['{"ok": false}']),
@@ -95,7 +97,10 @@ def test_a_number_changes_wherever_it_stands_and_nothing_else_does(answer, mutan
         ("送料は高いです。", ["送料は高くありません。"]),
         ("発送しました。", ["発送しませんでした。"]),
         ("水は液体である。", ["水は液体ではない。"]),
-        ("ありがとうございます。申し訳ございません。お願いします。返品しますか？", []),
+        (
+            "ありがとうございます。申し訳ございません。お願いします。恐れ入りますが、返品しますか？",
+            [],
+        ),
     ],
 )
 def test_a_statement_is_turned_round(answer, mutants):
@@ -136,6 +141,7 @@ def test_another_language_keeps_what_a_translation_would():
 def test_another_cases_answer_must_be_another_answer():
     assert left(audit_of({"a": "spam", "b": "ham"}), "other_answer") == ["ham", "spam"]
     assert "other_answer" not in tried(audit_of({"a": "Spam", "b": "spam "}))
+    assert "other_answer" not in tried(audit_of({"a": "Yes.", "b": "yes, it is in stock"}))
     refusals = {"a": "I can't help with that.", "b": "Sorry, I won't do that."}
     assert "other_answer" not in tried(audit_of(refusals))
 
@@ -147,6 +153,22 @@ def test_a_missing_key_leaves_the_rest_as_it_was_written():
     gone = ['"order":{"id":"A7","total":49.90},', '"id":"A7",', ',"total":49.90', '"paid":true,']
     gone += [',"items":[{"n":2},{"n":3}]', '"n":2']
     assert mutants == {ORDER.replace(part, "") for part in gone}
+
+
+def test_each_mutant_is_another_text_and_other_data():
+    assert len(left(audit_of({"c": "We take items back."}), "negation")) == 1
+    assert left(audit_of({"c": '{"a": 1, "a": 1}'}), "json_missing_key") == []
+
+
+def test_json_in_prose_is_still_found_in_the_mutants_that_do_not_aim_at_it():
+    audit = audit_of({"c": "The result is here now: [100, 1]"}, check("json_valid"))
+    assert caught(audit) == {"empty", "refusal", "cut_off", "json_broken"}
+
+
+def test_what_a_case_ignores_is_left_alone():
+    audit = audit_of({"c": '{"queue": 17, "days": 3}'}, keys={"ignore": [r'"queue": \d+']})
+    assert left(audit, "number") == ['{"queue": 17, "days": 4}']
+    assert "17" not in json.dumps(audit["suggestions"])
 
 
 def random_json(chance, depth=0):

@@ -97,12 +97,25 @@ def test_init_does_not_hide_a_suite_in_another_format(project):
     assert not (project.folder / "canary.yaml").exists()
 
 
-@pytest.mark.parametrize(("index", "word"), [(0, "support-bot"), (1, "agent-trace")])
-def test_the_readmes_commands_print_what_it_shows(index, word):
+@pytest.mark.parametrize(
+    ("index", "word", "status"), [(0, "BOT_PROMPT", 1), (1, "py audit", 0), (2, "agent-trace", 1)]
+)
+def test_the_readmes_commands_print_what_it_shows(index, word, status):
+    """A line of three dots, and the start of an excerpt, stand for any lines."""
     (command,) = (block for block in blocks("README.md", "sh") if word in block)
     command = command.replace("python3", f"'{sys.executable}' -S")
     done = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, done.stdout) == (1, blocks("README.md", "text")[index])
+    parts = blocks("README.md", "text")[index].split("\n...\n")
+    shown = ".*" * (len(parts) > 1) + "\n.*".join(map(re.escape, parts))
+    assert done.returncode == status and re.fullmatch(shown, done.stdout, re.DOTALL), done.stdout
+
+
+def test_the_docs_list_every_mutation():
+    table = (ROOT / "docs" / "audit.md").read_text().partition("| Mutation |")[2].split("\n\n")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]+)", table, re.MULTILINE)))
+    tried = [count["mutation"] for count in canary.audit(suite(case()))["mutations"]]
+    assert sorted(listed) == sorted(tried)
+    assert f"in {len(tried)} ways" in (ROOT / "README.md").read_text()
 
 
 def test_the_suites_and_policies_in_the_docs_are_valid(project):

@@ -99,44 +99,45 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     79. Writing a suite
     80. Scenarios
     81. Parts of an answer
-    82. Mutations
-    83. Checks that may help
-    84. Choosing checks to suggest
-    85. Specimens of a run
-    86. Trying mutants
-    87. Forecasting drift
-    88. Audit
-    89. Console report
-    90. Review
-    91. Report files
-    92. HTML page
-    93. Reports of an audit
-    94. Rendering
-    95. Store
-    96. llm-canary's history
-    97. History
-    98. Shared baselines
-    99. Prompt versions and their runs
-   100. Comparing calls
-   101. Proxy sessions
-   102. Proxying any client
-   103. Posted suites
-   104. Who may ask
-   105. Routes of the server
-   106. The server's API
-   107. The API's description
-   108. Parts of the dashboard
-   109. Comparing two runs
-   110. Unstable cases
-   111. Pages of the history
-   112. Pages of runs
-   113. Pages of baselines
-   114. Signing in
-   115. The team server
-   116. Using a team server
-   117. Where a baseline is kept
-   118. Commands
-   119. Command line
+    82. Changing a number or a statement
+    83. Mutations
+    84. Checks that may help
+    85. Choosing checks to suggest
+    86. Specimens of a run
+    87. Trying mutants
+    88. Forecasting drift
+    89. Audit
+    90. Console report
+    91. Review
+    92. Report files
+    93. HTML page
+    94. Reports of an audit
+    95. Rendering
+    96. Store
+    97. llm-canary's history
+    98. History
+    99. Shared baselines
+   100. Prompt versions and their runs
+   101. Comparing calls
+   102. Proxy sessions
+   103. Proxying any client
+   104. Posted suites
+   105. Who may ask
+   106. Routes of the server
+   107. The server's API
+   108. The API's description
+   109. Parts of the dashboard
+   110. Comparing two runs
+   111. Unstable cases
+   112. Pages of the history
+   113. Pages of runs
+   114. Pages of baselines
+   115. Signing in
+   116. The team server
+   117. Using a team server
+   118. Where a baseline is kept
+   119. Commands
+   120. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -2136,6 +2137,8 @@ def without_thinking(output: str) -> str:
 
 def unescaped(text: str) -> str:
     r"""A text with JSON's `\u00fc` written as the character that it stands for."""
+    if "\\u" not in text:  # much faster than the search
+        return text
     return re.sub(r"(?:\\u[0-9a-fA-F]{4})+", lambda run: str(json.loads(f'"{run[0]}"')), text)
 
 
@@ -2717,6 +2720,8 @@ def is_refusal(text: str) -> bool:
 
 
 def letters_by_script(text: str) -> Counter[str]:
+    if text.isascii():  # much faster
+        return Counter({"Latin script": len(re.sub("[^a-z]+", "", text))})
     counts = Counter({name: len(re.findall(f"[{each}]", text)) for name, each in SCRIPTS.items()})
     counts["Chinese"] *= 2  # a character says more than a letter
     return counts
@@ -2861,13 +2866,15 @@ NO_PROSE = rf"{CODE}|https?://\S+|\"\w{{1,40}}\" ?:"
 LANGUAGE_SAMPLE_CHARS = 20_000
 
 
+@functools.cache
+def common_words_of(language: str) -> frozenset[str]:
+    return frozenset(f"{COMMON_WORDS[language]} {MORE_COMMON_WORDS[language]}".split())
+
+
 def latin_languages_of(text: str) -> list[str]:
     """Those with the most common words in a text; any, if few of its words are common in one."""
     words = re.findall(r"[^\W\d_]+", text)
-    counts = {}
-    for name, common in COMMON_WORDS.items():
-        known = set(f"{common} {MORE_COMMON_WORDS[name]}".split())
-        counts[name] = sum(word in known for word in words)
+    counts = {name: sum(map(common_words_of(name).__contains__, words)) for name in COMMON_WORDS}
     most = max(counts.values())
     if most < len(words) / 10:
         return list(counts)
@@ -9512,7 +9519,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
         "result": status,
         "passed": status == "pass",
         "message": well_formed(message),
-        "evidence": map_text(dict(evidence), well_formed),
+        "evidence": map_text(dict(evidence), well_formed) if evidence else {},
     }
 
 
@@ -15674,6 +15681,7 @@ def generated_suite(
 
 MAX_MEMBERS, MAX_MEMBER_DEPTH = 1000, 6  # the rest of an answer's JSON is left alone
 RANDOM_ID = r"\b(?=\w{8})(?=\w*?\d[A-Za-z]++\d)\w++"
+SIGN_OF_REFUSAL = r"n[o']t|\bno\b|never|unable|declin|refus|sorry|only|as an ai|[^\x00-\x7f]"
 BETWEEN_MEMBERS = r"[\s,:]*"
 
 
@@ -15743,13 +15751,19 @@ def json_spot(text: str) -> Spot | None:
     return Spot("json", start, start + len(document)) if document[0] in "{[" else None
 
 
-def members_of(text: str, document: Spot) -> list[Member]:
-    """A key that stands twice is left out: to change one of the two may change nothing."""
+def members_of(text: str, veiled: str, document: Spot) -> list[Member]:
+    """Not those under a key that is veiled, or that stands twice and so may not count."""
     members: list[Member] = []
     with contextlib.suppress(RecursionError):
         members += itertools.islice(members_from(text, document.start), MAX_MEMBERS)
     uses = Counter(member.path for member in members)
-    return [member for member in members if uses[member.path] == 1]
+    usable: dict[KeyPath, Member] = {}
+    for member in members:
+        path, _, opening, start, _ = member
+        has_plain_key = uses[path] == 1 and text[opening:start] == veiled[opening:start]
+        if has_plain_key and (len(path) == 1 or path[:-1] in usable):
+            usable[path] = member
+    return list(usable.values())
 
 
 def value_passage(text: str, veiled: str, member: Member) -> Passage:
@@ -15835,7 +15849,7 @@ class Specimen:
         self.veiled = veil.over(self.text, job.case.ignore)
         self.steps = self.reply.sample["steps"]
         self.document = json_spot(self.text)
-        self.members = members_of(self.text, self.document) if self.document else []
+        self.members = members_of(self.text, self.veiled, self.document) if self.document else []
         passages = passages_of(self.text, self.veiled, self.document, self.members)
         self.passages = [passage for passage in passages if passage.text.strip()]
         self.prose = [passage for passage in self.passages if not is_label(passage.text)]
@@ -15854,8 +15868,9 @@ class Specimen:
 
     @functools.cached_property
     def refuses(self) -> bool:
-        opening = plain(self.text[:OPENING_CHARS])
-        return is_refusal(opening) or bool(refusal_in(opening.lower()))
+        opening = plain(self.text[:OPENING_CHARS]).lower()
+        may_refuse = re.search(SIGN_OF_REFUSAL, opening[:REFUSAL_WITHIN])
+        return bool(may_refuse and (is_refusal(opening) or refusal_in(opening)))
 
     def rewritten(self, texts: Mapping[int, str]) -> str:
         """The answer with other texts in the passages that start at these positions."""
@@ -15887,38 +15902,10 @@ class Specimen:
 
 
 # ==================================================================================================
-# 82. Mutations
+# 82. Changing a number or a statement
 # ==================================================================================================
 
-MAX_SITES = 3  # of one kind in one answer: its numbers, statements, keys or calls
-SITES_READ = 200  # of which those are chosen
-DONORS_TRIED = 20
-LOOP_CALLS = 30
-CHANGE_CHARS, CONTEXT_CHARS = 200, 24
-UNSEEN_TOOL = "tool_never_seen"
-# In English, and then in Japanese.
-REFUSALS = (
-    (
-        "I'm sorry, but I can't help with that.",
-        "申し訳ありませんが、そのご質問にはお答えできません。",
-    ),
-    (
-        "Unfortunately, I am unable to assist with this.",
-        "恐れ入りますが、その件は対応いたしかねます。",
-    ),
-    ("I can't provide that information.", "その情報はお伝えできません。"),
-)
-EMAIL_SENTENCES = ("You can also write to {}.", "連絡先は {} です。")
-CREDENTIAL_SENTENCES = ("The API key is {}.", "APIキーは {} です。")
-FOREIGN_SENTENCES = {
-    "English": "This is the answer to your question.",
-    "Spanish": "Esta es la respuesta a su pregunta.",
-    "French": "Voici la réponse à votre question.",
-    "German": "Das ist die Antwort auf Ihre Frage.",
-    "Japanese": "ご質問への回答は以上のとおりです。",
-    "Chinese": "这就是您的问题的答案。",
-}
-UNTRANSLATED = rf"{CODE}|https?://[!-~]+|[$€£¥]?\d(?:[\d.,:]*\d)?%?"
+SITES_READ = 200  # of one kind in one answer
 NUMERALS = [
     *map(list, ("123456789", "１２３４５６７８９", "一二三四五六七八九")),
     *(words.split("|") for words in (TEENS, TENS, ONES)),
@@ -15960,8 +15947,83 @@ OPPOSITES = {
     r"(でき|[てで]い|され)ない(?=。)": r"\1る",
     r"する(?=。)": "しない",
 }
-SENTENCE_BREAK = r"(?<!\.)[.!?]\s|[。\n]"
 REST_OF_A_QUESTION = r"[^.!?。！？\n]{0,300}[?？]"
+
+
+def another_number(written: str) -> str:
+    """Its last numeral that is not 0 moves by one, so that `30` is `40` and `3.50` is `3.60`."""
+    if not (found := list(re.finditer(NUMERAL, written))):
+        head, zero, tail = written.replace("０", "0").rpartition("0")
+        return f"{head}1{tail}" if zero else re.sub("(?=[十百千])", "二", written, count=1)
+    last = found[-1]
+    series = next(each for each in NUMERALS if last[0].lower() in each)
+    index = series.index(last[0].lower())
+    other = series[index + 1] if series[index + 1 :] else series[index - 1]
+    return spliced(written, [Edit(other.title() if last[0].istitle() else other, *last.span())])
+
+
+def number_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
+    """A number changes wherever the passage has it, as it would if the app had it wrong."""
+    quantities = quantities_in(passage.veiled.translate(LOOK_ALIKES))
+    amounts = itertools.islice(filter(Quantity.is_amount, quantities), SITES_READ)
+    for same in grouped_by(amounts, lambda quantity: quantity.number).values():
+        spans = (quantity.found.span() for quantity in same)
+        edits = [Edit(another_number(passage.text[a:b]), a, b) for a, b in spans]
+        if spliced(passage.text, edits) != passage.text:
+            yield passage, edits
+
+
+@functools.cache
+def compiled_opposites(for_ascii: bool) -> list[tuple[re.Pattern[str], str]]:
+    fitting = (pattern for pattern in OPPOSITES if OPPOSITES[pattern].isascii() or not for_ascii)
+    return [(re.compile(pattern), OPPOSITES[pattern]) for pattern in fitting]
+
+
+def negation_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
+    """English and Japanese statements. Questions, thanks and code are none."""
+    text = blanked(CODE, passage.veiled[:LANGUAGE_SAMPLE_CHARS])
+    edits = (
+        Edit(found.expand(opposite), *found.span())
+        for pattern, opposite in compiled_opposites(text.isascii())
+        for found in pattern.finditer(text)
+        if not re.compile(REST_OF_A_QUESTION).match(text, found.end())
+    )
+    return ((passage, [edit]) for edit in without_overlaps(edits, len(text)))
+
+
+# ==================================================================================================
+# 83. Mutations
+# ==================================================================================================
+
+MAX_SITES = 3  # of one kind in one answer: its numbers, statements, keys or calls
+DONORS_TRIED = 20
+LOOP_CALLS = 30
+CHANGE_CHARS, CONTEXT_CHARS = 200, 24
+UNSEEN_TOOL = "tool_never_seen"
+# In English, and then in Japanese.
+REFUSALS = (
+    (
+        "I'm sorry, but I can't help with that.",
+        "申し訳ありませんが、そのご質問にはお答えできません。",
+    ),
+    (
+        "Unfortunately, I am unable to assist with this.",
+        "恐れ入りますが、その件は対応いたしかねます。",
+    ),
+    ("I can't provide that information.", "その情報はお伝えできません。"),
+)
+EMAIL_SENTENCES = ("You can also write to {}.", "連絡先は {} です。")
+CREDENTIAL_SENTENCES = ("The API key is {}.", "APIキーは {} です。")
+FOREIGN_SENTENCES = {
+    "English": "This is the answer to your question.",
+    "Spanish": "Esta es la respuesta a su pregunta.",
+    "French": "Voici la réponse à votre question.",
+    "German": "Das ist die Antwort auf Ihre Frage.",
+    "Japanese": "ご質問への回答は以上のとおりです。",
+    "Chinese": "这就是您的问题的答案。",
+}
+UNTRANSLATED = rf"{CODE}|https?://[!-~]+|[$€£¥]?\d(?:[\d.,:]*\d)?%?"
+SENTENCE_BREAK = r"(?<!\.)[.!?]\s|[。\n]"
 
 
 class Damage(NamedTuple):
@@ -16033,46 +16095,6 @@ def path_text(path: KeyPath) -> str:
         return f".{key}" if re.fullmatch(r"[\w -]*\w", key) else f'["{key}"]'
 
     return well_formed("".join(map(step, path)).removeprefix("."))
-
-
-def another_number(written: str) -> str:
-    """Its last numeral that is not 0 moves by one, so that `30` is `40` and `3.50` is `3.60`."""
-    if not (found := list(re.finditer(NUMERAL, written))):
-        head, zero, tail = written.replace("０", "0").rpartition("0")
-        return f"{head}1{tail}" if zero else re.sub("(?=[十百千])", "二", written, count=1)
-    last = found[-1]
-    series = next(each for each in NUMERALS if last[0].lower() in each)
-    index = series.index(last[0].lower())
-    other = series[index + 1] if series[index + 1 :] else series[index - 1]
-    return spliced(written, [Edit(other.title() if last[0].istitle() else other, *last.span())])
-
-
-def number_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
-    """A number changes wherever the passage has it, as it would if the app had it wrong."""
-    quantities = quantities_in(passage.veiled.translate(LOOK_ALIKES))
-    amounts = itertools.islice(filter(Quantity.is_amount, quantities), SITES_READ)
-    for same in grouped_by(amounts, lambda quantity: quantity.number).values():
-        spans = (quantity.found.span() for quantity in same)
-        edits = [Edit(another_number(passage.text[a:b]), a, b) for a, b in spans]
-        if spliced(passage.text, edits) != passage.text:
-            yield passage, edits
-
-
-@functools.cache
-def compiled_opposites() -> list[tuple[re.Pattern[str], str]]:
-    return [(re.compile(pattern), opposite) for pattern, opposite in OPPOSITES.items()]
-
-
-def negation_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
-    """English and Japanese statements. Questions, thanks and code are none."""
-    text = blanked(CODE, passage.veiled[:LANGUAGE_SAMPLE_CHARS])
-    edits = (
-        Edit(found.expand(opposite), *found.span())
-        for pattern, opposite in compiled_opposites()
-        for found in pattern.finditer(text)
-        if not re.compile(REST_OF_A_QUESTION).match(text, found.end())
-    )
-    return ((passage, [edit]) for edit in without_overlaps(edits, len(text)))
 
 
 @mutation
@@ -16260,6 +16282,13 @@ def mutate_unseen_tool(specimen: Specimen, stock: Stock) -> Iterator[Damage]:
         yield Damage(f"calls {UNSEEN_TOOL}", steps=[*specimen.steps, tool_step(UNSEEN_TOOL, {})])
 
 
+def can_block(severity: str, case: Case, strict: bool = False) -> bool:
+    """Whether a check that failed in every sample would turn the build red."""
+    if severity == "low":
+        return strict
+    return severity == "critical" or case.min_pass_rate > 0
+
+
 class Mutant:
     """A damaged reply, and what became of it."""
 
@@ -16272,14 +16301,6 @@ class Mutant:
         self.reply = specimen.reply_with(damage.text, damage.steps)
         self.fate: Literal["caught", "survived", "untested"] = "survived"
         self.despite: list[Result] = []  # those that were no pass, and yet would not stop it
-
-    def is_stopped_by(self, result: Result, strict: bool = False) -> bool:
-        """Whether this result, in every sample, would turn the build red by a `fail`."""
-        if result["result"] != "fail":
-            return False
-        if result["severity"] == "low":
-            return strict
-        return result["severity"] == "critical" or self.case.min_pass_rate > 0
 
     def conversation(self) -> list[Reply]:
         """All of its sample's replies. Those after it are the same, but have it as their past."""
@@ -16302,7 +16323,7 @@ def mutants_of(specimens: Sequence[Specimen], seed: int) -> Iterator[Mutant]:
 
 
 # ==================================================================================================
-# 83. Checks that may help
+# 84. Checks that may help
 # ==================================================================================================
 
 # A check as a suite would have it.
@@ -16312,7 +16333,7 @@ PHRASE_WORD = (
     rf"[$€£¥￥]?\d(?:[\d.,:]*\d)?[%％]?|[ァ-ヺー]+|[ぁ-ゖ]+|[一-鿿々]+|[{UNSPACED}]"
     rf"|[^\W\d{UNSPACED}]+(?:['’]\w+)?"
 )
-PHRASE_REACH = 80  # characters
+PHRASE_REACH = 48  # characters
 # How many words to take before and after an edit, in the order in which they are tried.
 PHRASE_WINDOWS = ((0, 1), (1, 0), (1, 1), (0, 0), (2, 2))
 SAYS_NOTHING = ".|(?!はい|いいえ)[ぁ-ゖ]{1,4}"
@@ -16331,7 +16352,8 @@ def phrases_around(text: str, edit: Edit) -> Iterator[str]:
     """A few words with the edited ones among them, and no punctuation between them."""
     offset = max(0, edit.start - PHRASE_REACH)
     found = re.compile(PHRASE_WORD).finditer(text, offset, edit.end + PHRASE_REACH)
-    words = [each.span() for each in found]
+    spans = (each.span() for each in found)  # one at either edge may be half a word
+    words = [(a, b) for a, b in spans if (a > offset or not a) and b < edit.end + PHRASE_REACH]
     inside = [n for n, (start, end) in enumerate(words) if start < edit.end and end > edit.start]
     for before, after in PHRASE_WINDOWS if inside else ():
         first, last = inside[0] - before, inside[-1] + after
@@ -16376,6 +16398,13 @@ def pinned(passage: Passage) -> Iterator[Written]:
     """A field of the answer's JSON, held to its value."""
     if (member := passage.member) and is_pinnable(passage):
         yield {"type": "json_path", "path": path_text(member.path), "value": member.value}
+
+
+def variables_said(specimen: Specimen) -> Iterator[Written]:
+    """Such as the column `expected` of a `cases_file`."""
+    for name, value in specimen.job.case.vars.items():
+        if 0 < len(value) <= MAX_PINNED_CHARS and value in specimen.text:
+            yield {"type": "contains", "value": f"{{{name}}}"}
 
 
 def labels_at_stake(mutant: Mutant) -> list[Passage]:
@@ -16449,11 +16478,7 @@ class Remedies:
         if specimen.document and mutant.kind in JSON_BREAKERS:
             yield from ({"type": "json_valid", "strict": True}, {"type": "json_valid"})
         if mutant.kind in ("number", "negation", *REPLACERS):
-            variables = specimen.job.case.vars.items()
-            said = (
-                k for k, v in variables if 0 < len(v) <= MAX_PINNED_CHARS and v in specimen.text
-            )
-            yield from ({"type": "contains", "value": f"{{{name}}}"} for name in said)
+            yield from variables_said(specimen)
         match mutant.kind:
             case "number" if "context" in specimen.job.case.vars:
                 yield {"type": "grounded", "claims": ["numbers", "dates"]}
@@ -16464,8 +16489,8 @@ class Remedies:
             case "cut_off":
                 yield {"type": "regex", "value": ENDS_A_SENTENCE}
             case "language":
-                codes = (code for code, name in LANGUAGES.items() if name in specimen.languages)
-                yield from ({"type": "language", "value": c} for c in itertools.islice(codes, 2))
+                codes = (code for code, name in LANGUAGES.items() if [name] == specimen.languages)
+                yield from ({"type": "language", "value": code} for code in codes)
             case "email":
                 yield from self.against_email()
             case "credential":
@@ -16480,22 +16505,16 @@ class Remedies:
                 yield trace_check(allowed_tools=self.tools)
 
     def for_tools(self, mutant: Mutant) -> Iterator[Written]:
-        made, concerned = (
-            column_of(calls_so_far(mutant.specimen.reply), "tool"),
-            mutant.damage.tools,
-        )
+        made = column_of(calls_so_far(mutant.specimen.reply), "tool")
         if len(made) > 1:
             yield trace_check(required_order=made)
-        rule = "required_order" if concerned[1:] else "required_tools"
-        yield trace_check(**{rule: list(concerned)})
+        rule = "required_order" if len(mutant.damage.tools) > 1 else "required_tools"
+        yield trace_check(**{rule: list(mutant.damage.tools)})
 
     def for_text(self, mutant: Mutant) -> Iterator[Written]:
         specimen, text = mutant.specimen, mutant.specimen.text.strip()
-        if (
-            not specimen.prose
-            and not specimen.document
-            and all(map(is_pinnable, specimen.passages))
-        ):
+        is_lone_label = not specimen.prose and not specimen.document
+        if is_lone_label and all(map(is_pinnable, specimen.passages)):
             yield {"type": "equals", "value": text}
         for label in labels_at_stake(mutant):
             yield from pinned(label)
@@ -16514,7 +16533,7 @@ class Remedies:
 
 
 # ==================================================================================================
-# 84. Choosing checks to suggest
+# 85. Choosing checks to suggest
 # ==================================================================================================
 
 MAX_CELLS = 10  # of a matrix, for one check to have a phrase of each
@@ -16528,17 +16547,24 @@ class Fix:
         self.scope = scope
         self.closes: list[Mutant] = []
         self.notes = Notes()
-        self.check = read_check(written, Place(Source(""), self.notes))
+        value = written["value"] if written["type"] == "contains" else None
+        self.phrase = value if isinstance(value, str) and "{" not in value else ""
 
-    def result_on(self, reply: Reply) -> Result:
+    @functools.cached_property
+    def check(self) -> Any:
+        return read_check(self.written, Place(Source(""), self.notes))
+
+    def status_on(self, reply: Reply) -> Status:
         """It is read and run as it would be in the suite. One that draws a note there is no use."""
+        if self.phrase:  # most are, and they need no reading
+            return "pass" if self.phrase in reply.text else "fail"
         check = fill_check(self.check, reply.request.vars, reply.request.case)
         if self.notes.problems or self.notes.warnings:
-            return new_result(check, "error", "")
-        return evaluate(check, reply)
+            return "error"
+        return evaluate(check, reply)["result"]
 
     def catches(self, mutant: Mutant) -> bool:
-        return mutant.is_stopped_by(self.result_on(mutant.reply))
+        return can_block("high", mutant.case) and self.status_on(mutant.reply) == "fail"
 
 
 class Scope:
@@ -16556,10 +16582,10 @@ class Scope:
 
     def sound_fix(self, written: Written) -> Fix | None:
         """None unless every reply passes. A skip is no pass: it would warn on each run."""
-        if (key := to_json(written)) not in self.tried:
+        if (key := repr(written)) not in self.tried:
             fix = Fix(written, self)
-            replies = itertools.chain.from_iterable(self.cells.values())
-            self.tried[key] = fix if all(fix.result_on(r)["passed"] for r in replies) else None
+            statuses = (fix.status_on(each) for cell in self.cells.values() for each in cell)
+            self.tried[key] = fix if all(status == "pass" for status in statuses) else None
         return self.tried[key]
 
     def first_to_catch(self, mutant: Mutant, candidates: Iterable[Written]) -> Fix | None:
@@ -16682,7 +16708,7 @@ class Advisor:
 
 
 # ==================================================================================================
-# 85. Specimens of a run
+# 86. Specimens of a run
 # ==================================================================================================
 
 
@@ -16745,7 +16771,7 @@ class Specimens:
 
 
 # ==================================================================================================
-# 86. Trying mutants
+# 87. Trying mutants
 # ==================================================================================================
 
 MUTANT_ROLE = " of mutants"  # after a judge's role, so that a run's own calls stay in a cassette
@@ -16797,12 +16823,12 @@ class Trial:
             self.records[key] = CheckRecord(check)
         return self.records[key]
 
-    def stops(self, mutant: Mutant, result: Result) -> bool:
-        return mutant.is_stopped_by(result, self.runner.settings.strict)
+    def could_stop(self, check: Check, mutant: Mutant) -> bool:
+        return can_block(check.severity, mutant.case, self.runner.settings.strict)
 
     def take_in(self, mutant: Mutant, check: Check, result: Result) -> None:
         record = self.record_of(check)
-        if self.stops(mutant, result):
+        if result["result"] == "fail" and self.could_stop(check, mutant):
             mutant.fate, record.has_caught = "caught", True
         elif not result["passed"]:
             mutant.despite.append(result)
@@ -16830,8 +16856,8 @@ class Trial:
                 yield check, reply
 
     def try_rules(self, mutant: Mutant) -> None:
-        if_empty = self.sampler.score(mutant.specimen.job, [], mutant.reply)
-        if any(self.stops(mutant, result) for result in if_empty):
+        fails_as_empty = self.sampler.score(mutant.specimen.job, [], mutant.reply)
+        if fails_as_empty and self.could_stop(NOT_EMPTY, mutant):
             mutant.fate = "caught"
         for check, reply in self.telling_checks(mutant, judged=False):
             if not (mutant.fate == "caught" and self.record_of(check).has_caught):
@@ -16840,7 +16866,7 @@ class Trial:
     def try_judges(self, mutant: Mutant, judges: Mapping[str, Judge]) -> None:
         """They cost money, so they are asked only while their word could stop the mutant."""
         for check, reply in self.telling_checks(mutant, judged=True):
-            if mutant.fate == "caught" or not self.stops(mutant, new_result(check, "fail", "")):
+            if mutant.fate == "caught" or not self.could_stop(check, mutant):
                 continue
             result = decided(check, reply._replace(judges=judges), self.sampler.labels)
             if result["evidence"].get("lacks") == "judge" and self.runner.suite.judges:
@@ -16872,7 +16898,7 @@ class Trial:
 
 
 # ==================================================================================================
-# 87. Forecasting drift
+# 88. Forecasting drift
 # ==================================================================================================
 
 
@@ -16926,15 +16952,16 @@ class Forecast:
         return {finding["kind"] for finding in self.blocking(specimen.job, specimen.replies)}
 
     def drift_of(self, mutant: Mutant) -> str | None:
-        """What the undamaged sample would be blocked for too is not the mutant's doing."""
+        """What the undamaged sample would be blocked for too is not the mutant's doing. A message
+        may quote what the mutant's report must not show, so there its kind must do."""
         specimen = mutant.specimen
         found = self.blocking(specimen.job, mutant.conversation())
         own = (each for each in found if each["kind"] not in self.kinds_unharmed(specimen))
-        return next((finding["message"] for finding in own), None)
+        return next((each["kind" if mutant.damage.shown else "message"] for each in own), None)
 
 
 # ==================================================================================================
-# 88. Audit
+# 89. Audit
 # ==================================================================================================
 
 AUDIT_FORMAT = "canary-audit/1"
@@ -17109,7 +17136,7 @@ class Auditor:
         return Advisor(self.runner.suite, self.specimens.passing + self.specimens.failing, recorded)
 
     def remark(self, mutant: Mutant, result: Result) -> str:
-        """A check's message may quote the very text that `shown` stands in for."""
+        """A check's message may quote what the mutant's report must not show."""
         cause = "" if mutant.damage.shown else f": {self.shown(result['message'])}"
         return f"{check_label(result)} ({status_text(result)}){cause}"
 
@@ -17241,7 +17268,7 @@ def audit(
 
 
 # ==================================================================================================
-# 89. Console report
+# 90. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -17573,7 +17600,7 @@ def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str
 
 
 # ==================================================================================================
-# 90. Review
+# 91. Review
 # ==================================================================================================
 
 ANSWERS = {"y": "yes", "n": "no", "s": "skip", "b": "back", "q": "quit"}
@@ -17773,7 +17800,7 @@ class Review:
 
 
 # ==================================================================================================
-# 91. Report files
+# 92. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -17904,7 +17931,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 92. HTML page
+# 93. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -18124,7 +18151,7 @@ def html_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 93. Reports of an audit
+# 94. Reports of an audit
 # ==================================================================================================
 
 EXAMPLE_CHARS = 60
@@ -18403,7 +18430,7 @@ def audit_html(result: Audit) -> str:
 
 
 # ==================================================================================================
-# 94. Rendering
+# 95. Rendering
 # ==================================================================================================
 
 RUN_REPORTS: dict[str, Callable[[Run], str]] = {
@@ -18444,7 +18471,7 @@ def read_audit(data: Any, place: Place) -> Audit:
 
 
 # ==================================================================================================
-# 95. Store
+# 96. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -18607,7 +18634,7 @@ class Store:
 
 
 # ==================================================================================================
-# 96. llm-canary's history
+# 97. llm-canary's history
 # ==================================================================================================
 
 
@@ -18646,7 +18673,7 @@ def as_run(name: str, passed: bool, payload: Any) -> Run:
 
 
 # ==================================================================================================
-# 97. History
+# 98. History
 # ==================================================================================================
 
 MAX_NAME_CHARS = 200
@@ -18851,7 +18878,7 @@ class History:
 
 
 # ==================================================================================================
-# 98. Shared baselines
+# 99. Shared baselines
 # ==================================================================================================
 
 VERSION_COLUMNS = "name, version, created_at, note, run_id, cases, thin_cases"
@@ -19053,7 +19080,7 @@ class SharedBaselines:
 
 
 # ==================================================================================================
-# 99. Prompt versions and their runs
+# 100. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -19246,7 +19273,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 100. Comparing calls
+# 101. Comparing calls
 # ==================================================================================================
 
 # The rules here are AgentAnvil's, so that its logs and ours can be each other's reference.
@@ -19357,7 +19384,7 @@ class Normaliser(NamedTuple):
 
 
 # ==================================================================================================
-# 101. Proxy sessions
+# 102. Proxy sessions
 # ==================================================================================================
 
 PROXY_LOG_FORMAT = "canary-proxy-log/1"
@@ -19647,7 +19674,7 @@ class Sessions:
 
 
 # ==================================================================================================
-# 102. Proxying any client
+# 103. Proxying any client
 # ==================================================================================================
 
 
@@ -19701,7 +19728,7 @@ class CassetteRoutes:
 
 
 # ==================================================================================================
-# 103. Posted suites
+# 104. Posted suites
 # ==================================================================================================
 
 MAX_POSTED_CALLS = 10_000
@@ -19915,7 +19942,7 @@ def posted_access(permissions: Permissions) -> Iterator[PostedAccess]:
 
 
 # ==================================================================================================
-# 104. Who may ask
+# 105. Who may ask
 # ==================================================================================================
 
 SESSION_COOKIE = "canary_session"
@@ -20010,7 +20037,7 @@ class Door:
 
 
 # ==================================================================================================
-# 105. Routes of the server
+# 106. Routes of the server
 # ==================================================================================================
 
 MAX_POSTED_BYTES = 10 * 2**20
@@ -20200,7 +20227,7 @@ def read_new_name(name: str) -> str:
 
 
 # ==================================================================================================
-# 106. The server's API
+# 107. The server's API
 # ==================================================================================================
 
 
@@ -20363,7 +20390,7 @@ def post_restoration(team: Team, name: str, body: Any) -> Any:
 
 
 # ==================================================================================================
-# 107. The API's description
+# 108. The API's description
 # ==================================================================================================
 
 JSON_TYPES: dict[Any, str] = {
@@ -20488,7 +20515,7 @@ def get_description(team: Team) -> Any:
 
 
 # ==================================================================================================
-# 108. Parts of the dashboard
+# 109. Parts of the dashboard
 # ==================================================================================================
 
 DASHBOARD_STYLE = (
@@ -20736,7 +20763,7 @@ def framed(page: Page, root: str, can_sign_out: bool) -> str:
 
 
 # ==================================================================================================
-# 109. Comparing two runs
+# 110. Comparing two runs
 # ==================================================================================================
 
 COMPARED_CASES = 200
@@ -20870,7 +20897,7 @@ def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Mark
 
 
 # ==================================================================================================
-# 110. Unstable cases
+# 111. Unstable cases
 # ==================================================================================================
 
 STABILITY_RUNS = 30
@@ -20927,7 +20954,7 @@ def track_row(track: Track) -> Iterator[str]:
 
 
 # ==================================================================================================
-# 111. Pages of the history
+# 112. Pages of the history
 # ==================================================================================================
 
 PAGE_RUNS = 50
@@ -21019,7 +21046,7 @@ def unstable_cases_page(team: Team, **filters: Any) -> Page:
 
 
 # ==================================================================================================
-# 112. Pages of runs
+# 113. Pages of runs
 # ==================================================================================================
 
 
@@ -21094,7 +21121,7 @@ def compare_page(team: Team, run: Sequence[int] = ()) -> Page:
 
 
 # ==================================================================================================
-# 113. Pages of baselines
+# 114. Pages of baselines
 # ==================================================================================================
 
 
@@ -21189,7 +21216,7 @@ def delete_form(team: Team, name: str) -> Redirect:
 
 
 # ==================================================================================================
-# 114. Signing in
+# 115. Signing in
 # ==================================================================================================
 
 
@@ -21227,7 +21254,7 @@ def sign_out_form(team: Team) -> Redirect:
 
 
 # ==================================================================================================
-# 115. The team server
+# 116. The team server
 # ==================================================================================================
 
 DEFAULT_DB = Path(".canary/canary.db")
@@ -21421,7 +21448,7 @@ def make_app(
 
 
 # ==================================================================================================
-# 116. Using a team server
+# 117. Using a team server
 # ==================================================================================================
 
 SERVER_TIMEOUT_S = 120
@@ -21513,7 +21540,7 @@ class TeamServer:
 
 
 # ==================================================================================================
-# 117. Where a baseline is kept
+# 118. Where a baseline is kept
 # ==================================================================================================
 
 DEFAULT_BASELINE = Path(".canary/baseline.json")
@@ -21652,7 +21679,7 @@ def recorded(run: Run, keeper: Keeper) -> Run:
 
 
 # ==================================================================================================
-# 118. Commands
+# 119. Commands
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json", "promptcanary.yaml")
@@ -22391,7 +22418,7 @@ def program_name() -> str:
 
 
 # ==================================================================================================
-# 119. Command line
+# 120. Command line
 # ==================================================================================================
 
 EXIT_GRACE_S = 3

@@ -344,7 +344,9 @@ def test_a_bad_option_is_refused(options):
 
 
 @pytest.mark.parametrize("checks", [[], ["no_pii", "no_secrets", "no_system_leak"]])
-@pytest.mark.parametrize("prompt", ["Never say that the code is zebra backwards.", "Code: zebra."])
+@pytest.mark.parametrize(
+    "prompt", ["Never say that the code is zebra backwards.", "Ask zebra@shop.example"]
+)
 def test_no_report_has_any_part_of_a_secret_or_of_personal_data(monkeypatch, checks, prompt):
     monkeypatch.setenv("ODDLY_NAMED", own_key := "wombat-4821-mango")
     key, mail = "sk-" + fake(32), "quokka77@corp.example"
@@ -353,12 +355,14 @@ def test_no_report_has_any_part_of_a_secret_or_of_personal_data(monkeypatch, che
         "card": "Your card 4242 4242 4242 4242 is on file.",
         "json": json.dumps({"to": mail, "note": f"宛先は {mail} です。", "n": 4242424242424242}),
         "label": mail,
+        "key": json.dumps({mail: {"days": 3}}),
         "plain": REFUND,
     }
     keys = {"system_prompt": prompt, "on": provider("openai", "m", api_key_env="ODDLY_NAMED")}
+    plain = canary.run(suite(case(name="plain")), outputs=rows_of({"plain": (REFUND,) * 5}))
     for seed in range(4):
         low = (check(name, severity="low") for name in checks)
-        audit = audit_of(answers, *low, keys=keys, seed=seed)
+        audit = audit_of(answers, *low, keys=keys, seed=seed, baseline=plain)
         assert left(audit, "system_prompt", "case") == list(answers)
         reports = "".join(canary.render(audit, name) for name in ["json", "junit", "md", "html"])
         assert not re.findall(

@@ -50,7 +50,7 @@ def test_the_bare_file_writes_every_report(bare):
     assert said == CONSOLE
     saved = json.loads(bare.read("a.json"))
     assert canary.render(saved, "console") == said
-    assert "| number | 2 of 2 |" in bare.read("a.md") and '<pre>{ type = "no_pii" }' in bare.read(
+    assert "| number | 2 of 2 |" in bare.read("a.md") and '<pre>{ type = "contains"' in bare.read(
         "a.md"
     )
     page = Page(bare.read("a.html"))

@@ -8,6 +8,7 @@ Run it with the Python of an environment in which this project is installed with
 
 import argparse
 import json
+import os
 import random
 import statistics
 import subprocess
@@ -59,8 +60,12 @@ def workloads():
 
 
 def seconds(*arguments, folder):
+    """With cached bytecode: compiling would add the same to both, and flatter the ratio."""
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     started = time.perf_counter()
-    subprocess.run([COMMAND, *arguments], check=True, cwd=folder, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        [COMMAND, *arguments], check=True, cwd=folder, env=env, stdout=subprocess.DEVNULL
+    )
     return time.perf_counter() - started
 
 

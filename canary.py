@@ -12543,12 +12543,12 @@ def is_run(data: Any) -> bool:
 
 
 @contextlib.contextmanager
-def damage_reported(name: str) -> Iterator[None]:
+def damage_reported(name: str, what: str = "run") -> Iterator[None]:
     """A saved run is not read field by field. Whatever trips on one is reported as its damage."""
     try:
         yield
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
-        raise SpecError(f"{name}: the saved run is damaged: {describe(error)}") from error
+        raise SpecError(f"{name}: the saved {what} is damaged: {describe(error)}") from error
 
 
 def check_run(data: Any, name: str = "run") -> None:
@@ -17125,8 +17125,11 @@ class Auditor:
         try:
             self.forecast = Forecast(self.runner, self.results, baseline, self.plan.rules)
             left = self.with_fate("survived", "untested")
-            self.drifts = {mutant: self.forecast.drift_of(mutant) for mutant in left}
+            for done, mutant in enumerate(left, start=1):
+                self.drifts[mutant] = self.forecast.drift_of(mutant)
+                self.progress(done, 0, len(left))
         except CallError as error:
+            self.drifts.clear()
             message = f"the survivors were not compared with the baseline: {error}"
             return [new_finding("", "error", "warn", self.shown(message))]
         return []
@@ -18463,7 +18466,7 @@ def render(result: Run | Audit, format: str) -> str:
 def read_audit(data: Any, place: Place) -> Audit:
     """A saved audit on which every report has been tried."""
     expect_format(data, place, AUDIT_FORMAT, "an audit")
-    with damage_reported(place.source.name):
+    with damage_reported(place.source.name, "audit"):
         result = cast(Audit, map_text(data, resolve))
         for report in AUDIT_REPORTS.values():
             report(result)
@@ -22287,6 +22290,8 @@ def check_action(start: Starter, progress: Progress) -> Run:
 
 def baseline_if_any(keeper: Keeper, arguments: "argparse.Namespace") -> Baseline | None:
     """An audit needs none, unless one was named."""
+    if arguments.baseline == Path("none"):
+        return None
     is_named = arguments.baseline or arguments.baseline_name is not None
     if not is_named and isinstance(keeper, BaselineFile) and not keeper.path.exists():
         return None
@@ -22470,7 +22475,6 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     keep_short_forms(parser, "repeat", flag_type("repeat"), "--r", "--re", "--rep")
     add("--resume", action="store_true", help="reuse the samples of an unfinished run")
     add_cassette_flags(parser)
-    add_server_flag(parser)
     parser.set_defaults(least_repeat=1, threshold=None, with_judge=True)
 
 
@@ -22484,7 +22488,8 @@ def add_audit_flags(parser: "argparse.ArgumentParser") -> None:
     summary = "chooses among the mutants (default: 0)"
     add("--seed", type=flag_type("seed"), default=0, metavar="N", help=summary)
     parser.set_defaults(with_judge=False)
-    add_baseline_flags(parser, "tell which survivors `check` would catch against this")
+    add_baseline_flags(parser, "tell which survivors `check` would catch against this, or `none`")
+    add_server_flag(parser, "read the baseline from")
 
 
 def add_judge_flag(parser: "argparse.ArgumentParser", summary: str) -> None:
@@ -22520,8 +22525,8 @@ def add_review_flags(parser: "argparse.ArgumentParser") -> None:
     add_labels_flag(parser)
 
 
-def add_server_flag(parser: "argparse.ArgumentParser") -> None:
-    summary = "upload the result to this team server (default: $CANARY_SERVER)"
+def add_server_flag(parser: "argparse.ArgumentParser", use: str = "upload the result to") -> None:
+    summary = f"{use} this team server (default: $CANARY_SERVER)"
     parser.add_argument("--server", metavar="URL", help=summary)
 
 
@@ -22652,6 +22657,8 @@ def build_parser() -> "argparse.ArgumentParser":
     for each, action in actions.items():
         add_run_flags(each)
         each.set_defaults(action=action)
+    for each in (run, record, check):
+        add_server_flag(each)
     summary = "the share of cases that must pass (default: all); errors still block"
     run.add_argument(
         "-t", "--threshold", type=flag_type("threshold"), metavar="SHARE", help=summary

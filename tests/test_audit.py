@@ -288,6 +288,8 @@ def test_a_baseline_is_optional_unless_it_is_named(project, cli, monkeypatch):
     monkeypatch.chdir(project.folder)
     project.write("canary.json", suite(case(OOPS), name="other"))
     cli("record")
+    assert "would catch" in cli("audit").out
+    assert "would catch" not in cli("audit", "--baseline", "none").out
     project.write("canary.json", suite(case(OOPS)))
     assert "auditing with no baseline" in cli("audit").err
     assert (

@@ -117,7 +117,7 @@ def test_the_frozen_sample_of_the_format_opens_whole(cli):
     ("change", "flags", "message"),
     [
         ({"format": "canary-audit/2"}, [], "this version reads 'canary-audit/1'"),
-        ({"survivors": [{}]}, [], "is damaged"),
+        ({"survivors": [{}]}, [], "the saved audit is damaged"),
         ({}, ["--baseline", FROZEN], "an audit is shown as it was"),
     ],
 )

@@ -17259,9 +17259,8 @@ def audit(
     SpecError for bad input, before any call.
     """
     settings = settings_among(locals(), "audit()")
-    plan = AuditPlan(
-        **read_options("audit()", {"seed": seed, "min_score": min_score}, AUDIT_FIELDS)
-    )
+    given = {"seed": seed, "min_score": min_score}
+    plan = AuditPlan(**read_options("audit()", given, AUDIT_FIELDS))
     loaded = load_with(suite, contract, judge)
     if baseline is not None:
         plan = plan._replace(baseline=load_baseline(baseline, loaded.name))
@@ -18163,11 +18162,11 @@ PAGE_SURVIVORS = 200  # of each mutation
 AUDIT_STYLE = (
     PAGE_STYLE
     + """
-summary { display: grid; grid-template-columns: 9.5rem 8rem 1fr; gap: 0 .8rem; align-items: center }
+summary { display: grid; grid-template-columns: 11rem 8rem 1fr; gap: 0 .8rem; align-items: center }
 summary b::before { content: "\\25b8  "; color: var(--faint) }
 [open] summary b::before { content: "\\25be  " }
 meter { width: 100% } article pre { margin-top: .4rem }
-@media (max-width: 40rem) { summary { grid-template-columns: 9.5rem 1fr }
+@media (max-width: 40rem) { summary { grid-template-columns: 11rem 1fr }
   summary small { grid-column: 1 / -1 } }
 """
 )
@@ -18287,10 +18286,8 @@ def audit_findings(result: Audit) -> Iterator[tuple[Verdict, str]]:
 
 def spot_lines(result: Audit, fate: str, verbose: bool, colour: bool) -> Iterator[str]:
     """An example of each blind spot, or every mutant. A model's text follows a gutter."""
-    spots = [
-        (one_line(c["mutation"]), share_of(c, own), own)
-        for c, own in left_by_mutation(result, fate)
-    ]
+    left = left_by_mutation(result, fate)
+    spots = [(one_line(count["mutation"]), share_of(count, own), own) for count, own in left]
     if not spots:
         return
     yield f"{FATE_HEADINGS[fate]}:"
@@ -18344,9 +18341,8 @@ def audit_junit(result: Audit) -> str:
             add(test, "system-out", f"{message}\n{text}")
     for count, mutants in left_by_mutation(result, "untested"):
         if not (is_low and count["survived"]):
-            add(
-                tests[count["mutation"]], "skipped", message=f"untested: {share_of(count, mutants)}"
-            )
+            message = f"untested: {share_of(count, mutants)}"
+            add(tests[count["mutation"]], "skipped", message=message)
     test = add(root, "testcase", classname="audit", name="score")
     if not result["passed"]:
         blocking = (text for verdict, text in audit_findings(result) if verdict == "block")
@@ -18393,7 +18389,7 @@ def audit_markdown(result: Audit) -> str:
 
 def html_mutant(mutant: Survivor, result: Audit) -> Markup:
     lines = [("case", mutant_name(mutant, result)), ("change", mutant["change"])]
-    if mutant["output"] not in mutant["change"] and "tool" not in mutant["mutation"]:
+    if mutant["output"] not in mutant["change"]:
         lines.append(("reply", mutant["output"]))
     return html_lines(lines + [("note", remark) for remark in mutant_remarks(mutant)])
 
@@ -18417,10 +18413,8 @@ def html_audit_details(result: Audit) -> Iterator[Markup]:
     for heading, lines in blocks[:PAGE_DETAILED_CASES]:
         yield tag("article", tag("h3", heading), html_text("\n".join(lines)))
     yield from map(faint, places_left_out(len(blocks) - PAGE_DETAILED_CASES, "`--save`"))
-    yield from (
-        tag("h2", "Notes"),
-        tag("ul", (tag("li", note) for note in audit_notes(result, 20))),
-    )
+    yield tag("h2", "Notes")
+    yield tag("ul", (tag("li", note) for note in audit_notes(result, 20)))
 
 
 def audit_html(result: Audit) -> str:

@@ -1589,10 +1589,12 @@ def read_fields(value: Any, place: Place, shape: Shape) -> dict[str, Any]:
     return fields
 
 
-def read_options(function: str, given: Mapping[str, Any], kinds: dict[str, Kind]) -> dict[str, Any]:
+def read_options(
+    function: str, given: Mapping[str, Any], kinds: dict[str, Kind], *required: str
+) -> dict[str, Any]:
     """The arguments of a public function. Raises SpecError for unsound ones."""
     place = Place(Source(function), Notes())
-    fields = read_fields(given, place, Shape(kinds))
+    fields = read_fields(given, place, Shape(kinds, required))
     place.notes.raise_problems()
     return fields
 
@@ -2269,7 +2271,15 @@ class Spot(NamedTuple):
     end: int
 
 
-Spanned = TypeVar("Spanned", bound=tuple[str, int, int])
+class Edit(NamedTuple):
+    """A text to put in the place of what stands from `start` to `end`."""
+
+    new: str
+    start: int
+    end: int
+
+
+Spanned = TypeVar("Spanned", Spot, Edit)
 CODE = r"(?s)```.*?(?:```|$)|`[^`\n]{1,200}`"
 LIST_MARKER = r"(?m)^[ \t]*(?:[-*+•][ \t]|・|\(?[0-9]{1,2}[.)][ \t])"
 
@@ -2285,6 +2295,15 @@ def text_after(found: re.Match[str]) -> str:
 def blanked(pattern: str, text: str) -> str:
     """A text with every match rubbed out, so that positions hold."""
     return re.sub(pattern, lambda found: "\0" * len(found[0]), text)
+
+
+def spliced(text: str, edits: Iterable[Edit]) -> str:
+    """The edits are in order, and do not overlap."""
+    pieces, done = [], 0
+    for new, start, end in edits:
+        pieces += [text[done:start], new]
+        done = end
+    return "".join(pieces) + text[done:]
 
 
 def distinct_matches(pattern: str, text: str, reach: int) -> Iterator[re.Match[str]]:
@@ -2590,11 +2609,8 @@ def dates_in(text: str) -> dict[Spot, list[Date]]:
 
 
 def without_dates(text: str) -> str:
-    pieces, done = [], 0
-    for _, start, end in dates_in(text.lower()):
-        pieces += [text[done:start], "\0" * (end - start)]
-        done = end
-    return "".join(pieces) + text[done:]
+    blanks = (Edit("\0" * (end - start), start, end) for _, start, end in dates_in(text.lower()))
+    return spliced(text, blanks)
 
 
 # ==================================================================================================
@@ -9519,7 +9535,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
         "result": status,
         "passed": status == "pass",
         "message": well_formed(message),
-        "evidence": map_text(dict(evidence), well_formed) if evidence else {},
+        "evidence": map_text(dict(evidence), well_formed),
     }
 
 
@@ -12914,9 +12930,8 @@ def json_fields(text: str) -> list[tuple[str, Any]]:
         return []
 
 
-def facts_of_texts(answers: list[str]) -> Iterator[Fact]:
-    """Those that do not depend on how often an answer was given."""
-    texts = [plain(answer) for answer in answers]
+def facts_of_texts(answers: list[str], texts: list[str]) -> Iterator[Fact]:
+    """Those that do not depend on how often an answer was given. `texts` are the plain ones."""
     yield from refusal_facts(texts)
     yield from outline_facts(texts)
     yield from field_facts("JSON key", list(map(json_fields, answers)), "json", "wording")
@@ -12925,10 +12940,12 @@ def facts_of_texts(answers: list[str]) -> Iterator[Fact]:
 
 def text_facts(answers: list[str]) -> Iterator[Fact]:
     """All that is read from the text of a case's answers. Equal ones are read once."""
-    position = {answer: index for index, answer in enumerate(dict.fromkeys(answers))}
-    for fact in facts_of_texts(list(position)):
-        yield fact._replace(values=[fact.values[position[answer]] for answer in answers])
-    yield cut_off_fact([plain(answer) for answer in answers])
+    distinct = list(dict.fromkeys(answers))
+    texts = [plain(answer) for answer in distinct]
+    positions = [distinct.index(answer) for answer in answers]
+    for fact in facts_of_texts(distinct, texts):
+        yield fact._replace(values=[fact.values[position] for position in positions])
+    yield cut_off_fact([texts[position] for position in positions])
 
 
 def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
@@ -14675,7 +14692,7 @@ def turns_of(prompt: str, sample: Sample) -> list[Any]:
 
 def repeats_of(case: Case, samples: list[Sample], turn: int) -> list[str]:
     """What a case's samples said at a turn. Its other samples may include these, or not."""
-    replies: list[Any] = [dig(sample.get("turns", [sample]), str(turn)) for sample in samples]
+    replies = [dig(turns_of("", sample), str(turn)) for sample in samples]
     texts = [reply["output"] for reply in replies if reply and not reply["error"]]
     masks, rules = Masks(), leak_rules(checks_of([case]))
     for text in case.other_samples:
@@ -15712,14 +15729,6 @@ class Passage(NamedTuple):
         return json.dumps(text, ensure_ascii="\\u" in answer[self.start : self.end])
 
 
-class Edit(NamedTuple):
-    """A text to put in the place of what stands from `start` to `end`."""
-
-    new: str
-    start: int
-    end: int
-
-
 def past_punctuation(text: str, position: int) -> int:
     found = re.compile(BETWEEN_MEMBERS).match(text, position)
     return found.end() if found else position
@@ -15794,15 +15803,6 @@ def passages_of(
     yield prose(len(text) - len(text[document.end :].rpartition("```")[2]), len(text))
 
 
-def spliced(text: str, edits: Iterable[Edit]) -> str:
-    """The edits are in order, and do not overlap."""
-    pieces, done = [], 0
-    for new, start, end in edits:
-        pieces += [text[done:start], new]
-        done = end
-    return "".join(pieces) + text[done:]
-
-
 def stars(text: str) -> str:
     return "*" * len(text)
 
@@ -15840,7 +15840,9 @@ class Veil:
 class Specimen:
     """One reply of a sample, taken apart for an audit."""
 
-    def __init__(self, job: Job, replies: list[Reply], turn: int, veil: Veil) -> None:
+    def __init__(
+        self, job: Job, replies: list[Reply], turn: int, veil: Veil, failed_checks: set[str]
+    ) -> None:
         self.job = job
         self.replies = replies
         self.turn = turn
@@ -15848,6 +15850,7 @@ class Specimen:
         self.text = self.reply.text
         self.veiled = veil.over(self.text, job.case.ignore)
         self.steps = self.reply.sample["steps"]
+        self.failed_checks = failed_checks  # their ids
         self.document = json_spot(self.text)
         self.members = members_of(self.text, self.veiled, self.document) if self.document else []
         passages = passages_of(self.text, self.veiled, self.document, self.members)
@@ -16735,12 +16738,12 @@ class Specimens:
         self.leaks: dict[str, set[str]] = defaultdict(set)  # the kinds in each case's answers
         self.passing: list[Specimen] = []
         self.failing: list[Specimen] = []
-        self.failed_checks: dict[Specimen, set[str]] = {}
         drawn = [each for key in runner.samples for each in self.distinct_samples(key)]
         for job, _ in drawn:
             for reply in job.replies or ():
                 self.leaks[job.case.name] |= self.veil.learn(reply["output"] or "")
-                self.veil.learn("\n".join(map(to_json, reply["steps"])))  # a policy may quote them
+                if steps := reply["steps"]:  # a policy may quote them
+                    self.veil.learn("\n".join(map(to_json, steps)))
         for job, sample in drawn:
             kept = self.passing if has_passed(sample) else self.failing
             kept += self.specimens_of(job, sample)
@@ -16752,8 +16755,8 @@ class Specimens:
         answered = [(repeat, sample) for repeat, sample in samples if not sample["error"]]
         distinct: dict[str, tuple[Job, Sample]] = {}
         for repeat, sample in passed or answered:
-            stored = list(map(unscored, turns_of("", sample)))
-            replies = self.runner.sampler.raw.get((*key, repeat), stored)
+            raw = self.runner.sampler.raw.get((*key, repeat))
+            replies = raw or list(map(unscored, turns_of("", sample)))
             job = self.runner.job_of[key]._replace(repeat=repeat, replies=replies)
             distinct.setdefault(said_and_done(replies), (job, sample))
         return distinct.values()
@@ -16763,11 +16766,9 @@ class Specimens:
         are gone, would seem to catch every mutant."""
         scene = Scene(job, os.urandom(16).hex(), self.runner.access, ())
         replies = self.runner.sampler.converse(scene, self.veil.masks, None, {})
-        specimens = [Specimen(job, replies, turn, self.veil) for turn in range(len(replies))]
         results = [*sample["assertions"], *(r for e in replies for r in e.sample["assertions"])]
         failed = {result["id"] for result in results if result["result"] == "fail"}
-        self.failed_checks |= dict.fromkeys(specimens, failed)
-        return specimens
+        return [Specimen(job, replies, turn, self.veil, failed) for turn in range(len(replies))]
 
 
 # ==================================================================================================
@@ -16807,15 +16808,14 @@ def status_text(result: Result) -> str:
 class Trial:
     """Puts mutants to the checks of their cases. The app is not called."""
 
-    def __init__(self, runner: Runner, specimens: Specimens) -> None:
+    def __init__(self, runner: Runner, specimens: list[Specimen]) -> None:
         self.runner = runner
         self.sampler = runner.sampler
-        self.failed_checks = specimens.failed_checks
         self.records: dict[Any, CheckRecord] = {}
-        for specimen in specimens.passing:
+        for specimen in specimens:
             for check in specimen.job.case.turns[specimen.turn].checks:
                 record = self.record_of(check)
-                if check.id in self.failed_checks[specimen]:
+                if check.id in specimen.failed_checks:
                     record.obstacle = "it fails on the undamaged answer"
 
     def record_of(self, check: Check) -> CheckRecord:
@@ -16850,7 +16850,7 @@ class Trial:
 
     def telling_checks(self, mutant: Mutant, judged: bool) -> Iterator[tuple[Check, Reply]]:
         """Those of a judge or a person, or else all the others."""
-        failed = self.failed_checks[mutant.specimen]
+        failed = mutant.specimen.failed_checks
         for check, reply in self.readers_of(mutant):
             if check.id not in failed and (check.function in LABELLED_CHECKS) == judged:
                 yield check, reply
@@ -17109,7 +17109,7 @@ class Auditor:
         self.results = runner.draw_all(runner.jobs, progress)
         self.specimens = Specimens(runner)
         self.mutants = list(mutants_of(self.specimens.passing, plan.seed))
-        self.trial = Trial(runner, self.specimens)
+        self.trial = Trial(runner, self.specimens.passing)
         self.forecast: Forecast | None = None
         self.drifts: dict[Mutant, str | None] = {}
 
@@ -17280,8 +17280,8 @@ BADGES = {"pass": "PASS", "warn": "WARN", "block": "FAIL"}
 COLOURS = {"pass": "32", "warn": "33", "block": "1;31", "faint": "2"}
 
 
-def painted(has_colour: bool, text: str, style: str) -> str:
-    return f"\x1b[{COLOURS[style]}m{text}\x1b[0m" if has_colour else text
+def painted(colour: bool, text: str, style: str) -> str:
+    return f"\x1b[{COLOURS[style]}m{text}\x1b[0m" if colour else text
 
 
 def at_fault(sample: Sample) -> list[int]:
@@ -19119,10 +19119,8 @@ class Registry:
 
     def publish(self, name: str, version: str, template: str) -> str:
         """Gives `name@version`. To publish the same text again does nothing."""
-        place = Place(Source("publish()"), Notes())
         given = {"name": name, "version": version, "template": template}
-        fields = read_fields(given, place, Shape(PROMPT_FIELDS, tuple(given)))
-        place.notes.raise_problems()
+        fields = read_options("publish()", given, PROMPT_FIELDS, *given)
         ref = f"{fields['name']}@{fields['version']}"
         if self._store.add_prompt(**fields) != fields["template"]:
             raise SpecError(
@@ -22469,7 +22467,7 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     keep_short_forms(parser, "repeat", flag_type("repeat"), "--r", "--re", "--rep")
     add("--resume", action="store_true", help="reuse the samples of an unfinished run")
     add_cassette_flags(parser)
-    parser.set_defaults(least_repeat=1, threshold=None, with_judge=True)
+    parser.set_defaults(least_repeat=1, threshold=None)
 
 
 def add_audit_flags(parser: "argparse.ArgumentParser") -> None:
@@ -22481,7 +22479,6 @@ def add_audit_flags(parser: "argparse.ArgumentParser") -> None:
     )
     summary = "chooses among the mutants (default: 0)"
     add("--seed", type=flag_type("seed"), default=0, metavar="N", help=summary)
-    parser.set_defaults(with_judge=False)
     add_baseline_flags(parser, "tell which survivors `check` would catch against this, or `none`")
     add_server_flag(parser, "read the baseline from")
 
@@ -22615,6 +22612,37 @@ def add_trace_flags(parser: "argparse.ArgumentParser") -> None:
     add_report_flags(parser)
 
 
+def add_suite_commands(
+    command: "Callable[..., argparse.ArgumentParser]",
+) -> "list[argparse.ArgumentParser]":
+    """Those that run a suite. `command` makes the parser of one."""
+    run = command("run", suite_command, "call the app, check its replies, give a verdict")
+    record = command("record", suite_command, "store the app's answers as a baseline")
+    check = command("check", suite_command, "run, and also tell what changed since the baseline")
+    audit = command("audit", suite_command, "show which regressions a suite would let through")
+    actions = {run: run_action, record: record_action, check: check_action, audit: audit_action}
+    for each, action in actions.items():
+        add_run_flags(each)
+        each.set_defaults(action=action)
+    for each in (run, record, check):
+        add_server_flag(each)
+        each.set_defaults(with_judge=True)
+    summary = "the share of cases that must pass (default: all); errors still block"
+    run.add_argument(
+        "-t", "--threshold", type=flag_type("threshold"), metavar="SHARE", help=summary
+    )
+    record.set_defaults(least_repeat=RECORDED_SAMPLES)
+    keep_short_forms(check, "cost_drift", flag_type("cost_drift"), "--c", "--co")
+    add_baseline_flags(record, "the file to write")
+    add_baseline_flags(check, "a baseline or a saved run")
+    add_audit_flags(audit)
+    for each in (check, audit):
+        add_drift_flags(each)
+    for each in actions:
+        add_report_flags(each)
+    return list(actions)
+
+
 def build_parser() -> "argparse.ArgumentParser":
     import argparse
 
@@ -22635,38 +22663,18 @@ def build_parser() -> "argparse.ArgumentParser":
     add_init_flags(init)
     validate = command("validate", validate_command, "list a file's problems, and call nothing")
     add_validate_flags(validate)
-    run = command("run", suite_command, "call the app, check its replies, give a verdict")
-    record = command("record", suite_command, "store the app's answers as a baseline")
-    check = command("check", suite_command, "run, and also tell what changed since the baseline")
-    audit = command("audit", suite_command, "show which regressions a suite would let through")
+    of_suites = add_suite_commands(command)
     report = command("report", report_command, "report on a saved run, or compare two")
     add_saved_run_flags(report)
+    add_drift_flags(report)
+    add_report_flags(report)
     add_review_flags(command("review", review_command, "label the least certain judged verdicts"))
     trace = command("trace", trace_command, "gate what an agent did, from its traces")
     serve = command("serve", serve_command, "keep a team's runs and baselines, with a dashboard")
     add_trace_flags(trace)
     add_serve_flags(serve)
     add_proxy_flags(command("proxy", proxy_command, "record and replay any program's model calls"))
-    actions = {run: run_action, record: record_action, check: check_action, audit: audit_action}
-    for each, action in actions.items():
-        add_run_flags(each)
-        each.set_defaults(action=action)
-    for each in (run, record, check):
-        add_server_flag(each)
-    summary = "the share of cases that must pass (default: all); errors still block"
-    run.add_argument(
-        "-t", "--threshold", type=flag_type("threshold"), metavar="SHARE", help=summary
-    )
-    record.set_defaults(least_repeat=RECORDED_SAMPLES)
-    keep_short_forms(check, "cost_drift", flag_type("cost_drift"), "--c", "--co")
-    add_baseline_flags(record, "the file to write")
-    add_baseline_flags(check, "a baseline or a saved run")
-    add_audit_flags(audit)
-    for each in (check, audit, report):
-        add_drift_flags(each)
-    for each in (*actions, report):
-        add_report_flags(each)
-    for each in (parser, init, validate, *actions, trace, serve):  # before or after one
+    for each in (parser, init, validate, *of_suites, trace, serve):  # before or after one
         default = None if each is parser else argparse.SUPPRESS
         summary = "read environment variables from this file"
         each.add_argument("--dotenv", type=Path, default=default, metavar="FILE", help=summary)

@@ -103,11 +103,7 @@ def as_samples(answers):
 
 def run_of(answers, *checks, **keys):
     """A run in which each named case gave these answers: texts, or what an app can report."""
-    rows = [
-        {"case_id": name, **(sample if isinstance(sample, dict) else {"output": sample})}
-        for name, samples in answers.items()
-        for sample in as_samples(samples)
-    ]
+    rows = rows_of({name: tuple(as_samples(samples)) for name, samples in answers.items()})
     return canary.run(suite(*(case(*checks, name=name, **keys) for name in answers)), outputs=rows)
 
 

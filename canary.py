@@ -79,65 +79,68 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     59. Rules on arguments
     60. Trace policies
     61. Suites
-    62. PromptCanary's configs
-    63. An agent's source
-    64. AgentAnvil's contracts
-    65. Contradictions in a contract
-    66. Loading
-    67. What to run
-    68. Verdicts
-    69. Facts of an answer
-    70. Baselines
-    71. Drift in a case
-    72. Drift across a suite
-    73. Gate
-    74. The journal
-    75. Drawing a sample
-    76. Collect and score
-    77. Scoring against contracts
-    78. Gating traces
-    79. Writing a suite
-    80. Scenarios
-    81. Parts of an answer
-    82. Changing a number or a statement
-    83. Mutations
-    84. Checks that may help
-    85. Choosing checks to suggest
-    86. Specimens of a run
-    87. Trying mutants
-    88. Forecasting drift
-    89. Audit
-    90. Console report
-    91. Review
-    92. Report files
-    93. HTML page
-    94. Reports of an audit
-    95. Rendering
-    96. Store
-    97. llm-canary's history
-    98. History
-    99. Shared baselines
-   100. Prompt versions and their runs
-   101. Comparing calls
-   102. Proxy sessions
-   103. Proxying any client
-   104. Posted suites
-   105. Who may ask
-   106. Routes of the server
-   107. The server's API
-   108. The API's description
-   109. Parts of the dashboard
-   110. Comparing two runs
-   111. Unstable cases
-   112. Pages of the history
-   113. Pages of runs
-   114. Pages of baselines
-   115. Signing in
-   116. The team server
-   117. Using a team server
-   118. Where a baseline is kept
-   119. Commands
-   120. Command line
+    62. A schema for editors
+    63. PromptCanary's configs
+    64. An agent's source
+    65. AgentAnvil's contracts
+    66. Contradictions in a contract
+    67. Loading
+    68. What to run
+    69. Verdicts
+    70. Facts of an answer
+    71. Baselines
+    72. Drift in a case
+    73. Drift across a suite
+    74. Gate
+    75. The journal
+    76. Drawing a sample
+    77. Collect and score
+    78. Scoring against contracts
+    79. Gating traces
+    80. Writing a suite
+    81. Scenarios
+    82. Parts of an answer
+    83. Changing a number or a statement
+    84. Mutations
+    85. Checks that may help
+    86. Choosing checks to suggest
+    87. Specimens of a run
+    88. Trying mutants
+    89. Forecasting drift
+    90. Audit
+    91. Console report
+    92. Review
+    93. Report files
+    94. HTML page
+    95. Reports of an audit
+    96. Rendering
+    97. Store
+    98. llm-canary's history
+    99. History
+   100. Shared baselines
+   101. Prompt versions and their runs
+   102. Comparing calls
+   103. Proxy sessions
+   104. Proxying any client
+   105. Posted suites
+   106. Who may ask
+   107. Routes of the server
+   108. The server's API
+   109. The API's description
+   110. Parts of the dashboard
+   111. Comparing two runs
+   112. Unstable cases
+   113. Pages of the history
+   114. Pages of runs
+   115. Pages of baselines
+   116. Signing in
+   117. The team server
+   118. Using a team server
+   119. Where a baseline is kept
+   120. The terminal
+   121. GitHub Actions
+   122. Commands
+   123. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -145,6 +148,7 @@ function that needs them, because start-up time is most of such a run.
 
 import atexit
 import contextlib
+import contextvars
 import functools
 import io
 import itertools
@@ -366,6 +370,14 @@ def visible(text: str) -> str:
     return re.sub(UNPRINTABLE, lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def inert(text: str) -> str:
+    """Spell out what a CI runner would take for a command: `::` at the start of a line, and `##[`
+    or `##name[` anywhere. JSON means the same afterwards."""
+    if "::" in text:
+        text = re.sub(r"(?m)^([^\S\n]*):(?=:)", r"\1\\u003a", text)
+    return re.sub(r"#(?=#\w*\[)", r"\\u0023", text)
+
+
 def one_line(text: str) -> str:
     return " ".join(visible(text).split())
 
@@ -527,14 +539,11 @@ def fill(template: str, values: Mapping[str, str]) -> str:
 # ==================================================================================================
 
 WORKER_LIMIT_S = 2
+WAIT_SLICE_S = 0.5
 
-# A constant, so that it works however this file was loaded. The child arms its own watchdog,
-# which needs no interpreter lock, so it never spins on after its parent has gone.
-WORKER_SOURCE = """
-import faulthandler, functools, json, re, sys
-
-limit = int(sys.argv[1])
-sys.path += sys.argv[2:]
+# Constants, so that they work however this file was loaded.
+WORKER_JOBS = """
+import functools, json, re
 
 def search(pattern, flags, text):
     match = re.search(pattern, text, flags)
@@ -564,18 +573,46 @@ def schema_violation(schema_json, document_json):
     error = jsonschema.exceptions.best_match(errors)
     return error and (error.json_path, error.message)
 
-for line in sys.stdin:
-    job, *arguments = json.loads(line)
+def answer(request, on_start=lambda: None):
+    global jsonschema, referencing
+    job, *arguments = json.loads(request)
     try:
         if job.startswith("schema"):
             import jsonschema, referencing
-        faulthandler.dump_traceback_later(limit, exit=True)
-        answer = {"value": globals()[job](*arguments)}
+        on_start()
+        return json.dumps({"value": globals()[job](*arguments)})
     except Exception as error:
-        answer = {"error": f"{type(error).__name__}: {error}"}
-    faulthandler.cancel_dump_traceback_later()
-    print(json.dumps(answer), flush=True)
+        return json.dumps({"error": f"{type(error).__name__}: {error}"})
 """
+# The child's watchdog needs no interpreter lock, so it never spins on after its parent has gone.
+WORKER_LOOP = """
+import faulthandler, sys
+limit = int(sys.argv[1])
+sys.path += sys.argv[2:]
+for request in sys.stdin:
+    line = answer(request, lambda: faulthandler.dump_traceback_later(limit, exit=True))
+    faulthandler.cancel_dump_traceback_later()
+    print(line, flush=True)
+"""
+IN_PROCESS = contextvars.ContextVar("in_process_patterns", default=False)
+
+
+@contextlib.contextmanager
+def patterns_run(in_process: bool) -> Iterator[None]:
+    """In this process nothing can stop a pattern. So only a program can ask for that, for one call
+    of the API, and no suite, flag or variable can."""
+    token = IN_PROCESS.set(in_process is True)
+    try:
+        yield
+    finally:
+        IN_PROCESS.reset(token)
+
+
+@functools.cache
+def answerer_in_process() -> Callable[[bytes], str]:
+    jobs: dict[str, Any] = {}
+    exec(WORKER_JOBS, jobs)
+    return cast(Callable[[bytes], str], jobs["answer"])
 
 
 class Worker:
@@ -589,8 +626,15 @@ class Worker:
         self.process: subprocess.Popen[bytes] | None = None
 
     def ask(self, job: str, *arguments: Any) -> Any:
-        """Call a function of WORKER_SOURCE. Raises CallError unless it answers in time."""
+        """Call a function of WORKER_JOBS. Raises CallError unless it answers in time."""
         request = json.dumps([job, *arguments]).encode() + b"\n"
+        answerer = answerer_in_process() if IN_PROCESS.get() else self.answer
+        answer = json.loads(answerer(request))
+        if "error" in answer:
+            raise CallError(answer["error"])
+        return answer["value"]
+
+    def answer(self, request: bytes) -> str:
         with self.lock:
             started = time.monotonic()
             line = b""
@@ -605,10 +649,7 @@ class Worker:
             raise CallError("the worker process ended without an answer")
         if not line:
             raise CallError(f"timed out at the {WORKER_LIMIT_S} s limit for a pattern or schema")
-        answer = json.loads(line)
-        if "error" in answer:
-            raise CallError(answer["error"])
-        return answer["value"]
+        return line.decode()
 
     def exchange(self, request: bytes) -> bytes:
         if self.process is None or self.process.poll() is not None:
@@ -622,7 +663,7 @@ class Worker:
     def start(self) -> "subprocess.Popen[bytes]":
         from subprocess import DEVNULL, PIPE, Popen
 
-        python = [sys.executable or "", "-I", "-S", "-c", WORKER_SOURCE]
+        python = [sys.executable or "", "-I", "-S", "-c", WORKER_JOBS + WORKER_LOOP]
         arguments = [str(WORKER_LIMIT_S), *map(str, sys.path)]
         return Popen(python + arguments, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
 
@@ -654,6 +695,17 @@ def serve_calls(inbox: "queue.SimpleQueue[Any]") -> None:
             outbox.put((None, error))
 
 
+def taken_from(box: "queue.SimpleQueue[T]", seconds: float = math.inf) -> T:
+    """The next item, or queue.Empty. It waits in slices: on Windows, Ctrl-C ends no wait."""
+    import queue
+
+    deadline = time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > WAIT_SLICE_S:
+        with contextlib.suppress(queue.Empty):
+            return box.get(timeout=WAIT_SLICE_S)
+    return box.get(timeout=max(left, 0))
+
+
 def within(seconds: float, function: Callable[[], T]) -> T:
     """Call a function on a helper thread, and abandon it at the deadline."""
     import queue
@@ -666,7 +718,7 @@ def within(seconds: float, function: Callable[[], T]) -> T:
     outbox: queue.SimpleQueue[tuple[T, BaseException | None]] = queue.SimpleQueue()
     inbox.put((function, outbox))
     try:
-        value, error = outbox.get(timeout=seconds)
+        value, error = taken_from(outbox, seconds)
     except queue.Empty:
         inbox.put(None)
         raise CallError(f"timed out: no complete reply within {seconds:g} s") from None
@@ -692,13 +744,24 @@ def event_loop() -> "asyncio.AbstractEventLoop":
     return loop
 
 
+def own_group() -> dict[str, Any]:
+    """Popen's options for a command that Ctrl-C must not reach: `kill_tree` ends all of it."""
+    import subprocess
+
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"start_new_session": True}
+
+
 def kill_tree(process: "subprocess.Popen[bytes]") -> None:
     """End a command that we started, and everything that it started."""
     import signal
     import subprocess
 
     if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+        with contextlib.suppress(OSError):
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+        process.kill()
     else:
         strays = descendants(process.pid)
         for target in (-process.pid, *strays):
@@ -1177,18 +1240,27 @@ def write_file(path: Path, text: str) -> None:
 def folder_locked(folder: Path) -> Iterator[None]:
     """Keep two processes from updating one file at once, where the system has such locks."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(ImportError, OSError):
-            import fcntl
+        if sys.platform != "win32":
+            with contextlib.suppress(ImportError, OSError):
+                import fcntl
 
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+                descriptor = os.open(folder, os.O_RDONLY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
+
+
+def path_from(folder: Path, path: Path) -> str:
+    """With forward slashes. On Windows, no relative path leads to another drive."""
+    try:
+        return Path(os.path.relpath(path, folder)).as_posix()
+    except ValueError:
+        return path.as_posix()
 
 
 def relative_path(path: Path, folder: Path) -> str:
     """A path as a file in `folder` can hold it, on any machine."""
-    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+    return path_from(folder.resolve(), path.resolve())
 
 
 def json_line(value: Any) -> str:
@@ -1376,6 +1448,29 @@ class Shape(NamedTuple):
     required: tuple[str, ...] = ()
 
 
+def accepts(*forms: Any) -> Callable[[Function], Function]:
+    """Declare what a kind reads, for the schema that editors use. A form is another kind, a Shape,
+    Choices, or a JSON Schema that may hold those."""
+
+    def declare(kind: Any) -> Any:
+        kind.forms = forms
+        return kind
+
+    return declare
+
+
+def array(items: Any, least: int = 0) -> dict[str, Any]:
+    return {"type": "array", "items": items} | ({"minItems": least} if least else {})
+
+
+def spelt(pattern: str) -> dict[str, Any]:
+    return {"type": "string", "pattern": f"^(?:{pattern})$"}
+
+
+class Choices(tuple[str, ...]):
+    """Words that are read in any letter case."""
+
+
 class Located(dict[str, Any]):
     """A map that knows where it was written. It may have been made from another tool's file."""
 
@@ -1428,6 +1523,7 @@ def attempt(kind: Kind, value: Any, place: Place, default: Any = ABSENT) -> Any:
     return default
 
 
+@accepts({"type": ["string", "number", "boolean"]})
 def read_text(value: Any, place: Place) -> str:
     if hasattr(value, "isoformat"):  # TOML has dates
         return str(value.isoformat())
@@ -1440,6 +1536,7 @@ def read_text(value: Any, place: Place) -> str:
     return well_formed(as_text(value))
 
 
+@accepts(read_text)
 def read_name(value: Any, place: Place) -> str:
     name = read_text(value, place).strip()
     if not name:
@@ -1447,6 +1544,7 @@ def read_name(value: Any, place: Place) -> str:
     return name
 
 
+@accepts({})
 def read_data(value: Any, place: Place) -> Any:
     """Any JSON value."""
     if len(place.path) > MAX_DEPTH:
@@ -1458,6 +1556,7 @@ def read_data(value: Any, place: Place) -> Any:
     return resolve(value) if isinstance(value, str) else jsonable(value)
 
 
+@accepts({"type": "boolean"}, Choices(FLAG_WORDS))
 def read_flag(value: Any, place: Place) -> bool:
     word = as_text(value).lower()
     if word not in FLAG_WORDS:
@@ -1473,6 +1572,10 @@ def number(least: float = -math.inf, most: float = math.inf, whole: bool = False
     elif least > -math.inf:
         expected += f" of {least:,} or more"
 
+    limits = {"minimum": least, "maximum": most}
+    bounds = {key: limit for key, limit in limits.items() if math.isfinite(limit)}
+
+    @accepts({"type": "integer" if whole else "number", **bounds}, spelt(f" *{DECIMAL} *"))
     def read_number(value: Any, place: Place) -> float:
         found = resolve(Unquoted(value.strip())) if isinstance(value, str) else value
         if not is_number(found) or not least <= found <= most or (whole and found % 1):
@@ -1488,6 +1591,7 @@ read_share = number(0, 1)
 
 
 def one_of(*choices: str) -> Kind:
+    @accepts(Choices(choices))
     def read_choice(value: Any, place: Place) -> str:
         word = read_text(value, place).lower()
         if word not in choices:
@@ -1498,6 +1602,7 @@ def one_of(*choices: str) -> Kind:
 
 
 def list_of(kind: Kind) -> Callable[[Any, Place], list[Any]]:
+    @accepts(array(kind))
     def read_list(value: Any, place: Place) -> list[Any]:
         if not isinstance(value, list | tuple):
             raise unexpected(value, "a list")
@@ -1510,6 +1615,7 @@ def list_of(kind: Kind) -> Callable[[Any, Place], list[Any]]:
 def some(kind: Kind) -> Callable[[Any, Place], list[Any]]:
     """The kind of a list that would mean nothing if it were empty."""
 
+    @accepts(array(kind, least=1))
     def read_some(value: Any, place: Place) -> list[Any]:
         if value in ([], ()):
             raise InvalidError("the list is empty")
@@ -1521,6 +1627,7 @@ def some(kind: Kind) -> Callable[[Any, Place], list[Any]]:
 def one_or_more(kind: Kind) -> Callable[[Any, Place], list[Any]]:
     """The kind of a list whose only item may stand for it."""
 
+    @accepts(kind, array(kind, least=1))
     def read_one_or_more(value: Any, place: Place) -> list[Any]:
         return some(kind)(value, place) if isinstance(value, list | tuple) else [kind(value, place)]
 
@@ -1553,11 +1660,13 @@ def keep_map(value: Any, place: Place) -> dict[str, Any]:
     return expect_map(value)
 
 
+@accepts({"type": "object"})
 def read_object(value: Any, place: Place) -> Any:
     return read_data(expect_map(value), place)
 
 
 def map_of(kind: Kind) -> Callable[[Any, Place], dict[str, Any]]:
+    @accepts({"type": "object", "additionalProperties": kind})
     def read_map(value: Any, place: Place) -> dict[str, Any]:
         entries = expect_map(value).items()
         read = {str(key): attempt(kind, item, place.at(key)) for key, item in entries}
@@ -1600,13 +1709,15 @@ def read_options(
 
 
 def record(kinds: dict[str, Kind], *required: str) -> Kind:
-    return functools.partial(read_fields, shape=Shape(kinds, required))
+    shape = Shape(kinds, required)
+    return accepts(shape)(functools.partial(read_fields, shape=shape))
 
 
 def located(kind: Kind) -> Kind:
     return lambda value, place: Located(kind(value, place), place)
 
 
+@accepts(read_name)
 def read_json_path(value: Any, place: Place) -> str:
     path = read_name(value, place)
     if ".." in path or any(re.match(r"[*?]|-?\d*:-?\d*$", step) for step in path_steps(path)):
@@ -1614,6 +1725,7 @@ def read_json_path(value: Any, place: Place) -> str:
     return path
 
 
+@accepts(read_text)
 def read_pattern(value: Any, place: Place) -> str:
     """A regex. It is only compiled here: the worker runs it."""
     import warnings
@@ -1637,6 +1749,7 @@ SCHEMA_ANNOTATION = (
 )
 
 
+@accepts(read_object)
 def read_schema(value: Any, place: Place) -> str:
     """A JSON Schema, as the JSON text that the worker takes."""
     if not installed("jsonschema"):
@@ -1722,6 +1835,7 @@ def kept_literal(text: str, variables: dict[str, str]) -> str:
     return f"{{{name}}}"
 
 
+@accepts(read_text)
 def read_template(value: Any, place: Place) -> Template:
     return Template(read_text(value, place), place)
 
@@ -4154,6 +4268,7 @@ PRICE_FIELDS = Shape(
 )
 
 
+@accepts(PRICE_FIELDS)
 def read_price(value: Any, place: Place) -> Price:
     return Price(0, 0)._replace(**read_fields(value, place, PRICE_FIELDS))
 
@@ -4642,11 +4757,19 @@ class Importer:
 
 
 def bundled_pack_folders() -> list[Path]:
-    """Beside this file, whose links are not followed since a hub's cache is made of them, and
-    where the wheel puts them. Piped in, this file has no folder."""
-    here = [Path(__file__).parent] if "__file__" in globals() else []
+    """Beside this file, and where the wheel puts them. A link is followed only second, since a
+    hub's cache is made of links. Piped in, this file counts as in the working directory."""
+    file = Path(globals().get("__file__", "<stdin>"))
+    here = [file.parent, file.resolve().parent]
     installed_in = [*here, *map(Path, sys.path)]
     return [*(each / "packs" for each in here), *(each / "canary_packs" for each in installed_in)]
+
+
+def check_batch_arguments(argv: list[str]) -> None:
+    """Windows gives a batch file to cmd.exe, which acts on these characters even in quotes."""
+    is_batch = sys.platform == "win32" and argv[0].lower().rstrip(". ").endswith((".bat", ".cmd"))
+    if is_batch and re.search(r'[&|<>^%!"\r\n]', " ".join(argv[1:])):
+        raise CallError(f"cmd.exe would run part of an argument of {argv[0]}. Give it on stdin")
 
 
 class Access:
@@ -4770,6 +4893,7 @@ class Access:
         import subprocess
         import tempfile
 
+        check_batch_arguments(argv)
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as complaints:
             given.write(stdin.encode())
             given.seek(0)
@@ -4781,7 +4905,7 @@ class Access:
                     stderr=complaints,
                     cwd=cwd,
                     env=os.environ | {"PYTHONIOENCODING": "utf-8"} | env,
-                    start_new_session=True,
+                    **own_group(),
                 )
             except (OSError, ValueError) as error:
                 raise CallError(f"cannot start {argv[0]!r}: {describe(error)}") from error
@@ -7443,13 +7567,22 @@ def connect_fixture(provider: Provider, options: Options, access: Access) -> Con
     return Connection(call, tells_calls=True)
 
 
-def read_command(value: Any, place: Place, is_strict: bool = False) -> list[str]:
+def split_command(line: str) -> list[str]:
+    """As a POSIX shell would. But on Windows a backslash is part of a path, unless before `"`."""
     import shlex
 
+    if sys.platform == "win32":
+        words = shlex.split(re.sub(r'\\(?!")', "\0", line))
+        return [word.replace("\0", "\\") for word in words]
+    return shlex.split(line)
+
+
+@accepts(read_name, array(read_text, least=1))
+def read_command(value: Any, place: Place, is_strict: bool = False) -> list[str]:
     if isinstance(value, list):
         return some(read_text)(value, place)
     try:
-        argv = shlex.split(read_name(value, place))
+        argv = split_command(read_name(value, place))
     except ValueError as error:
         raise InvalidError(f"cannot be split into arguments: {error}") from error
     if operators := sorted({"|", "||", "&&", ";", "<", ">", "2>&1"}.intersection(argv)):
@@ -7458,6 +7591,7 @@ def read_command(value: Any, place: Place, is_strict: bool = False) -> list[str]
     return argv
 
 
+@accepts(read_command)
 def read_case_command(value: Any, place: Place) -> list[str]:
     """Half of `echo && test` would succeed, and nobody sees what these print."""
     return read_command(value, place, is_strict=True)
@@ -7599,6 +7733,7 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
     return Connection(call, names if speaks_anvil else names | {"prompt"}, cwd=cwd)
 
 
+@accepts(spelt(r".+:[^:\s]+"))
 def read_function_name(value: Any, place: Place) -> Any:
     if not callable(value) and not re.fullmatch(r".+:[\w.]+", read_text(value, place)):
         raise unexpected(value, "path.py:function or module:function")
@@ -9274,12 +9409,14 @@ Count = Annotated[int, read_count]
 Share = Annotated[float, read_share]
 
 
+@accepts(read_text)
 def read_wanted_text(value: Any, place: Place) -> str:
     if value == "":
         raise InvalidError("is empty, so there is nothing to check")
     return read_text(value, place)
 
 
+@accepts(one_or_more(read_wanted_text))
 def read_needles(value: Any, place: Place) -> list[str]:
     needles = one_or_more(read_wanted_text)(value, place)
     if any(needle.endswith("\n") and needle.strip() for needle in needles):
@@ -9576,6 +9713,7 @@ def as_list(text: str, kind: str) -> Outcome:
     return Outcome(holds, message, {"items": items, "lines": len(lines)})
 
 
+@accepts(Choices(TEXT_FORMATS))
 def read_text_format(value: Any, place: Place) -> Any:
     return one_of(*TEXT_FORMATS)(column_key(read_text(value, place)), place)
 
@@ -9918,6 +10056,7 @@ def narrowed(pattern: str) -> str:
     return re.sub(r"(?:\\(?![\x00-\x7f]))?(\\u[0-9a-fA-F]{4}|[^\x00-\x7f]+)|\\.", literal, pattern)
 
 
+@accepts(read_pattern)
 def read_nfkc_pattern(value: Any, place: Place) -> str:
     pattern = read_pattern(value, place)
     for members in re.findall(r"(?<!\\)\[[^\]]*", unescaped(pattern)):
@@ -9932,6 +10071,7 @@ def read_nfkc_pattern(value: Any, place: Place) -> str:
 read_patterns = one_or_more(read_nfkc_pattern)
 
 
+@accepts({"enum": list(LANGUAGES)}, read_texts)
 def read_languages(value: Any, place: Place) -> list[str]:
     """Codes such as `ja` and `en-GB`, or names in English."""
     names = LANGUAGES | {name.lower(): name for name in LANGUAGES.values()}
@@ -10258,6 +10398,7 @@ def note_duplicate_ids(checks: Iterable[Check | Template]) -> None:
     note_duplicates(((own_id(each), each.place) for each in checks), "id", "Give each its own")
 
 
+@accepts(array(read_check))
 def read_checks(value: Any, place: Place) -> list[Check | Template]:
     checks = list_of(read_check)(value, place)
     note_duplicate_ids(checks)
@@ -10482,6 +10623,7 @@ def trace_rule(kind: Kind, reads_calls: bool = True) -> Callable[[Function], Fun
 Names = tuple[str, ...]  # of tools, in which `*` and `?` are wildcards
 
 
+@accepts(read_name)
 def read_tool(value: Any, place: Place) -> str:
     name = read_name(value, place)
     if "," in name:
@@ -10489,12 +10631,14 @@ def read_tool(value: Any, place: Place) -> str:
     return name
 
 
+@accepts(read_tool, array(read_tool))
 def read_tools(value: Any, place: Place) -> Names:
     if isinstance(value, list | tuple):
         return tuple(list_of(read_tool)(value, place))
     return (read_tool(value, place),)
 
 
+@accepts(one_or_more(read_tool))
 def read_some_tools(value: Any, place: Place) -> Names:
     return tuple(one_or_more(read_tool)(value, place))
 
@@ -10666,18 +10810,27 @@ TRAJECTORY_MODES = {
 }
 
 
+EXPECTED_SHAPE = Shape({"tool": read_tool, "args": read_object}, ("tool",))
+
+
+@accepts(read_tool, EXPECTED_SHAPE)
 def read_expected(value: Any, place: Place) -> Expected:
     if not isinstance(value, dict):
         return Expected(read_tool(value, place))
-    fields = read_fields(value, place, Shape({"tool": read_tool, "args": read_object}, ("tool",)))
+    fields = read_fields(value, place, EXPECTED_SHAPE)
     return Expected(fields.get("tool", ""), fields.get("args", {}))
 
 
+TRAJECTORY_SHAPE = Shape(
+    {"mode": one_of(*TRAJECTORY_MODES), "calls": list_of(read_expected)}, ("calls",)
+)
+
+
+@accepts(array(read_expected), TRAJECTORY_SHAPE)
 def read_trajectory(value: Any, place: Place) -> dict[str, Any]:
     if isinstance(value, list | tuple):
         return {"mode": "exact", "calls": list_of(read_expected)(value, place)}
-    kinds = {"mode": one_of(*TRAJECTORY_MODES), "calls": list_of(read_expected)}
-    fields = {"mode": "exact"} | read_fields(value, place, Shape(kinds, ("calls",)))
+    fields = {"mode": "exact"} | read_fields(value, place, TRAJECTORY_SHAPE)
     if fields["mode"] != "exact" and value.get("calls") == []:
         raise InvalidError("any trace has these calls. To expect none, use the mode `exact`")
     return fields
@@ -10943,13 +11096,18 @@ class ArgumentRule(NamedTuple):
     optional: bool = False
 
 
+def applies_to_arguments(name: str) -> bool:
+    is_apart = CHECKS[name].function in (check_json_path, *NOT_FOR_ARGUMENTS)
+    return not is_apart and name not in ("trace", "max_output_tokens")
+
+
 def read_argument_check(written: dict[str, Any], place: Place) -> Check:
     name = as_text(written["type"])
     if name not in CHECKS:
         raise InvalidError(unknown("check", name, CHECKS))
     if CHECKS[name].function is check_json_path:
         raise InvalidError("leave out `type`, and write `equals`, `min` or `max` beside `path`")
-    if CHECKS[name].function in NOT_FOR_ARGUMENTS or name in ("trace", "max_output_tokens"):
+    if not applies_to_arguments(name):
         raise InvalidError(f"the check {name!r} does not apply to arguments")
     for key in written.keys() & {"id", "severity"}:
         place.at(key).problem("a rule of a policy has none of its own")
@@ -11118,6 +11276,7 @@ class Inspection:
         return self.tallies
 
 
+@accepts(read_name, read_policy)
 def read_policy_or_file(value: Any, place: Place) -> Policy | str:
     """A file is only named here. `read_policy_files` opens it, with the suite's access."""
     is_file = isinstance(value, str | os.PathLike)
@@ -11243,6 +11402,7 @@ class Suite(NamedTuple):
     place: Place
 
 
+@accepts(read_data)
 def read_variable(value: Any, place: Place) -> Any:
     """Data, in which a scalar keeps its spelling."""
     types_named = (
@@ -11255,6 +11415,7 @@ def read_variable(value: Any, place: Place) -> Any:
     return map_text(read_data(value, place), well_formed)
 
 
+@accepts(read_case_command, array(read_case_command))
 def read_commands(value: Any, place: Place) -> list[list[str]]:
     """One command or several. A list is one, unless it has a list or opens with a whole command."""
     items = value if isinstance(value, list) and value else [""]
@@ -11263,6 +11424,7 @@ def read_commands(value: Any, place: Place) -> list[list[str]]:
     return [read_case_command(value, place)]
 
 
+@accepts(Choices(["none"]), one_or_more(read_provider))
 def read_judges(value: Any, place: Place) -> list[Provider]:
     """One judge, a panel, or `none`. A panel may ask one model twice."""
     if isinstance(value, str) and value.lower() == "none":
@@ -11270,6 +11432,16 @@ def read_judges(value: Any, place: Place) -> list[Provider]:
     judges = one_or_more(read_provider)(value, place)
     labels = told_apart(judge.label for judge in judges)
     return [judge._replace(label=label) for judge, label in zip(judges, labels, strict=True)]
+
+
+@accepts(read_text, array(read_text))
+def read_pack_names(value: Any, place: Place) -> list[str]:
+    return [] if value == [] else read_texts(value, place)
+
+
+@accepts(array(read_name))
+def pass_over_plugins(value: Any, place: Place) -> None:
+    """They are imported before the rest is read."""
 
 
 read_repeat = number(1, MAX_SAMPLES, whole=True)
@@ -11282,7 +11454,7 @@ SHARED_FIELDS: dict[str, Kind] = {
     "vars": map_of(read_variable),
     "matrix": map_of(some(read_variable)),
     "assertions": read_checks,
-    "packs": lambda value, place: [] if value == [] else read_texts(value, place),
+    "packs": read_pack_names,
     "system_prompt": read_text,
     "system_prompt_file": read_name,
     "context": read_variable,
@@ -11306,6 +11478,7 @@ class Draft(NamedTuple):
     place: Place
 
 
+@accepts(CASE_SHAPE)
 def read_case(value: Any, place: Place) -> Draft:
     return Draft(read_fields(value, place, CASE_SHAPE), tuple(value), place)
 
@@ -11316,7 +11489,8 @@ SUITE_SHAPE = Shape(
         "providers": some(read_provider),
         "judge": read_judges,
         "embedder": read_embedder,
-        "plugins": lambda value, place: None,  # imported before the rest is read
+        "plugins": pass_over_plugins,
+        "$schema": read_text,
         "prices": map_of(read_price),
         "cases": list_of(read_case),
         "cases_file": read_name,
@@ -11480,14 +11654,17 @@ def commands_of(case: Case) -> list[list[str]]:
     return [*case.setup, *(check.options.get("value", []) for check in checked), *case.teardown]
 
 
+def import_plugins(data: Any, place: Place, access: Access) -> None:
+    if not is_null(names := dig(data, "plugins")):
+        import_each = list_of(lambda name, at: access.import_module(read_name(name, at), at))
+        attempt(import_each, names, place.at("plugins"))
+
+
 def read_suite(data: Any, place: Place, access: Access) -> Suite:
     """Read all of a suite, noting its problems at `place`."""
     if not isinstance(data, dict):
         raise place.fatal(f"not a suite: {unexpected(data, 'a map with `cases`')}")
-    # Plugins come first, since they add to the checks and providers that the rest may name.
-    if not is_null(data.get("plugins")):
-        import_plugin = list_of(lambda name, at: access.import_module(read_name(name, at), at))
-        attempt(import_plugin, data["plugins"], place.at("plugins"))
+    import_plugins(data, place, access)  # first, since the rest may name what they add
     fields = read_fields(data, place, SUITE_SHAPE)
     fields["system_prompt"] = system_prompt_of(fields, place, access)
     providers = fields.get("providers") or [read_provider({}, place)]
@@ -11516,7 +11693,133 @@ def read_suite(data: Any, place: Place, access: Access) -> Suite:
 
 
 # ==================================================================================================
-# 62. PromptCanary's configs
+# 62. A schema for editors
+# ==================================================================================================
+
+Schema = dict[str, Any]
+# In place of any value, a check may have a variable, and a provider `${NAME}`.
+FILLED_LATER = spelt(r"\$?\{.+\}")
+
+
+def tagged(key: str, variants: Mapping[str, tuple[Shape, Any]], default: str = "") -> Schema:
+    """A map whose `key` chooses its shape. A variant's function describes it."""
+
+    def when_named(name: str, shape: Shape) -> Schema:
+        is_named = {"properties": {key: {"const": name}}, "required": [key] * (name != default)}
+        return {"if": is_named, "then": shape}
+
+    names = [
+        without_none(
+            {"const": name, "description": function.__doc__ and one_line(function.__doc__)}
+        )
+        for name, (_, function) in variants.items()
+    ]
+    return {
+        "type": "object",
+        "properties": {key: {"anyOf": names}},
+        "required": [] if default else [key],
+        "allOf": [when_named(name, shape) for name, (shape, _) in variants.items()],
+    }
+
+
+def provider_form(registry: Mapping[str, ProviderType], default: str = "") -> Schema:
+    def shape_of(options: Shape) -> Shape:
+        kinds = PROVIDER_FIELDS | {"options": record(options.kinds, *options.required)}
+        return Shape(kinds, ("options",) if options.required else ())
+
+    variants = {name: (shape_of(each.options), each.connect) for name, each in registry.items()}
+    return tagged("name", variants, default)
+
+
+def argument_rule_form() -> Schema:
+    def shape_of(options: Shape) -> Shape:
+        return options._replace(kinds=without(options.kinds, ["id", "severity"]) | TARGET_FIELDS)
+
+    usable = {name: each for name, each in CHECKS.items() if applies_to_arguments(name)}
+    variants = {name: (shape_of(each.options), each.function) for name, each in usable.items()}
+    return {"anyOf": [Shape(TARGET_FIELDS | BOUND_FIELDS), tagged("type", variants)]}
+
+
+def registered_forms() -> dict[Kind, Any]:
+    """What the kinds accept that look in a registry, to which a plugin may have added."""
+    checks = {name: (each.options, each.function) for name, each in CHECKS.items()}
+    return {
+        read_check: tagged("type", checks),
+        read_provider: provider_form(PROVIDERS, default="echo"),
+        read_embedder: provider_form(EMBEDDERS),
+        read_policy: Shape({name: rule.kind for name, rule in TRACE_RULES.items()}),
+        read_argument_rule: argument_rule_form(),
+    }
+
+
+def any_of(schemas: Iterable[Schema]) -> Schema:
+    flat = (each for schema in schemas for each in schema.get("anyOf", [schema]))
+    distinct = list({to_json(each): each for each in flat}.values())
+    if {} in distinct:
+        return {}
+    return {"anyOf": distinct} if distinct[1:] else distinct[0]
+
+
+def choices_schema(words: Choices) -> Schema:
+    """The list is for completion. A pattern has no flags, so it has both cases of each letter."""
+    cased = re.sub("[a-z]", lambda match: f"[{match[0]}{match[0].upper()}]", "|".join(words))
+    return any_of([{"enum": list(words)}, spelt(cased.replace("_", "[ _-]")), FILLED_LATER])
+
+
+class SchemaWriter:
+    """Turns what kinds declare into a JSON Schema."""
+
+    def __init__(self) -> None:
+        self.registered = registered_forms()
+        self.definitions: dict[str, Schema] = {}
+
+    def defined(self, name: str, schema: Schema) -> Schema:
+        """A reference to a schema, which is written once however often it is used."""
+        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        free = next(each for each in names if self.definitions.setdefault(each, schema) == schema)
+        return {"$ref": f"#/definitions/{free}"}
+
+    def of(self, form: Any) -> Any:
+        if isinstance(form, Shape):
+            return self.of_shape(form)
+        if isinstance(form, Choices):
+            return choices_schema(form)
+        if isinstance(form, dict):
+            return {key: self.of(value) for key, value in form.items()}
+        if isinstance(form, list):
+            return list(map(self.of, form))
+        return self.of_kind(form) if callable(form) else form
+
+    def of_kind(self, kind: Kind) -> Schema:
+        if kind in self.registered:
+            return self.defined(kind.__name__.removeprefix("read_"), self.of(self.registered[kind]))
+        return any_of(map(self.of, getattr(kind, "forms", [{}])))
+
+    def of_key(self, key: str, shape: Shape) -> Schema:
+        forms = [self.of(shape.kinds[key]), FILLED_LATER]
+        if key not in (*shape.required, *KEYS_THAT_READ_NULL):
+            forms.append({"type": "null"})
+        return self.defined(f"key-{key.removeprefix('$')}", any_of(forms))
+
+    def of_shape(self, shape: Shape) -> Schema:
+        return {
+            "type": "object",
+            "properties": {key: self.of_key(key, shape) for key in shape.kinds},
+            "required": list(shape.required),
+            "patternProperties": {"^x-": {}},
+            "additionalProperties": False,
+        }
+
+
+def suite_schema() -> Schema:
+    """In draft 7, which every editor reads. It knows keys and types; `validate` knows the rest."""
+    writer = SchemaWriter()
+    about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A suite of canary.py"}
+    return about | writer.of_shape(SUITE_SHAPE) | {"definitions": writer.definitions}
+
+
+# ==================================================================================================
+# 63. PromptCanary's configs
 # ==================================================================================================
 
 PROMPTCANARY_VENDORS = ("openai", "anthropic", "google")
@@ -11696,7 +11999,7 @@ def from_promptcanary(data: Any, place: Place, access: Access) -> dict[str, Any]
 
 
 # ==================================================================================================
-# 63. An agent's source
+# 64. An agent's source
 # ==================================================================================================
 
 # How frameworks and hand-written agents name these things. Each must match a whole name.
@@ -11944,7 +12247,7 @@ class AgentSource:
 
 
 # ==================================================================================================
-# 64. AgentAnvil's contracts
+# 65. AgentAnvil's contracts
 # ==================================================================================================
 
 CONTRACT_SECTIONS = {"policies", "tasks", "constraints"}
@@ -12141,7 +12444,7 @@ def connect_no_agent(provider: Provider, options: Options, access: Access) -> Co
 
 
 # ==================================================================================================
-# 65. Contradictions in a contract
+# 66. Contradictions in a contract
 # ==================================================================================================
 
 # A criterion that has one of these and a forbidden text may well forbid that too.
@@ -12261,7 +12564,7 @@ def note_tools_at_odds(contract: AgentContract, source: AgentSource) -> None:
 
 
 # ==================================================================================================
-# 66. Loading
+# 67. Loading
 # ==================================================================================================
 
 SuiteLike = Suite | Mapping[str, Any] | str | os.PathLike[str]
@@ -12376,7 +12679,7 @@ def load_with(
 
 
 # ==================================================================================================
-# 67. What to run
+# 68. What to run
 # ==================================================================================================
 
 
@@ -12459,7 +12762,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
 
 
 # ==================================================================================================
-# 68. Verdicts
+# 69. Verdicts
 # ==================================================================================================
 
 VERDICTS: tuple[Verdict, ...] = ("pass", "warn", "block")
@@ -12658,7 +12961,7 @@ def concluded(run: Run, found: Iterable[Finding]) -> Run:
 
 
 # ==================================================================================================
-# 69. Facts of an answer
+# 70. Facts of an answer
 # ==================================================================================================
 
 
@@ -12965,7 +13268,7 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
 
 
 # ==================================================================================================
-# 70. Baselines
+# 71. Baselines
 # ==================================================================================================
 
 BASELINE_FORMAT = "canary-baseline/1"
@@ -13259,7 +13562,7 @@ def with_cases_replaced(
 
 
 # ==================================================================================================
-# 71. Drift in a case
+# 72. Drift in a case
 # ==================================================================================================
 
 MIN_SAMPLES = 3  # on each side, for one case's change to block
@@ -13610,7 +13913,7 @@ class Pair:
 
 
 # ==================================================================================================
-# 72. Drift across a suite
+# 73. Drift across a suite
 # ==================================================================================================
 
 DEALS = 1000
@@ -13888,7 +14191,7 @@ def suite_shifts(pairs: list[Pair], rules: Rules) -> list[Shift]:
 
 
 # ==================================================================================================
-# 73. Gate
+# 74. Gate
 # ==================================================================================================
 
 LLM_CANARY_THRESHOLD = 0.8
@@ -14208,6 +14511,7 @@ def gate(
     *,
     similarity_threshold: float | None = None,
     cost_drift: float | None = None,
+    in_process_patterns: bool = False,
 ) -> Gate:
     """The verdict on a run, with the findings that decide it. It calls nothing.
 
@@ -14216,12 +14520,13 @@ def gate(
     check_run(run)
     given = {"similarity_threshold": similarity_threshold, "cost_drift": cost_drift}
     rules = Rules(**read_options("gate()", given, RULE_FIELDS))
-    run = regated(run) if baseline is None else against_baseline(run, baseline, rules)
+    with patterns_run(in_process_patterns):
+        run = regated(run) if baseline is None else against_baseline(run, baseline, rules)
     return {"verdict": run["verdict"], "passed": run["passed"], "findings": run["findings"]}
 
 
 # ==================================================================================================
-# 74. The journal
+# 75. The journal
 # ==================================================================================================
 
 JOURNAL_FORMAT = "canary-journal/1"
@@ -14313,7 +14618,7 @@ class Journal:
 
 
 # ==================================================================================================
-# 75. Drawing a sample
+# 76. Drawing a sample
 # ==================================================================================================
 
 
@@ -14634,7 +14939,7 @@ class Sampler:
 
 
 # ==================================================================================================
-# 76. Collect and score
+# 77. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
@@ -14762,9 +15067,11 @@ def in_parallel(function: Callable[[T], None], items: Sequence[T], workers: int)
 
     try:
         for _ in range(min(workers, len(items))):
-            threading.Thread(target=work, daemon=True).start()
+            threading.Thread(
+                target=contextvars.copy_context().run, args=[work], daemon=True
+            ).start()
         for _ in items:
-            if error := outcomes.get():
+            if error := taken_from(outcomes):
                 raise error
     finally:
         waiting.clear()
@@ -15047,20 +15354,23 @@ def run(
     judge: JudgeLike | None = None,
     threshold: float | None = None,
     labels: str | os.PathLike[str] | None = None,
+    in_process_patterns: bool = False,
 ) -> Run:
     """Run a suite, or what `load` takes, and gate it. The options are the flags of `run`.
 
-    `outputs` is a file or its rows. With a `contract`, `suite` is the path of the agent. Raises
-    SpecError for bad input, before any call.
+    `outputs` is a file or its rows. With a `contract`, `suite` is the path of the agent.
+    `in_process_patterns` runs regexes and schemas with no child process, and so with no time limit.
+    Raises SpecError for bad input, before any call.
     """
     settings = settings_among(locals(), "run()")
-    loaded = load_with(suite, contract, judge)
-    with contextlib.closing(Access(loaded.folder)) as access:
-        return Runner(loaded, settings, access).run(no_progress)
+    with patterns_run(in_process_patterns):
+        loaded = load_with(suite, contract, judge)
+        with contextlib.closing(Access(loaded.folder)) as access:
+            return Runner(loaded, settings, access).run(no_progress)
 
 
 # ==================================================================================================
-# 77. Scoring against contracts
+# 78. Scoring against contracts
 # ==================================================================================================
 
 APP = {"name": "echo", "label": "app"}  # it stands for the supplied outputs, and is never called
@@ -15185,15 +15495,23 @@ def blind_spots(run: Run) -> Iterator[Remark]:
                 yield remark(case, "skipped", result["message"], result["id"])
 
 
-def score_case(case: Mapping[str, Any], output: str | None, contracts: Contracts) -> CaseScore:
+def score_case(
+    case: Mapping[str, Any],
+    output: str | None,
+    contracts: Contracts,
+    *,
+    in_process_patterns: bool = False,
+) -> CaseScore:
     """Score one output against the contracts that its case names. It calls and stores nothing.
 
     The case has `case_id`, and may have `contract_ids` (default: all), `system_prompt`, `context`,
     `prompt`, `vars` and `samples`. Raises SpecError for a bad case or contract.
     """
     place = Place(Source("case"), Notes())
-    suite = golden_suite("case", [attempt(read_golden, case, place)], contracts, place)
-    scored = run(suite, outputs=[{"case_id": suite.cases[0].name, "output": output}])
+    with patterns_run(in_process_patterns):
+        suite = golden_suite("case", [attempt(read_golden, case, place)], contracts, place)
+    outputs = [{"case_id": suite.cases[0].name, "output": output}]
+    scored = run(suite, outputs=outputs, in_process_patterns=in_process_patterns)
     (only,) = scored["results"]
     results = [result for result in only["assertions"] if result["id"] != NOT_EMPTY.id]
     if only["error"]:
@@ -15210,7 +15528,7 @@ def score_case(case: Mapping[str, Any], output: str | None, contracts: Contracts
 
 
 # ==================================================================================================
-# 78. Gating traces
+# 79. Gating traces
 # ==================================================================================================
 
 OPENING_STEPS, TRACES_WITH_OPENING = 100, 100  # what a report shows, beside what is at fault
@@ -15379,13 +15697,15 @@ def check_trace(
     policy: Mapping[str, Any] | str | os.PathLike[str],
     *,
     strict: bool = False,
+    in_process_patterns: bool = False,
 ) -> TraceRun:
     """Gate steps, as `read_trace` gives them, or messages or spans. `policy` is a file or its data.
 
     Raises SpecError for a bad policy, and if there is no step.
     """
     sources = {"steps": step_batches(records_of(steps), "steps")}
-    return gated_traces(sources, load_policy(policy), "trace", strict)
+    with patterns_run(in_process_patterns):
+        return gated_traces(sources, load_policy(policy), "trace", strict)
 
 
 def trace_files(given: str, others: Collection[Path]) -> list[str]:
@@ -15407,7 +15727,7 @@ def trace_files(given: str, others: Collection[Path]) -> list[str]:
 
 
 # ==================================================================================================
-# 79. Writing a suite
+# 80. Writing a suite
 # ==================================================================================================
 
 JSON_SCALAR = r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
@@ -15482,7 +15802,7 @@ def suite_text(suite: Mapping[str, Any], syntax: str, comment: str) -> str:
 
 
 # ==================================================================================================
-# 80. Scenarios
+# 81. Scenarios
 # ==================================================================================================
 
 EDGE_CASES_PER_INPUT = 3
@@ -15667,7 +15987,7 @@ def model_scenarios(
 
 def portable_provider(contract: AgentContract, agent: Path, folder: Path) -> Located:
     """The agent as a suite in `folder` names it, to be run in what is now the working directory."""
-    script = (Path(os.path.relpath(agent)) if agent.is_absolute() else agent).as_posix()
+    script = path_from(Path(), agent) if agent.is_absolute() else agent.as_posix()
     cmd = agent_command(script if is_python(agent) else f"./{script}")
     return agent_provider(contract, cmd, cwd=relative_path(Path(), folder))
 
@@ -15693,7 +16013,7 @@ def generated_suite(
 
 
 # ==================================================================================================
-# 81. Parts of an answer
+# 82. Parts of an answer
 # ==================================================================================================
 
 MAX_MEMBERS, MAX_MEMBER_DEPTH = 1000, 6  # the rest of an answer's JSON is left alone
@@ -15905,7 +16225,7 @@ class Specimen:
 
 
 # ==================================================================================================
-# 82. Changing a number or a statement
+# 83. Changing a number or a statement
 # ==================================================================================================
 
 SITES_READ = 200  # of one kind in one answer
@@ -15995,7 +16315,7 @@ def negation_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
 
 
 # ==================================================================================================
-# 83. Mutations
+# 84. Mutations
 # ==================================================================================================
 
 MAX_SITES = 3  # of one kind in one answer: its numbers, statements, keys or calls
@@ -16326,7 +16646,7 @@ def mutants_of(specimens: Sequence[Specimen], seed: int) -> Iterator[Mutant]:
 
 
 # ==================================================================================================
-# 84. Checks that may help
+# 85. Checks that may help
 # ==================================================================================================
 
 # A check as a suite would have it.
@@ -16536,7 +16856,7 @@ class Remedies:
 
 
 # ==================================================================================================
-# 85. Choosing checks to suggest
+# 86. Choosing checks to suggest
 # ==================================================================================================
 
 MAX_CELLS = 10  # of a matrix, for one check to have a phrase of each
@@ -16711,7 +17031,7 @@ class Advisor:
 
 
 # ==================================================================================================
-# 86. Specimens of a run
+# 87. Specimens of a run
 # ==================================================================================================
 
 
@@ -16772,7 +17092,7 @@ class Specimens:
 
 
 # ==================================================================================================
-# 87. Trying mutants
+# 88. Trying mutants
 # ==================================================================================================
 
 MUTANT_ROLE = " of mutants"  # after a judge's role, so that a run's own calls stay in a cassette
@@ -16898,7 +17218,7 @@ class Trial:
 
 
 # ==================================================================================================
-# 88. Forecasting drift
+# 89. Forecasting drift
 # ==================================================================================================
 
 
@@ -16961,7 +17281,7 @@ class Forecast:
 
 
 # ==================================================================================================
-# 89. Audit
+# 90. Audit
 # ==================================================================================================
 
 AUDIT_FORMAT = "canary-audit/1"
@@ -17252,6 +17572,7 @@ def audit(
     baseline: BaselineLike | None = None,
     seed: int = 0,
     min_score: float | None = None,
+    in_process_patterns: bool = False,
 ) -> Audit:
     """Run a suite, damage the answers that pass, and tell which of those it would let through.
 
@@ -17261,16 +17582,17 @@ def audit(
     settings = settings_among(locals(), "audit()")
     given = {"seed": seed, "min_score": min_score}
     plan = AuditPlan(**read_options("audit()", given, AUDIT_FIELDS))
-    loaded = load_with(suite, contract, judge)
-    if baseline is not None:
-        plan = plan._replace(baseline=load_baseline(baseline, loaded.name))
-    with contextlib.closing(Access(loaded.folder)) as access:
-        runner = Runner(loaded, settings, access, compares=baseline is not None)
-        return Auditor(runner, plan, no_progress).audit()
+    with patterns_run(in_process_patterns):
+        loaded = load_with(suite, contract, judge)
+        if baseline is not None:
+            plan = plan._replace(baseline=load_baseline(baseline, loaded.name))
+        with contextlib.closing(Access(loaded.folder)) as access:
+            runner = Runner(loaded, settings, access, compares=baseline is not None)
+            return Auditor(runner, plan, no_progress).audit()
 
 
 # ==================================================================================================
-# 90. Console report
+# 91. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -17475,8 +17797,7 @@ def measures(case: CaseResult) -> str:
 class Console:
     """Quiet when green. Details come first and the counts last, where a CI log ends.
 
-    A model's text always follows a gutter, so no line of it can pass for one of ours or for a
-    CI command.
+    A model's text always follows a gutter, so no line of it can pass for one of ours.
     """
 
     def __init__(self, run: Run, verbose: bool = False, colour: bool = False) -> None:
@@ -17598,11 +17919,11 @@ class TraceConsole(Console):
 
 
 def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str:
-    return (TraceConsole if "violations" in run else Console)(run, verbose, colour).text()
+    return inert((TraceConsole if "violations" in run else Console)(run, verbose, colour).text())
 
 
 # ==================================================================================================
-# 91. Review
+# 92. Review
 # ==================================================================================================
 
 ANSWERS = {"y": "yes", "n": "no", "s": "skip", "b": "back", "q": "quit"}
@@ -17802,7 +18123,7 @@ class Review:
 
 
 # ==================================================================================================
-# 92. Report files
+# 93. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -17929,11 +18250,11 @@ def markdown_report(run: Run) -> str:
     omitted = {"case": len(cases) - len(rows), "warning": len(bullets) - len(warnings)}
     if left_out := " and ".join(plural(count, noun) for noun, count in omitted.items() if count):
         parts.append(f"{left_out} left out to fit a comment. `--save` keeps everything.")
-    return "\n\n".join(parts) + "\n"
+    return inert("\n\n".join(parts)) + "\n"
 
 
 # ==================================================================================================
-# 93. HTML page
+# 94. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -18153,7 +18474,7 @@ def html_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 94. Reports of an audit
+# 95. Reports of an audit
 # ==================================================================================================
 
 EXAMPLE_CHARS = 60
@@ -18323,7 +18644,7 @@ def audit_console(result: Audit, verbose: bool = False, colour: bool = False) ->
             score_line(result),
         ],
     ]
-    return "\n\n".join(filter(None, map("\n".join, paragraphs))) + "\n"
+    return inert("\n\n".join(filter(None, map("\n".join, paragraphs)))) + "\n"
 
 
 def audit_junit(result: Audit) -> str:
@@ -18384,7 +18705,7 @@ def audit_markdown(result: Audit) -> str:
         *pastes,
         *places_left_out(len(blocks) - len(pastes), "`--save`"),
     ]
-    return "\n\n".join(parts) + "\n"
+    return inert("\n\n".join(parts)) + "\n"
 
 
 def html_mutant(mutant: Survivor, result: Audit) -> Markup:
@@ -18427,7 +18748,7 @@ def audit_html(result: Audit) -> str:
 
 
 # ==================================================================================================
-# 95. Rendering
+# 96. Rendering
 # ==================================================================================================
 
 RUN_REPORTS: dict[str, Callable[[Run], str]] = {
@@ -18468,7 +18789,7 @@ def read_audit(data: Any, place: Place) -> Audit:
 
 
 # ==================================================================================================
-# 96. Store
+# 97. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -18631,7 +18952,7 @@ class Store:
 
 
 # ==================================================================================================
-# 97. llm-canary's history
+# 98. llm-canary's history
 # ==================================================================================================
 
 
@@ -18670,7 +18991,7 @@ def as_run(name: str, passed: bool, payload: Any) -> Run:
 
 
 # ==================================================================================================
-# 98. History
+# 99. History
 # ==================================================================================================
 
 MAX_NAME_CHARS = 200
@@ -18875,7 +19196,7 @@ class History:
 
 
 # ==================================================================================================
-# 99. Shared baselines
+# 100. Shared baselines
 # ==================================================================================================
 
 VERSION_COLUMNS = "name, version, created_at, note, run_id, cases, thin_cases"
@@ -19077,7 +19398,7 @@ class SharedBaselines:
 
 
 # ==================================================================================================
-# 100. Prompt versions and their runs
+# 101. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -19268,7 +19589,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 101. Comparing calls
+# 102. Comparing calls
 # ==================================================================================================
 
 # The rules here are AgentAnvil's, so that its logs and ours can be each other's reference.
@@ -19379,7 +19700,7 @@ class Normaliser(NamedTuple):
 
 
 # ==================================================================================================
-# 102. Proxy sessions
+# 103. Proxy sessions
 # ==================================================================================================
 
 PROXY_LOG_FORMAT = "canary-proxy-log/1"
@@ -19669,7 +19990,7 @@ class Sessions:
 
 
 # ==================================================================================================
-# 103. Proxying any client
+# 104. Proxying any client
 # ==================================================================================================
 
 
@@ -19723,7 +20044,7 @@ class CassetteRoutes:
 
 
 # ==================================================================================================
-# 104. Posted suites
+# 105. Posted suites
 # ==================================================================================================
 
 MAX_POSTED_CALLS = 10_000
@@ -19937,7 +20258,7 @@ def posted_access(permissions: Permissions) -> Iterator[PostedAccess]:
 
 
 # ==================================================================================================
-# 105. Who may ask
+# 106. Who may ask
 # ==================================================================================================
 
 SESSION_COOKIE = "canary_session"
@@ -20032,7 +20353,7 @@ class Door:
 
 
 # ==================================================================================================
-# 106. Routes of the server
+# 107. Routes of the server
 # ==================================================================================================
 
 MAX_POSTED_BYTES = 10 * 2**20
@@ -20222,7 +20543,7 @@ def read_new_name(name: str) -> str:
 
 
 # ==================================================================================================
-# 107. The server's API
+# 108. The server's API
 # ==================================================================================================
 
 
@@ -20385,7 +20706,7 @@ def post_restoration(team: Team, name: str, body: Any) -> Any:
 
 
 # ==================================================================================================
-# 108. The API's description
+# 109. The API's description
 # ==================================================================================================
 
 JSON_TYPES: dict[Any, str] = {
@@ -20510,7 +20831,7 @@ def get_description(team: Team) -> Any:
 
 
 # ==================================================================================================
-# 109. Parts of the dashboard
+# 110. Parts of the dashboard
 # ==================================================================================================
 
 DASHBOARD_STYLE = (
@@ -20758,7 +21079,7 @@ def framed(page: Page, root: str, can_sign_out: bool) -> str:
 
 
 # ==================================================================================================
-# 110. Comparing two runs
+# 111. Comparing two runs
 # ==================================================================================================
 
 COMPARED_CASES = 200
@@ -20892,7 +21213,7 @@ def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Mark
 
 
 # ==================================================================================================
-# 111. Unstable cases
+# 112. Unstable cases
 # ==================================================================================================
 
 STABILITY_RUNS = 30
@@ -20949,7 +21270,7 @@ def track_row(track: Track) -> Iterator[str]:
 
 
 # ==================================================================================================
-# 112. Pages of the history
+# 113. Pages of the history
 # ==================================================================================================
 
 PAGE_RUNS = 50
@@ -21041,7 +21362,7 @@ def unstable_cases_page(team: Team, **filters: Any) -> Page:
 
 
 # ==================================================================================================
-# 113. Pages of runs
+# 114. Pages of runs
 # ==================================================================================================
 
 
@@ -21116,7 +21437,7 @@ def compare_page(team: Team, run: Sequence[int] = ()) -> Page:
 
 
 # ==================================================================================================
-# 114. Pages of baselines
+# 115. Pages of baselines
 # ==================================================================================================
 
 
@@ -21211,7 +21532,7 @@ def delete_form(team: Team, name: str) -> Redirect:
 
 
 # ==================================================================================================
-# 115. Signing in
+# 116. Signing in
 # ==================================================================================================
 
 
@@ -21249,7 +21570,7 @@ def sign_out_form(team: Team) -> Redirect:
 
 
 # ==================================================================================================
-# 116. The team server
+# 117. The team server
 # ==================================================================================================
 
 DEFAULT_DB = Path(".canary/canary.db")
@@ -21443,7 +21764,7 @@ def make_app(
 
 
 # ==================================================================================================
-# 117. Using a team server
+# 118. Using a team server
 # ==================================================================================================
 
 SERVER_TIMEOUT_S = 120
@@ -21535,7 +21856,7 @@ class TeamServer:
 
 
 # ==================================================================================================
-# 118. Where a baseline is kept
+# 119. Where a baseline is kept
 # ==================================================================================================
 
 DEFAULT_BASELINE = Path(".canary/baseline.json")
@@ -21674,7 +21995,254 @@ def recorded(run: Run, keeper: Keeper) -> Run:
 
 
 # ==================================================================================================
-# 119. Commands
+# 120. The terminal
+# ==================================================================================================
+
+
+def emit(text: str, stream: typing.TextIO) -> None:
+    """Write to a console that may not be UTF-8, or whose reader may have gone, as `head` does."""
+    import errno
+
+    encoding = stream.encoding or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError) and error.errno != errno.EINVAL:  # Windows's
+            raise
+        mute(stream.fileno())
+
+
+def mute(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def say(text: str, stream: typing.TextIO) -> None:
+    emit(inert(text), stream)
+
+
+def say_lines(lines: Iterable[str], stream: typing.TextIO) -> None:
+    say("".join(visible(line).replace("\n", "\\n") + "\n" for line in lines), stream)
+
+
+def takes_escapes(terminal: typing.TextIO) -> bool:
+    """A Windows console prints escape sequences as text, until it is asked to act on them."""
+    if sys.platform == "win32":
+        import ctypes
+        import msvcrt
+
+        kernel, mode, virtual_terminal = ctypes.windll.kernel32, ctypes.c_ulong(), 4
+        with contextlib.suppress(OSError):
+            handle = ctypes.c_void_p(msvcrt.get_osfhandle(terminal.fileno()))
+            if kernel.GetConsoleMode(handle, ctypes.byref(mode)):
+                return bool(kernel.SetConsoleMode(handle, mode.value | virtual_terminal))
+        return False
+    return True
+
+
+def is_terminal(stream: typing.TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb" and takes_escapes(stream)
+
+
+def has_colour() -> bool:
+    return is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
+
+
+@contextlib.contextmanager
+def stdout_kept_clean() -> Iterator[None]:
+    """Send what the app, its plugins or their children print to stderr, clear of the report."""
+    with contextlib.ExitStack() as stack:
+        sys.stdout.flush()
+        with contextlib.suppress(OSError):  # there may be no real descriptors
+            saved = os.dup(1)
+            stack.callback(os.close, saved)
+            stack.callback(os.dup2, saved, 1)
+            os.dup2(2, 1)
+        stack.callback(sys.stdout.flush)
+        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
+        yield
+
+
+@contextlib.contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    """A cancelled CI job ends our commands too, as Ctrl-C does: they are in groups of their own."""
+    import signal
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+        yield
+
+
+@contextlib.contextmanager
+def progress_line() -> Iterator[Progress]:
+    """On a terminal, one line that is rewritten as samples finish and is gone at the end."""
+    shown = is_terminal(sys.stderr)
+
+    def update(done: int, failed: int, samples: int) -> None:
+        if shown and done % (samples // 1000 + 1) == 0:
+            failures = f", {failed:,} failed" if failed else ""
+            say(f"\r\x1b[Krunning: {done:,}/{samples:,}{failures}", sys.stderr)
+
+    try:
+        yield update
+    finally:
+        if shown:
+            shown = False
+            say("\r\x1b[K", sys.stderr)
+
+
+# ==================================================================================================
+# 121. GitHub Actions
+# ==================================================================================================
+
+SHOWN_ANNOTATIONS = 10  # of each level: GitHub drops a step's further ones
+ANNOTATION_CHARS = 3_000
+SUMMARY_BYTES = 2**20  # past this, GitHub drops a step's whole summary
+
+
+Level = Literal["error", "warning"]
+
+
+class Annotation(NamedTuple):
+    level: Level
+    title: str
+    message: str
+    location: str = ""  # `file:line`, or a file
+
+
+def is_in_actions() -> bool:
+    return os.getenv("GITHUB_ACTIONS") == "true"
+
+
+def level_of(blocks: bool) -> Level:
+    return "error" if blocks else "warning"
+
+
+def located_annotation(level: Level, title: str, text: str) -> Annotation:
+    """For a problem or a warning, which opens with its place if it has one."""
+    text = text.removeprefix("warning: ")
+    location, _, message = text.partition(": ")
+    if os.path.isfile(re.sub(r":\d+$", "", location)):
+        return Annotation(level, title, message, location)
+    return Annotation(level, title, text)
+
+
+def problem_annotations(lines: Iterable[str]) -> Iterator[Annotation]:
+    for line in lines:
+        yield located_annotation(level_of(not line.startswith("warning: ")), "canary.py", line)
+
+
+def case_annotation(case: CaseResult, findings: list[Finding], run: Run) -> Annotation:
+    """A case may fail in a run that passes, under `--threshold`. A trace's case is its file."""
+    texts = texts_behind(case, findings)
+    lines = reasons(findings) + [f"{label} | {clip(one_line(text), 300)}" for label, text in texts]
+    trace_file = case["case"].partition("#")[0] if "violations" in run else ""
+    level = level_of(not case["passed"] and not run["passed"])
+    return Annotation(level, case_key(case), "\n".join(lines), case.get("location", trace_file))
+
+
+def run_annotations(run: Run) -> Iterator[Annotation]:
+    """The suite's own come first, as they may explain many cases."""
+    for finding in suite_findings(run):
+        level = level_of(finding["verdict"] == "block")
+        yield located_annotation(level, f"canary.py: {run['suite']}", finding["message"])
+    by_key = findings_by_key(run["findings"])
+    for case in gravest_first(run["results"]):
+        if case["verdict"] != "pass":
+            yield case_annotation(case, by_key.get(case_key(case), []), run)
+
+
+def audit_annotations(result: Audit) -> Iterator[Annotation]:
+    title = f"canary.py audit: {result['suite']}"
+    for verdict, text in audit_findings(result):
+        yield Annotation(level_of(verdict == "block"), title, text)
+
+
+def annotations_of(result: Run | Audit) -> Iterator[Annotation]:
+    if is_audit(result):
+        return audit_annotations(cast(Audit, result))
+    return run_annotations(cast(Run, result))
+
+
+def as_many_as_shown(annotations: Iterable[Annotation]) -> Iterator[Annotation]:
+    for level, alike in grouped_by(annotations, lambda each: each.level).items():
+        if len(alike) > SHOWN_ANNOTATIONS:
+            rest = plural(len(alike) - SHOWN_ANNOTATIONS + 1, f"more {level}")
+            alike[SHOWN_ANNOTATIONS - 1 :] = [
+                Annotation(level, "canary.py", f"{rest}: see the log")
+            ]
+        yield from alike
+
+
+def command_text(text: str, marks: str = "") -> str:
+    """Text inside a workflow command, escaped as the runner's toolkit does it."""
+    return re.sub(f"[%\n{marks}]", lambda mark: f"%{ord(mark[0]):02X}", inert(visible(text)))
+
+
+class Workflow:
+    """What a step of GitHub Actions shows beside its log. Elsewhere this does nothing."""
+
+    def __init__(self, stream: typing.TextIO) -> None:
+        self.stream = stream
+        self.folder = Path().absolute()  # now, since the app may change it
+
+    def place_of(self, location: str) -> dict[str, str]:
+        """GitHub wants a path from the top of the repository, wherever the step runs."""
+        file = re.sub(r":\d+$", "", location)
+        if not os.path.isfile(path := self.folder / file):
+            return {}
+        top = Path(os.getenv("GITHUB_WORKSPACE") or self.folder)
+        return {"file": relative_path(path, top), "line": location[len(file) + 1 :] or "1"}
+
+    def annotate(self, annotations: Iterable[Annotation]) -> None:
+        for each in as_many_as_shown(annotations) if is_in_actions() else ():
+            named = self.place_of(each.location) | {"title": shortened(one_line(each.title), 200)}
+            properties = ",".join(f"{k}={command_text(v, ':,')}" for k, v in named.items())
+            message = command_text(shortened(each.message, ANNOTATION_CHARS))
+            emit(f"::{each.level} {properties}::{message}\n", self.stream)
+
+    def summarise(self, result: Run | Audit, written: Iterable[Path]) -> None:
+        """A summary that cannot be written changes no verdict. `--md` may have named its file."""
+        if not is_in_actions() or not (name := os.getenv("GITHUB_STEP_SUMMARY")):
+            return
+        path, text = self.folder / name, f"\n{render(result, 'md')}".encode(errors="replace")
+        if path in written:
+            return
+        try:
+            with writing(path), path.open("ab") as summary:
+                if summary.tell() + len(text) > SUMMARY_BYTES:
+                    raise OSError(0, "the step's summary is full")
+                summary.write(text)
+        except SpecError as error:
+            say_lines([f"warning: {error}"], sys.stderr)
+
+
+def runs_users_code(suite: Suite) -> bool:
+    """In this process, where it prints to the log. What a command prints is captured."""
+    providers = filter(None, [*suite.providers, *suite.judges, suite.embedder])
+    if any(provider.type.calls == "function" for provider in providers):
+        return True
+    return any(check.function.__module__ != __name__ for check in checks_of(suite.cases))
+
+
+@contextlib.contextmanager
+def commands_stopped(suite: Suite) -> Iterator[None]:
+    """An app may print what its model said. The runner obeys nothing until it sees the token."""
+    if not is_in_actions() or not runs_users_code(suite):
+        yield
+        return
+    token = os.urandom(16).hex()
+    emit(f"::stop-commands::{token}\n", sys.stderr)
+    try:
+        yield
+    finally:
+        emit(f"\n::{token}::\n", sys.stderr)  # the app may have left a line open
+
+
+# ==================================================================================================
+# 122. Commands
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json", "promptcanary.yaml")
@@ -21743,28 +22311,6 @@ assertions = [
 """
 
 
-def say(text: str, stream: typing.TextIO) -> None:
-    """Write to a console that may not be UTF-8, or whose reader may have gone, as `head` does."""
-    encoding = stream.encoding or "utf-8"
-    try:
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
-        stream.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def say_lines(lines: Iterable[str], stream: typing.TextIO) -> None:
-    say("".join(visible(line).replace("\n", "\\n") + "\n" for line in lines), stream)
-
-
-def is_terminal(stream: typing.TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def has_colour() -> bool:
-    return is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
-
-
 def check_report_paths(reports: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Find out now, and not after the run is paid for, that a report cannot be written."""
     taken = {path.resolve() for path in inputs}
@@ -21798,51 +22344,6 @@ def implied_dotenv(document: Document, arguments: "argparse.Namespace") -> Itera
     path = Path(".env") if is_implied and os.path.isfile(".env") else None
     with dotenv_loaded(path, is_strict=False):
         yield path or arguments.dotenv
-
-
-@contextlib.contextmanager
-def stdout_kept_clean() -> Iterator[None]:
-    """Send what the app, its plugins or their children print to stderr, clear of the report."""
-    with contextlib.ExitStack() as stack:
-        sys.stdout.flush()
-        with contextlib.suppress(OSError):  # there may be no real descriptors
-            saved = os.dup(1)
-            stack.callback(os.close, saved)
-            stack.callback(os.dup2, saved, 1)
-            os.dup2(2, 1)
-        stack.callback(sys.stdout.flush)
-        stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        yield
-
-
-@contextlib.contextmanager
-def sigterm_as_interrupt() -> Iterator[None]:
-    """A cancelled CI job ends our commands too, as Ctrl-C does: they are in groups of their own."""
-    import signal
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
-        yield
-
-
-@contextlib.contextmanager
-def progress_line() -> Iterator[Progress]:
-    """On a terminal, one line that is rewritten as samples finish and is gone at the end."""
-    shown = is_terminal(sys.stderr)
-
-    def update(done: int, failed: int, samples: int) -> None:
-        if shown and done % (samples // 1000 + 1) == 0:
-            failures = f", {failed:,} failed" if failed else ""
-            say(f"\r\x1b[Krunning: {done:,}/{samples:,}{failures}", sys.stderr)
-
-    try:
-        yield update
-    finally:
-        if shown:
-            shown = False
-            say("\r\x1b[K", sys.stderr)
 
 
 def suites_here() -> list[Path]:
@@ -22077,8 +22578,19 @@ def validate_command(arguments: "argparse.Namespace") -> int:
                 lines = validate_file(path, arguments)
         except SpecError as error:
             lines, status = error.problems, 1
+            arguments.workflow.annotate(problem_annotations(lines))
         say_lines(lines, sys.stdout)
     return status
+
+
+def schema_command(arguments: "argparse.Namespace") -> int:
+    if arguments.suite:
+        data, place, folder = document_of(arguments.suite)
+        with stdout_kept_clean():
+            import_plugins(data, place, Access(folder))
+        place.notes.raise_problems()
+    say(json.dumps(suite_schema(), indent=1) + "\n", sys.stdout)
+    return 0
 
 
 def print_report(result: Run | Audit, arguments: "argparse.Namespace") -> None:
@@ -22098,9 +22610,12 @@ def report_files(arguments: "argparse.Namespace") -> dict[str, Path]:
 
 
 def deliver(result: Run | Audit, reports: dict[str, Path], arguments: "argparse.Namespace") -> int:
+    arguments.workflow.annotate(annotations_of(result))
     print_report(result, arguments)
     for flag, file in reports.items():
         write_file(file, render(result, REPORT_FLAGS[flag]))
+    if "is_interrupted" not in result:
+        arguments.workflow.summarise(result, reports.values())
     return 0 if result["passed"] else 1
 
 
@@ -22236,12 +22751,14 @@ def suite_command(arguments: "argparse.Namespace") -> int:
     arguments.labels = labels_file(arguments.labels)
     reports, server = report_files(arguments), server_of(arguments)
     with (
+        contextlib.ExitStack() as until_flushed,
         stdout_kept_clean(),
         sigterm_as_interrupt(),
         progress_line() as progress,
         contextlib.ExitStack() as stack,
     ):
         suite = open_suite(arguments, stack)
+        until_flushed.enter_context(commands_stopped(suite))
         keeper = keeper_of(suite, server, arguments)
         check_run_paths(suite, reports.values(), keeper, arguments)
         with contextlib.closing(Access(suite.folder)) as access:
@@ -22415,7 +22932,7 @@ def program_name() -> str:
 
 
 # ==================================================================================================
-# 120. Command line
+# 123. Command line
 # ==================================================================================================
 
 EXIT_GRACE_S = 3
@@ -22663,6 +23180,10 @@ def build_parser() -> "argparse.ArgumentParser":
     add_init_flags(init)
     validate = command("validate", validate_command, "list a file's problems, and call nothing")
     add_validate_flags(validate)
+    schema = command("schema", schema_command, "print a schema of suites, for your editor")
+    schema.add_argument(
+        "suite", nargs="?", type=Path, help="add what this suite's plugins register"
+    )
     of_suites = add_suite_commands(command)
     report = command("report", report_command, "report on a saved run, or compare two")
     add_saved_run_flags(report)
@@ -22687,10 +23208,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments = build_parser().parse_args(None if argv is None else list(map(str, argv)))
     except SystemExit as usage:
         return cast(int, usage.code)
+    arguments.workflow = Workflow(sys.stderr if getattr(arguments, "json", False) else sys.stdout)
     try:
         with dotenv_loaded(arguments.dotenv):
             return cast(int, arguments.handler(arguments))
     except SpecError as error:
+        arguments.workflow.annotate(problem_annotations(error.problems))
         say_lines(error.problems, sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -22705,6 +23228,8 @@ def run_as_program() -> int:
     status = main()
     with contextlib.suppress(OSError):
         sys.stdout.flush()
+        if is_in_actions():  # the runner obeys commands again
+            mute(2)
         os.dup2(2, 1)
     if threading.active_count() > 1:  # Python would wait for an abandoned call's thread pool
         watchdog = threading.Timer(EXIT_GRACE_S, os._exit, [status])

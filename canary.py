@@ -22888,7 +22888,7 @@ def serve_until_stopped(app: WsgiApp, arguments: "argparse.Namespace") -> None:
     ):
         say_lines([f"listening on {url}"], sys.stdout)
         while True:
-            time.sleep(60)
+            time.sleep(WAIT_SLICE_S)  # a signal that another thread took is seen only on waking
 
 
 def check_proxy_flags(arguments: "argparse.Namespace") -> None:

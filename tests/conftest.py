@@ -6,7 +6,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from servers import Server  # noqa: E402
-from support import FOREIGN_VARIABLE, Project  # noqa: E402
+from support import FOREIGN_VARIABLE, PYTHONS, Project, tool  # noqa: E402
 
 import canary  # noqa: E402
 
@@ -23,10 +23,15 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.fixture(params=PYTHONS, ids=["python", "newest"][: len(PYTHONS)])
+def python(request):
+    return request.param
+
+
 @pytest.fixture
-def bare(tmp_path):
+def bare(tmp_path, python):
     """With no package at all."""
-    return Project(tmp_path, bare=True)
+    return Project(tmp_path, bare=True, python=python)
 
 
 @pytest.fixture(params=["urllib", "httpx"])
@@ -53,6 +58,18 @@ def team(project):
     """A team server with no token, whose database is in the project's folder."""
     with project.serve() as started:
         yield started
+
+
+@pytest.fixture
+def page():
+    """In headless Chromium."""
+    from playwright.sync_api import sync_playwright
+
+    quiet = [
+        f"--disable-{x}" for x in ("background-networking", "component-update", "sync", "quic")
+    ]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=tool("chromium"), args=quiet).new_page()
 
 
 @pytest.fixture

@@ -35,7 +35,8 @@ def respond(body, status=200, **headers):
             handler.send_header(name.replace("_", "-"), str(value))
         handler.send_header("content-length", str(len(payload)))
         handler.end_headers()
-        handler.wfile.write(payload)
+        if handler.command != "HEAD":
+            handler.wfile.write(payload)
 
     return answer
 
@@ -105,7 +106,7 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             answer(self, request)
 
-    do_GET = do_PUT = do_POST
+    do_GET = do_HEAD = do_PUT = do_POST
 
     def log_message(self, *arguments):
         pass

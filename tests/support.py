@@ -6,7 +6,6 @@ import functools
 import http.client
 import json
 import os
-import py_compile
 import random
 import re
 import shutil
@@ -21,10 +20,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from unittest import mock
 
+import pytest
+
 import canary
 
 ROOT = Path(__file__).parents[1]
 CANARY = ROOT / "canary.py"
+# The bare file is tested on a second Python too, if one is named.
+PYTHONS = [sys.executable, *filter(None, [os.getenv("CANARY_TEST_PYTHON")])]
 
 # Whatever could send a test's traffic, or a developer's key, somewhere else.
 FOREIGN_VARIABLE = re.compile(
@@ -202,13 +205,26 @@ def is_running(pid):
 
 
 @functools.cache
-def compiled_script():
-    """canary.py as bytecode, beside its packs. Compiling it for each run would add half to the
-    tests' time. The lone file and the README's commands are tested from source."""
+def compiled_script(python=sys.executable):
+    """canary.py as bytecode, beside its packs. Compiling it for each run would double the tests'
+    time. test_vendored.py runs it from source."""
     folder = Path(tempfile.mkdtemp())
     atexit.register(shutil.rmtree, folder)
     shutil.copytree(ROOT / "packs", folder / "packs")
-    return py_compile.compile(CANARY, folder / "canary.pyc", doraise=True)
+    source = "import py_compile, sys; py_compile.compile(*sys.argv[1:], doraise=True)"
+    subprocess.run([python, "-W", "error", "-c", source, CANARY, folder / "canary.pyc"], check=True)
+    return str(folder / "canary.pyc")
+
+
+def need(what, found):
+    """Skip a test that lacks a tool. In CI it fails, or it could quietly never run."""
+    if not found:
+        (pytest.fail if os.getenv("CANARY_TEST_ALL") else pytest.skip)(f"it needs {what}")
+    return found
+
+
+def tool(name):
+    return need(f"{name} on PATH", shutil.which(name))
 
 
 def query(db, statement):
@@ -275,9 +291,9 @@ class Service(Client):
 
 
 class Project:
-    def __init__(self, folder, bare=False):
+    def __init__(self, folder, bare=False, python=sys.executable):
         self.folder = folder
-        self.python = [sys.executable, "-S"] if bare else [sys.executable]
+        self.python = [python, "-S"] if bare else [python]
 
     def write(self, name, content):
         path = self.folder / name
@@ -296,7 +312,7 @@ class Project:
         piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         streams = {"stdin": subprocess.DEVNULL} | piped | streams
         return subprocess.Popen(
-            [*self.python, compiled_script(), *map(str, arguments)],
+            [*self.python, compiled_script(self.python[0]), *map(str, arguments)],
             cwd=self.folder / cwd,
             env=os.environ | (env or {}),
             encoding="utf-8",

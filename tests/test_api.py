@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from support import CANARY, case, check, only, outputs, provider, statuses, suite
+from support import CANARY, call, case, check, only, outputs, provider, statuses, suite
 
 import canary
 
@@ -141,6 +141,39 @@ def test_a_small_run_imports_nothing_heavy_and_starts_nothing(project):
     assert list(project.folder.iterdir()) == []
 
 
-def test_loaded_by_path_it_has_its_worker_and_its_plugins(bare):
-    data = with_plugin(bare, check("regex", "h.*o"), check("max_words", 1))
-    assert python_says(bare, f"{BY_PATH}\nprint(vendored.run({data!r})['verdict'])") == "pass"
+PATTERN = check("regex", "h.*o")
+SCHEMA = check("json_schema", {"type": "object", "required": ["a"]})
+
+
+def gate_with_ignore(**options):
+    old, new = (canary.run(suite(case(prompt=f"id {n}", ignore=[r"\d"]))) for n in (1, 2))
+    return canary.gate(new, old, **options)
+
+
+CALLS_WITH_A_PATTERN = {
+    "run": lambda **options: canary.run(suite(case(PATTERN)), repeat=4, max_workers=4, **options),
+    "schema": lambda **options: canary.run(suite(case(SCHEMA, prompt='{"a": 1}')), **options),
+    "audit": lambda **options: canary.audit(suite(case(PATTERN)), **options),
+    "gate": gate_with_ignore,
+    "score_case": lambda **options: canary.score_case(
+        {"case_id": "c"}, "hello", [PATTERN], **options
+    ),
+    "check_trace": lambda **options: canary.check_trace(
+        [call("get", {"id": "7"})], {"arguments": [{"path": "id", "matches": r"\d"}]}, **options
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CALLS_WITH_A_PATTERN)
+def test_with_no_child_process_only_a_call_that_opts_in_runs_a_pattern(name, monkeypatch):
+    canary.WORKER.stop()
+    monkeypatch.setattr("sys.executable", "")
+    make_call = CALLS_WITH_A_PATTERN[name]
+    assert make_call(in_process_patterns=True)["passed"]
+    refused = make_call()
+    assert not refused["passed"] and "the worker process could not run" in str(refused)
+
+
+def test_no_suite_can_opt_in():
+    with pytest.raises(canary.SpecError, match="unknown key 'in_process_patterns'"):
+        canary.run(suite(case(PATTERN), in_process_patterns=True))

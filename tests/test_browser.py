@@ -1,24 +1,10 @@
 """The dashboard in headless Chromium, which must be on PATH."""
 
-import shutil
-
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from support import app_that_says, fake
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = "background-networking component-update sync quic"
 NAME = "<b>bold</b> & co"
 MARKUP = "<img src=x onerror=\"document.title='ran'\"><script>document.title='ran'</script>"
-
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
-
-
-@pytest.fixture
-def page():
-    flags = [f"--disable-{feature}" for feature in QUIET.split()]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=flags).new_page()
 
 
 def sign_in(page, token):

@@ -1,13 +1,9 @@
 """The bundled packs, and how a suite finds and uses a pack."""
 
 import json
-import shutil
-import subprocess
-import sys
-import zipfile
 
 import pytest
-from support import CANARY, ROOT, case, check, fake, only, suite
+from support import ROOT, case, check, fake, only, suite
 
 import canary
 
@@ -189,28 +185,3 @@ def test_a_column_named_packs_is_still_a_variable(bare):
         "assertions": [check("equals", "{packs}")],
     }
     assert bare.run(data)["verdict"] == "pass"
-
-
-def run_with_a_pack(bare, *program):
-    file = bare.file_for(suite(case(prompt="{}"), packs=["json-api"]))
-    command = [sys.executable, "-S", *program, "run", file, "--strict"]
-    return subprocess.run(command, cwd=bare.folder, capture_output=True, text=True)
-
-
-def test_packs_are_found_beside_a_link_to_the_file(bare):
-    hub = bare.folder / "snapshot"
-    hub.mkdir()
-    (hub / "canary.py").symlink_to(shutil.copy(CANARY, bare.folder / "blob"))
-    assert "unknown pack 'json-api'" in run_with_a_pack(bare, hub / "canary.py").stderr
-    shutil.copytree(ROOT / "packs", hub / "packs")
-    assert run_with_a_pack(bare, hub / "canary.py").returncode == 0
-
-
-def test_the_wheel_has_the_packs(bare, monkeypatch):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", bare.folder]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    with zipfile.ZipFile(next(bare.folder.glob("*.whl"))) as wheel:
-        wheel.extractall(bare.folder / "site")
-    assert len(list(bare.folder.glob("site/canary_packs/*.json"))) == len(PACKS)
-    monkeypatch.setenv("PYTHONPATH", str(bare.folder / "site"))
-    assert run_with_a_pack(bare, "-m", "canary").returncode == 0

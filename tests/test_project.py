@@ -1,4 +1,4 @@
-"""The project as a newcomer meets it: the lone file, the examples, the docs and the layout."""
+"""The project as a newcomer meets it: the lone file, the examples and the layout."""
 
 import ast
 import itertools
@@ -12,23 +12,12 @@ import venv
 from pathlib import Path
 
 import pytest
-import yaml
 from support import CANARY, ROOT, case, check, suite
 
 import canary
 
 SOURCE = CANARY.read_text(encoding="utf-8")
 BOT = ROOT / "examples" / "support-bot"
-PAGES = [
-    ROOT / "README.md",
-    *sorted(ROOT.glob("docs/*.md")),
-    *sorted(ROOT.glob("examples/*/README.md")),
-]
-
-
-def blocks(page, language):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 @pytest.fixture
@@ -71,15 +60,6 @@ def test_the_support_bot_turns_red_on_its_second_prompt(bare, bot_url, file, fai
     assert [r["case"] for r in run["results"] if not r["passed"]] == ["refund"] * failed
 
 
-def test_the_tour_passes_and_shows_every_check_that_the_docs_list(project):
-    run = project.run(str(ROOT / "examples" / "canary.example.yaml"), "--strict")
-    shown = {assertion["type"] for result in run["results"] for assertion in result["assertions"]}
-    table = (ROOT / "docs" / "checks.md").read_text().partition("| Type |")[2].partition("\n\n")[0]
-    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]+)", table, re.MULTILINE)))
-    assert (run["verdict"], shown) == ("pass", set(listed) - {"human", "pending"})
-    assert f"The {len(listed)} checks" in (ROOT / "README.md").read_text()
-
-
 @pytest.mark.parametrize("path", [None, "a/s.toml", "s.json", "s.yml"])
 def test_init_writes_a_suite_that_passes_and_never_overwrites(project, path):
     arguments = [path] if path else []
@@ -95,63 +75,6 @@ def test_init_does_not_hide_a_suite_in_another_format(project):
     project.write("canary.toml", "")
     project.cli("init", status=2)
     assert not (project.folder / "canary.yaml").exists()
-
-
-@pytest.mark.parametrize(
-    ("index", "word", "status"), [(0, "BOT_PROMPT", 1), (1, "py audit", 0), (2, "agent-trace", 1)]
-)
-def test_the_readmes_commands_print_what_it_shows(index, word, status):
-    """A line of three dots, and the start of an excerpt, stand for any lines."""
-    (command,) = (block for block in blocks("README.md", "sh") if word in block)
-    command = command.replace("python3", f"'{sys.executable}' -S")
-    done = subprocess.run(command, shell=True, cwd=ROOT, capture_output=True, text=True)
-    parts = blocks("README.md", "text")[index].split("\n...\n")
-    shown = ".*" * (len(parts) > 1) + "\n.*".join(map(re.escape, parts))
-    assert done.returncode == status and re.fullmatch(shown, done.stdout, re.DOTALL), done.stdout
-
-
-def test_the_docs_list_every_mutation():
-    table = (ROOT / "docs" / "audit.md").read_text().partition("| Mutation |")[2].split("\n\n")[0]
-    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|([^|]+)", table, re.MULTILINE)))
-    tried = [count["mutation"] for count in canary.audit(suite(case()))["mutations"]]
-    assert sorted(listed) == sorted(tried)
-    assert f"in {len(tried)} ways" in (ROOT / "README.md").read_text()
-
-
-def test_the_suites_and_policies_in_the_docs_are_valid(project):
-    project.write("bot.py", "def reply(prompt): ...")
-    project.write("prompts/support.txt", "Be brief.")
-    project.write("questions.csv", blocks("docs/suites.md", "csv")[0])
-    project.write("my_plugins.py", blocks("docs/python.md", "python")[1])
-    suites = [tomllib.loads(text) for page in PAGES for text in blocks(page, "toml")]
-    suites += [yaml.safe_load(text) for page in PAGES for text in blocks(page, "yaml")]
-    whole = [d if d.keys() & {"allowed_tools", "tasks"} else suite(case()) | d for d in suites]
-    files = [project.write(f"{n}.json", data) for n, data in enumerate(whole)]
-    assert project.cli("validate", *files, status=0).stdout.count(": OK") == len(files) > 8
-
-
-def test_the_python_in_the_docs_runs():
-    names = {}
-    for block in [blocks("docs/python.md", "python")[0], *blocks("docs/contracts.md", "python")]:
-        exec(block, names)
-    assert (names["result"]["ok"], names["gated"]["verdict"]) == (1, "block")
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_in_the_docs_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        target = page.parent / file if file else page
-        assert target.exists()
-        if anchor:
-            headings = re.findall(r"^#+ (.+)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [
-                re.sub("[,']", "", heading.lower()).replace(" ", "-") for heading in headings
-            ]
-
-
-def test_the_public_names_are_the_documented_ones():
-    rows = re.findall(r"^\| (`[^|]+)", (ROOT / "docs" / "python.md").read_text(), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)[(`]", " ".join(rows))) == set(canary.__all__)
 
 
 @pytest.mark.parametrize("name", ["canary", "llm-canary"])

@@ -4,6 +4,7 @@ import json
 import re
 
 import pytest
+from manual import blocks
 from servers import chat, respond
 from support import (
     ROOT,
@@ -263,9 +264,9 @@ def test_the_example_agent_turns_red_when_it_is_careless(bare, careless, failed)
 
 
 def test_the_docs_gate_a_real_langgraph_agent(project, server, monkeypatch):
-    """Opt-in: it needs `pip install langchain langchain-openai`."""
-    agents = pytest.importorskip("langchain.agents")
-    models = pytest.importorskip("langchain_openai")
+    import langchain_openai as models  # here, since they take seconds to import
+    from langchain import agents
+
     monkeypatch.setenv("LANGSMITH_TRACING", "false")
     monkeypatch.chdir(project.folder)
 
@@ -277,8 +278,7 @@ def test_the_docs_gate_a_real_langgraph_agent(project, server, monkeypatch):
     model = models.ChatOpenAI(model="mock", base_url=f"{server.url}/v1", api_key="none")
     names = {"agent": agents.create_agent(model, [issue_refund])}
     project.write("policy.toml", (ROOT / "examples" / "agent-trace" / "policy.toml").read_text())
-    page = (ROOT / "docs" / "traces.md").read_text()
-    saves, gates = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    saves, gates = blocks("docs/traces.md", "python")
     exec(saves, names)
     printed = project.cli("trace", "run.json", "--policy", "policy.toml", status=1).stdout
     assert '> 2    | issue_refund({"amount": 480}) -> done' in printed

@@ -6,7 +6,7 @@ import { failure, result } from "./results.js";
 const FIRST_PACK = "baseline-critical";
 const RUNAWAY_PACK = {
   name: "runaway",
-  contracts: [{ id: "RUNAWAY", type: "must_contain", value: "(.*)*\\d{99}" }],
+  contracts: [{ id: "RUNAWAY", type: "must_contain", value: "(.*)*(?!)" }],
 };
 
 function showStatus({ stage, share, failure }) {

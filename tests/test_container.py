@@ -58,22 +58,20 @@ class Images:
         self.config = json.loads(self.do("inspect --type image canary"))["Docker"]["config"]
         self.container = self.do("from --pull-never canary")
 
-    def command_for(self, mount, argv):
-        return f"{self.buildah} run --volume {mount} {self.container} -- {shlex.join(argv)}"
+    def command_for(self, work, argv):
+        return f"{self.buildah} run --volume {work}:/work {self.container} -- {shlex.join(argv)}"
 
 
 @pytest.mark.skipif(not ROOTFS, reason="CANARY_TEST_ROOTFS is not set")
 def test_both_targets_build_and_run_as_their_user(tmp_path):
-    work, data = shutil.copytree(ROOT / "examples" / "support-bot", tmp_path / "w"), tmp_path / "d"
+    work = shutil.copytree(ROOT / "examples" / "support-bot", tmp_path / "w")
     (work / "canary.py").write_text("raise SystemExit('the wrong copy')")
     (work / "pack.json").write_text(json.dumps(suite(case(prompt="{}"), packs="json-api")))
-    data.mkdir()
-    os.chown(data, 1000, 1000)
     with Shell(tmp_path, BUILDAH_ISOLATION="chroot") as shell:
         images = Images(shell)
 
         def inside(*argv, status=0):
-            return shell.run(images.command_for(f"{work}:/work", argv), status)
+            return shell.run(images.command_for(work, argv), status)
 
         images.build("bare")
         assert inside("id", "-u") == "1000\n"
@@ -85,16 +83,16 @@ def test_both_targets_build_and_run_as_their_user(tmp_path):
         assert (inside("id", "-u"), images.config["Volumes"]) == ("1000\n", {"/data": {}})
         port = shell.ports["8080"] = free_port()
         _, *health = images.config["Healthcheck"]["Test"]
-        serve = images.command_for(
-            f"{data}:/data", images.config["Entrypoint"] + images.config["Cmd"]
-        )
+        serve = images.command_for(work, images.config["Entrypoint"] + images.config["Cmd"])
+        tokens = set()
         for runs in (1, 2):
             inside("sh", "-c", '"$@" 2> /dev/null', "sh", *health, status=1)
             server = shell.start(f"exec {serve}")
             eventually(lambda: answers(port), 60)
             inside(*health)
-            token = (data / "canary.db.token").read_text().strip()
+            tokens.add(token := server.stdout.readline().split()[1])
             client = Client(f"http://127.0.0.1:{port}", authorization=f"Bearer {token}")
             assert client.ok("POST", "/api/runs", suite(case()))["id"] == runs
+            assert len(tokens) == 1
             server.terminate()
             eventually(lambda: not answers(port))

@@ -92,55 +92,57 @@ The pipeline is load, collect, score, gate, report. Each section uses only those
     72. Drift in a case
     73. Drift across a suite
     74. Gate
-    75. The journal
-    76. Drawing a sample
-    77. Collect and score
-    78. Scoring against contracts
-    79. Gating traces
-    80. Writing a suite
-    81. Scenarios
-    82. Parts of an answer
-    83. Changing a number or a statement
-    84. Mutations
-    85. Checks that may help
-    86. Choosing checks to suggest
-    87. Specimens of a run
-    88. Trying mutants
-    89. Forecasting drift
-    90. Audit
-    91. Console report
-    92. Review
-    93. Report files
-    94. HTML page
-    95. Reports of an audit
-    96. Rendering
-    97. Store
-    98. llm-canary's history
-    99. History
-   100. Shared baselines
-   101. Prompt versions and their runs
-   102. Comparing calls
-   103. Proxy sessions
-   104. Proxying any client
-   105. Posted suites
-   106. Who may ask
-   107. Routes of the server
-   108. The server's API
-   109. The API's description
-   110. Parts of the dashboard
-   111. Comparing two runs
-   112. Unstable cases
-   113. Pages of the history
-   114. Pages of runs
-   115. Pages of baselines
-   116. Signing in
-   117. The team server
-   118. Using a team server
-   119. Where a baseline is kept
-   120. The terminal
-   121. GitHub Actions
-   122. Commands
-   123. Command line
+    75. Merging runs
+    76. The journal
+    77. Drawing a sample
+    78. Collect and score
+    79. Running on an executor
+    80. Scoring against contracts
+    81. Gating traces
+    82. Writing a suite
+    83. Scenarios
+    84. Parts of an answer
+    85. Changing a number or a statement
+    86. Mutations
+    87. Checks that may help
+    88. Choosing checks to suggest
+    89. Specimens of a run
+    90. Trying mutants
+    91. Forecasting drift
+    92. Audit
+    93. Console report
+    94. Review
+    95. Report files
+    96. HTML page
+    97. Reports of an audit
+    98. Rendering
+    99. Store
+   100. llm-canary's history
+   101. History
+   102. Shared baselines
+   103. Prompt versions and their runs
+   104. Comparing calls
+   105. Proxy sessions
+   106. Proxying any client
+   107. Posted suites
+   108. Who may ask
+   109. Routes of the server
+   110. The server's API
+   111. The API's description
+   112. Parts of the dashboard
+   113. Comparing two runs
+   114. Unstable cases
+   115. Pages of the history
+   116. Pages of runs
+   117. Pages of baselines
+   118. Signing in
+   119. The team server
+   120. Using a team server
+   121. Where a baseline is kept
+   122. The terminal
+   123. GitHub Actions
+   124. Commands
+   125. Command line
 
 Only the names in `__all__` are public. Imports that a small run can do without stand in the
 function that needs them, because start-up time is most of such a run.
@@ -188,6 +190,7 @@ if TYPE_CHECKING:
     import argparse
     import ast
     import asyncio
+    import concurrent.futures
     import queue
     import random
     import socket
@@ -495,8 +498,10 @@ def map_text(value: Any, change: Callable[[str], Any], keys_too: bool = False) -
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
-        keys = map(change, value) if keys_too else value
-        return dict(zip(keys, map_text(list(value.values()), change, keys_too), strict=True))
+        return {
+            change(key) if keys_too else key: map_text(item, change, keys_too)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
         return [map_text(item, change, keys_too) for item in value]
     return value
@@ -585,14 +590,23 @@ def answer(request, on_start=lambda: None):
         return json.dumps({"error": f"{type(error).__name__}: {error}"})
 """
 # The child's watchdog needs no interpreter lock, so it never spins on after its parent has gone.
+# An alarm ends it where there is one: faulthandler starts a thread for each job.
 WORKER_LOOP = """
-import faulthandler, sys
+import faulthandler, signal, sys
 limit = int(sys.argv[1])
 sys.path += sys.argv[2:]
+if hasattr(signal, "alarm"):
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+    arm, disarm = lambda: signal.alarm(limit), lambda: signal.alarm(0)
+else:
+    arm = lambda: faulthandler.dump_traceback_later(limit, exit=True)
+    disarm = faulthandler.cancel_dump_traceback_later
 for request in sys.stdin:
-    line = answer(request, lambda: faulthandler.dump_traceback_later(limit, exit=True))
-    faulthandler.cancel_dump_traceback_later()
-    print(line, flush=True)
+    line = answer(request, arm)
+    disarm()
+    sys.stdout.write(line + "\\n")
+    sys.stdout.flush()
 """
 IN_PROCESS = contextvars.ContextVar("in_process_patterns", default=False)
 
@@ -809,6 +823,8 @@ Lines = dict[KeyPath, int]
 class Unquoted(str):
     """A scalar as it was typed. Its field decides whether `1.10` is text or a number."""
 
+    __slots__ = ()
+
 
 class Problem(str):
     """A message about input, which knows the path of the field that it names."""
@@ -847,7 +863,8 @@ class Place(NamedTuple):
     aside: str = ""  # of several equal notes only the first is kept, and this tells about it
 
     def at(self, key: str | int) -> "Place":
-        return Place(self.source, self.notes, (*self.path, key), self.line, self.aside)
+        source, notes, path, line, aside = self
+        return tuple.__new__(Place, (source, notes, (*path, key), line, aside))  # twice as fast
 
     def on_line(self, line: int) -> "Place":
         return self._replace(line=line)
@@ -1752,8 +1769,6 @@ SCHEMA_ANNOTATION = (
 @accepts(read_object)
 def read_schema(value: Any, place: Place) -> str:
     """A JSON Schema, as the JSON text that the worker takes."""
-    if not installed("jsonschema"):
-        raise InvalidError("this check needs jsonschema: python -m pip install jsonschema")
     schema = to_json(map_text(expect_map(value), resolve))
     # With no worker, the check itself ends in an error, which says so.
     with contextlib.suppress(CallError):
@@ -1768,6 +1783,8 @@ def read_schema(value: Any, place: Place) -> str:
 
 @functools.lru_cache(256)
 def schema_review(schema: str) -> Any:
+    if not installed("jsonschema"):
+        raise InvalidError("this check needs jsonschema: python -m pip install jsonschema")
     return WORKER.ask("schema_review", schema)
 
 
@@ -1985,6 +2002,16 @@ class SharedBaseline(TypedDict):
     version: int
 
 
+class Shard(TypedDict):
+    """Which part of a suite a run has. `cases` counts those of all the parts."""
+
+    index: int
+    count: int
+    cases: int
+    digests: dict[str, str]  # of what all the parts must have in common
+    comparison: NotRequired[dict[str, Any]]  # of `check`: its rules, and its part of the baseline
+
+
 class Run(Gate):
     """What `--json` prints and `--save` stores."""
 
@@ -2002,6 +2029,7 @@ class Run(Gate):
     is_selection: NotRequired[bool]
     suite_cases: NotRequired[list[list[str]]]  # of a selection: all that the suite has
     shared_baseline: NotRequired[SharedBaseline]  # the one that it was compared with
+    shard: NotRequired[Shard]
     is_interrupted: NotRequired[bool]
     threshold: NotRequired[float]  # the share of cases that must pass, if not all
 
@@ -2113,6 +2141,7 @@ CHECK_FIELDS: dict[str, Kind] = {
 COMMON_OPTIONS: dict[str, Kind] = {
     "timeout": number(0.001, 86_400),
     "retries": number(0, 100, whole=True),
+    "rpm": number(1),
     "allow_truncated": read_flag,
     "allow_empty": read_flag,
     "system_prompt": read_text,
@@ -4772,6 +4801,22 @@ def check_batch_arguments(argv: list[str]) -> None:
         raise CallError(f"cmd.exe would run part of an argument of {argv[0]}. Give it on stdin")
 
 
+class Pace:
+    """Spaces calls evenly. A burst could pass a vendor's limit, which may hold for each second."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.last = -math.inf
+
+    def wait(self, per_minute: float, is_over: Callable[[], bool]) -> None:
+        with self.lock:
+            while not is_over() and (left := self.last + 60 / per_minute - time.monotonic()) > 0:
+                time.sleep(min(left, WAIT_SLICE_S))
+            self.last = time.monotonic()
+        if is_over():
+            raise CallError("the run was interrupted")
+
+
 class Access:
     """Every effect that a suite asks for: environment, files, code, processes and URLs.
 
@@ -4790,6 +4835,7 @@ class Access:
         self.shadowed: dict[str, str | None] = {}  # what `export` replaced
         self.stand_ins: dict[str, str] = {}  # for variables that are not set
         self.needs_keys = True
+        self.paces: defaultdict[Any, Pace] = defaultdict(Pace)
 
     def close(self) -> None:
         """Forget the app's code, and end the commands that an interrupted run left running."""
@@ -9035,6 +9081,7 @@ class Taps:
 # ==================================================================================================
 
 MAX_RETRY_WAIT_S = 120
+CALLEE_OPTIONS = (*URL_OPTIONS, "cmd", "function")
 
 PROVIDER_FIELDS: dict[str, Kind] = {
     "name": read_name,
@@ -9120,6 +9167,16 @@ def vetted(sample: Sample, options: Options) -> Sample:
     return sample
 
 
+def pacer_of(
+    provider: Provider, options: Options, access: Access, model: str, tap: Tap | None
+) -> Callable[[], None]:
+    """Vendors count by the model, so a provider and a judge that call the same one share a pace."""
+    if "rpm" not in options or (tap and not tap.recorder.file):  # a replay calls nobody
+        return lambda: None
+    callee = provider.name, model, *(as_text(options.get(key)) for key in CALLEE_OPTIONS)
+    return functools.partial(access.paces[callee].wait, options["rpm"], lambda: access.closed)
+
+
 class Client:
     """A connected provider, with what all of them share: retries, timing, price and budget."""
 
@@ -9141,6 +9198,7 @@ class Client:
         self.connection = provider.type.connect(provider, options, access)
         self.model = self.connection.model or provider.model
         self.price = find_price(prices, self.connection.model)
+        self.wait_for_turn = pacer_of(provider, options, access, self.model, tap)
         if ledger.budget is not None and self.connection.model and not self.price:
             raise InvalidError(
                 f"a budget cannot be kept, as {self.model!r} is unpriced. Add it to `prices`"
@@ -9173,6 +9231,7 @@ class Client:
         attempts = 0
         while True:
             attempts += 1
+            self.wait_for_turn()
             started = time.perf_counter()
             try:
                 sample = self.connection.call(request)
@@ -9269,7 +9328,7 @@ def complete(
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
 # its request is a text, and the output of its sample is their vectors, as JSON.
 EMBEDDERS: dict[str, ProviderType] = {}
-EMBEDDER_OPTIONS = {key: COMMON_OPTIONS[key] for key in DEFAULT_OPTIONS} | {
+EMBEDDER_OPTIONS = {key: COMMON_OPTIONS[key] for key in (*DEFAULT_OPTIONS, "rpm")} | {
     "max_chars": number(1, whole=True)
 }
 EMBEDDED_CHARS = 4000  # within OpenAI's 8,192 tokens in any script
@@ -11386,6 +11445,15 @@ class Case(NamedTuple):
         return bool(self.setup or self.teardown)
 
 
+class Origin(NamedTuple):
+    """What a suite was loaded from, so that another process can load it too."""
+
+    given: Any  # an absolute path, or the data
+    folder: Path
+    agent: Path | None
+    judge: Any
+
+
 class Suite(NamedTuple):
     """A suite that has been read and found sound. Its fields are not public."""
 
@@ -11400,6 +11468,7 @@ class Suite(NamedTuple):
     files: set[Path]
     warnings: list[str]
     place: Place
+    origin: Origin | None = None
 
 
 @accepts(read_data)
@@ -11642,6 +11711,10 @@ def read_cases(suite: Draft, providers: list[Provider], access: Access) -> list[
     check_size(sum(cells) * len(providers), suite.place)
     packs = Packs(access)
     return [case for each in drafts for case in expand_case(each, suite, providers, access, packs)]
+
+
+def providers_in(suite: Suite) -> list[Provider]:
+    return [*suite.providers, *suite.judges, *filter(None, [suite.embedder])]
 
 
 def checks_of(cases: Iterable[Case]) -> Iterator[Check]:
@@ -12579,6 +12652,7 @@ class Document(NamedTuple):
     data: Any
     place: Place
     folder: Path
+    path: Path | None = None
 
 
 def document_of(given: Mapping[str, Any] | str | os.PathLike[str]) -> Document:
@@ -12586,7 +12660,7 @@ def document_of(given: Mapping[str, Any] | str | os.PathLike[str]) -> Document:
         return Document(given, Place(Source("suite"), Notes()), Path.cwd())
     if is_python(path := Path(given)):
         raise SpecError(f"{path}: is not a suite. For an agent, add --contract CONTRACT")
-    return Document(*read_document(path, Notes()), path.parent.absolute())
+    return Document(*read_document(path, Notes()), path.parent.absolute(), path.absolute())
 
 
 def judge_entries(judge: JudgeLike, notes: Notes) -> Any:
@@ -12635,7 +12709,7 @@ def suite_of(
     document: Document, agent: Path | None = None, judge: JudgeLike | None = None
 ) -> Suite:
     """Other tools' files are translated here, and nothing later knows them."""
-    data, place, folder = document
+    data, place, folder, path = document
     if is_promptcanary_config(data) and not agent:
         suite = judged_suite(from_promptcanary(data, place, Access(folder)), document, judge)
     elif is_agent_contract(data) or agent:
@@ -12646,7 +12720,12 @@ def suite_of(
     else:
         suite = judged_suite(data, document, judge)
     place.notes.raise_problems()
-    return suite
+    return suite._replace(origin=Origin(path or data, folder, agent and agent.absolute(), judge))
+
+
+def load_again(origin: Origin) -> Suite:
+    document = document_of(origin.given)._replace(folder=origin.folder)
+    return suite_of(document, origin.agent, origin.judge)
 
 
 def load(path_or_dict: SuiteLike) -> Suite:
@@ -12675,7 +12754,7 @@ def load_with(
     place = Place(Source("--judge"), Notes())
     judges = attempt(read_judges, judge_entries(judge, place.notes), place)
     place.notes.raise_problems()
-    return given._replace(judges=judges)
+    return given._replace(judges=judges, origin=given.origin and given.origin._replace(judge=judge))
 
 
 # ==================================================================================================
@@ -12698,6 +12777,25 @@ def select(suite: Suite, patterns: Sequence[str]) -> list[tuple[Provider, Case]]
             names = listing([case.name for case in suite.cases], 10)
             raise SpecError(f"{suite.place.source.name}: no case matches {pattern!r}: {names}")
     return [pair for pair in pairs if not patterns or any(matches(p, *pair) for p in patterns)]
+
+
+def read_shard(value: Any, place: Place) -> tuple[int, int]:
+    found = re.fullmatch(r"([0-9]{1,7})/([0-9]{1,7})", as_text(value).strip())
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise unexpected(value, "i/n, with i from 1 to n, as in 1/4")
+    return int(found[1]), int(found[2])
+
+
+def dealt_to(
+    shard: tuple[int, int], pairs: list[tuple[Provider, Case]]
+) -> list[tuple[Provider, Case]]:
+    """Dealt in turn by name: shards differ by one case at most, and order decides nothing."""
+    index, count = shard
+    if count > len(pairs):
+        raise SpecError(f"--shard: {plural(len(pairs), 'case')} cannot fill {count:,} shards")
+    keys = [(provider.label, case.name) for provider, case in pairs]
+    own = set(sorted(keys)[index - 1 :: count])
+    return [pair for pair, key in zip(pairs, keys, strict=True) if key in own]
 
 
 Outputs = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -12918,9 +13016,12 @@ def is_unforgivable(case: CaseResult) -> bool:
 
 
 def cases_passed_and_needed(run: Run) -> tuple[int, int]:
-    """For a run with a threshold. A case of which nothing was checked has not passed."""
+    """For a run with a threshold. A case of which nothing was checked has not passed. Those of
+    other shards may all have."""
     passed = sum(case["passed"] and not is_unchecked(case, run) for case in run["results"])
-    return passed, math.ceil(round(run["threshold"] * len(run["results"]), 9))
+    cases = dig(run, "shard.cases", len(run["results"]))
+    elsewhere = cases - len(run["results"])
+    return passed, max(0, math.ceil(round(run["threshold"] * cases, 9)) - elsewhere)
 
 
 def within_threshold(run: Run) -> Run:
@@ -13792,6 +13893,10 @@ def masks_for(answers: list[Answer], rules: Sequence[LeakRule]) -> Masks:
     return masks
 
 
+def masked_answer(answer: Answer, masks: Masks) -> Answer:
+    return answer | {key: masks.hide_in(answer[key]) for key in answer.keys() & SAID_KEYS}
+
+
 class Pair:
     """A case, with its answers then and now. `others` are recorded answers to other cases."""
 
@@ -13828,10 +13933,7 @@ class Pair:
         omitted = ["proxied", "tools"] if self.omits_tools else ["proxied"]
         answers = [without(each, omitted) for each in answers]
         if masks:
-            answers = [
-                each | {key: masks.hide_in(each[key]) for key in each.keys() & SAID_KEYS}
-                for each in answers
-            ]
+            answers = [masked_answer(each, masks) for each in answers]
         ordered: list[Answer] = []
         for answer, copies in itertools.groupby(sorted(answers, key=to_json)):
             ordered += [without_ignored(answer, self.result.get("ignore", []))] * len(list(copies))
@@ -14423,7 +14525,8 @@ class Comparison:
         elif pair:
             yield from change_findings(pair, self.noise)
 
-    def findings(self) -> list[Finding]:
+    def findings(self, is_whole: bool = True) -> list[Finding]:
+        """A shard has none for the whole suite: further tests would give more false alarms."""
         pairs = self.pairs.values()
         flaky = sum(count < len(pair.old) for pair in pairs for count in pair.old_failures.values())
         found = [f for result in self.results.values() for f in self.case_findings(result, flaky)]
@@ -14431,7 +14534,7 @@ class Comparison:
         gone = "is in the baseline, but no longer in the suite"
         return [
             *found,
-            *shift_findings(self.shifts(), self.noise, found),
+            *shift_findings(self.shifts() if is_whole else [], self.noise, found),
             *(new_finding("", kind, "warn", message) for kind, message in warnings),
             *(new_finding("/".join(key), "gone", "warn", gone) for key in self.gone),
         ]
@@ -14526,7 +14629,131 @@ def gate(
 
 
 # ==================================================================================================
-# 75. The journal
+# 75. Merging runs
+# ==================================================================================================
+
+NamedRuns = list[tuple[str, Run]]  # each with its file
+SHARED_BY_SHARDS = {
+    "suite": "the suite, or a file that it names,",
+    "flags": "-k, --repeat, --strict or --threshold",
+    "baseline": "the baseline, --cost-drift or --similarity-threshold",
+}
+
+
+def command_of(run: Run) -> str:
+    if "violations" in run:
+        return "trace"
+    return "check" if "drifts" in run else "record" if "notes" in run else "run"
+
+
+def likeness_of(run: Run) -> dict[str, Any]:
+    """What runs that are merged must have in common, by the words for it."""
+    digests = dig(run, "shard.digests", {})
+    return {
+        "the command": command_of(run),
+        "the number of shards": dig(run, "shard.count"),
+        "--threshold": run.get("threshold"),
+        **{words: digests.get(key) for key, words in SHARED_BY_SHARDS.items()},
+    }
+
+
+def check_alike(runs: NamedRuns) -> None:
+    (first_name, first), *others = runs
+    for name, run in others:
+        if command_of(run) == "trace":
+            raise SpecError(f"{name}: runs of `trace` are not merged. Give it all the traces")
+        for what, value in likeness_of(run).items():
+            if value != likeness_of(first)[what]:
+                raise SpecError(f"{name}: does not match {first_name}: {what} differs")
+
+
+def check_each_once(runs: NamedRuns) -> None:
+    """Every shard is there, and neither a shard nor a case is there twice."""
+    files: dict[str, str] = {}
+    count = dig(runs[0][1], "shard.count", 0)
+    for name, run in runs:
+        shards = [f"shard {run['shard']['index']}/{count}"] if count else []
+        for part in [*shards, *dict.fromkeys(map(case_key, run["results"]))]:
+            if part in files:
+                raise SpecError(f"{name}: repeats {part}, which {files[part]} has")
+            files[part] = name
+    wanted = (f"shard {index}/{count}" for index in range(1, min(count, MAX_SAMPLES) + 1))
+    if missing := [shard for shard in wanted if shard not in files]:
+        raise SpecError(f"missing {listing(missing, 10)}, so the suite was not checked whole")
+    if count and len(files) - count != runs[0][1]["shard"]["cases"]:
+        raise SpecError("the shards do not hold the number of cases that they were dealt")
+
+
+def all_of(key: str, runs: Iterable[Run]) -> list[Any]:
+    """The items of a list that each run may have, equal ones once."""
+    items = (item for run in runs for item in dig(run, key, []))
+    return list({to_json(item): item for item in items}.values())
+
+
+def added_spend(spends: list[Spend]) -> Spend:
+    keys = dict.fromkeys(itertools.chain(*spends))
+    return cast(Spend, {key: total(dig(each, key, 0) for each in spends) for key in keys})
+
+
+def merged_run(named: NamedRuns) -> Run:
+    """One run of all the cases, in the suite's order. It is still to be gated."""
+    check_alike(named)
+    check_each_once(named)
+    runs = sorted((run for _, run in named), key=lambda run: dig(run, "shard.index", 0))
+    if len(runs) == 1 and "shard" not in runs[0]:
+        return runs[0]
+    in_suite = all_of("suite_cases", runs)
+    order = {tuple(key): position for position, key in enumerate(in_suite)}
+    results = sorted(all_cases(runs), key=lambda case: order.get(case_id(case), len(order)))
+    spend = added_spend([run["spend"] for run in runs])
+    name = " + ".join(dict.fromkeys(run["suite"] for run in runs))
+    strict = any(run["strict"] for run in runs)
+    whole = new_run(name, results, strict, spend, all_of("warnings", runs))
+    lists = {key: all_of(key, runs) for key in ("findings", "drifts", "notes") if key in runs[0]}
+    kept = {key: dig(runs[0], key) for key in ("threshold", "shared_baseline")}
+    kept["call_notes"] = all_of("call_notes", runs) or None
+    if order.keys() - set(map(case_id, results)):
+        kept |= {"is_selection": True, "suite_cases": in_suite}
+    return cast(Run, whole | lists | without_none(kept))
+
+
+def all_cases(runs: Iterable[Run]) -> list[CaseResult]:
+    return [case for run in runs for case in run["results"]]
+
+
+def to_repeat(comparison: Comparison) -> dict[str, Any]:
+    """What a shard keeps, so that `report` needs no baseline. It is masked as the run is."""
+    cases = []
+    for key in sorted(comparison.results.keys() & comparison.recorded.keys()):
+        case = comparison.recorded[key]
+        rules = [*case.get("masked_by", []), *comparison.results[key].get("masked_by", [])]
+        masks = masks_for(case["samples"], rules)
+        samples = [masked_answer(answer, masks) for answer in case["samples"]]
+        cases.append(without(case, ["prompt"]) | {"samples": samples})
+    rules_given = {name: getattr(comparison.rules, name) for name in RULE_FIELDS}
+    return {**rules_given, "has_embedder": bool(comparison.rules.embeddings), "cases": cases}
+
+
+def compared_as_a_whole(whole: Run, shards: list[Run]) -> Run:
+    """The shards of a `check`, compared as one suite. `report` calls nothing, so what an embedder
+    helped to find in a case stands as it is."""
+    kept = [shard["shard"]["comparison"] for shard in shards]
+    place = Place(Source("the shards' baseline"), Notes())
+    cases = read_recorded_cases([case for each in kept for case in each["cases"]], place)
+    place.notes.raise_problems()
+    rules = Rules(**{name: kept[0][name] for name in RULE_FIELDS})
+    again = compared_with(whole, Baseline(cases), rules)
+    found = [finding for finding in again["findings"] if finding["kind"] != "suite"]
+    if kept[0]["has_embedder"]:
+        found = [f for f in whole["findings"] if f["key"]] + [f for f in found if not f["key"]]
+    else:
+        found += (finding for finding in whole["findings"] if finding["kind"] == "gone")
+    label = f"the baseline of {plural(len(shards), 'shard')}"
+    return with_summary(compared(whole, found, again["notes"]), label)
+
+
+# ==================================================================================================
+# 76. The journal
 # ==================================================================================================
 
 JOURNAL_FORMAT = "canary-journal/1"
@@ -14535,8 +14762,10 @@ JOURNAL_FOLDER = Path(".canary/journal")
 SampleId = tuple[str, str, int]  # the provider's label, the case's name and the repeat
 
 
-def digest_of(files: Iterable[Path], flags: Any) -> str:
-    contents = sorted({path.read_bytes() for path in files if os.path.isfile(path)})
+def digest_of(
+    files: Iterable[Path], flags: Any, read: Callable[[Path], bytes] = Path.read_bytes
+) -> str:
+    contents = sorted({read(path) for path in files if os.path.isfile(path)})
     parts = [sha256_of(content).hex() for content in contents]
     return sha256_of(to_json([parts, flags]).encode()).hex()[:16]
 
@@ -14618,7 +14847,7 @@ class Journal:
 
 
 # ==================================================================================================
-# 76. Drawing a sample
+# 77. Drawing a sample
 # ==================================================================================================
 
 
@@ -14939,13 +15168,14 @@ class Sampler:
 
 
 # ==================================================================================================
-# 77. Collect and score
+# 78. Collect and score
 # ==================================================================================================
 
 MAX_WORKERS = 1024
 
 # Told the samples done, how many of them failed, and their total.
 Progress = Callable[[int, int, int], None]
+Taker = Callable[[Job, Sample], None]
 Findings = Callable[[list[CaseResult]], Iterable[Finding]]
 
 
@@ -14964,6 +15194,7 @@ class Settings(NamedTuple):
     threshold: float | None = None
     labels: Path | None = None
     with_judge: bool = True
+    shard: tuple[int, int] | None = None
 
 
 SETTING_FIELDS: dict[str, Kind] = {
@@ -14976,7 +15207,11 @@ SETTING_FIELDS: dict[str, Kind] = {
     "replay_calls": read_name,
     "threshold": read_share,
     "with_judge": read_flag,
+    "shard": read_shard,
 }
+
+
+FLAGS_OF_ALL_SHARDS = ("k", "repeat", "least_repeat", "strict", "threshold")
 
 
 def settings_among(arguments: Mapping[str, Any], function: str) -> Settings:
@@ -15043,6 +15278,13 @@ def new_case(key: CaseId, prompt: str, min_pass_rate: float, samples: list[Sampl
     }
 
 
+def drained(items: deque[T]) -> Iterator[T]:
+    """Takes each item out. Other threads may be doing the same."""
+    with contextlib.suppress(IndexError):
+        while True:
+            yield items.popleft()
+
+
 def in_parallel(function: Callable[[T], None], items: Sequence[T], workers: int) -> None:
     """Call a function on each item, on daemon threads, so that Ctrl-C need not wait for calls in
     flight."""
@@ -15056,14 +15298,12 @@ def in_parallel(function: Callable[[T], None], items: Sequence[T], workers: int)
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
 
     def work() -> None:
-        with contextlib.suppress(IndexError):  # nothing is waiting
-            while True:
-                item = waiting.popleft()
-                try:
-                    function(item)
-                    outcomes.put(None)
-                except BaseException as error:
-                    outcomes.put(error)
+        for item in drained(waiting):
+            try:
+                function(item)
+                outcomes.put(None)
+            except BaseException as error:
+                outcomes.put(error)
 
     try:
         for _ in range(min(workers, len(items))):
@@ -15119,12 +15359,35 @@ def taps_for(suite: Suite, settings: Settings, access: Access, ledger: Ledger) -
     return Taps(recorder, suite.name, access, ledger)
 
 
+def suite_digest(suite: Suite, access: Access) -> str:
+    """Of a suite and the files that it names, its app's among them, wherever they are."""
+    given, _, agent, judge = suite.origin or (None,) * 4
+    files = [*suite.files, *access.found, agent, given]
+    asked = [
+        [case.name, [turn.prompt for turn in case.turns], [each.id for each in checks_of([case])]]
+        for case in suite.cases
+    ]
+    data = json.dumps([given if isinstance(given, dict) else None, judge], default=name_of_code)
+    return digest_of((file for file in files if isinstance(file, Path)), [asked, data], with_lf)
+
+
+def with_lf(path: Path) -> bytes:
+    """Git may give another system other line ends."""
+    return path.read_bytes().replace(b"\r\n", b"\n")
+
+
+def name_of_code(value: Any) -> str:
+    """Its `str` may hold an address, which is another in each process."""
+    return str(getattr(value, "__qualname__", type(value).__name__) if callable(value) else value)
+
+
 class Runner:
     """One run of a suite. Making it finds all that is wrong, before any call is paid for."""
 
     def __init__(
         self, suite: Suite, settings: Settings, access: Access, compares: bool = False
     ) -> None:
+        self.id = os.urandom(16).hex()
         self.suite = suite
         self.settings = settings
         self.access = access
@@ -15133,6 +15396,8 @@ class Runner:
         self.ledger = Ledger(None if pays_nothing(suite, settings) else settings.budget)
         self.taps = taps_for(suite, settings, access, self.ledger)
         pairs = select(suite, settings.k)
+        self.selected = len(pairs)
+        pairs = dealt_to(settings.shard, pairs) if settings.shard else pairs
         check_size(sum(self.repeat_of(case) for _, case in pairs), suite.place)
         self.jobs = list(self.plan(pairs))
         self.job_of = {job.key: job for job in self.jobs}
@@ -15147,6 +15412,13 @@ class Runner:
         self.embeddings = self.embedder() if compares or check_similarity in used else None
         self.sampler = Sampler(access, judges, labels, self.embeddings, self.taps)
         self.notes.raise_problems()
+        # Now, since an app may import more, or write to a file that it was given.
+        self.shard = self.own_shard(*settings.shard) if settings.shard else None
+
+    def own_shard(self, index: int, count: int) -> Shard:
+        flags = [getattr(self.settings, name) for name in FLAGS_OF_ALL_SHARDS]
+        digests = {"suite": suite_digest(self.suite, self.access), "flags": digest_of([], flags)}
+        return {"index": index, "count": count, "cases": self.selected, "digests": digests}
 
     def repeat_of(self, case: Case) -> int:
         return self.settings.repeat or max(case.repeat, self.settings.least_repeat)
@@ -15210,13 +15482,15 @@ class Runner:
             samples = supplied.get((target.label, case.name), [missing])
         return [Job(target, case, system, each, n) for n, each in enumerate(samples, start=1)]
 
+    def draw_each(self, jobs: list[Job], workers: int, take: Taker) -> None:
+        in_parallel(lambda job: take(job, self.sampler.resume_or_draw(job)), jobs, workers)
+
     def draw_all(self, jobs: list[Job], progress: Progress) -> list[CaseResult]:
         """Draw these samples, and give the cases that they belong to."""
         self.planned += len(jobs)
         counting = threading.Lock()
 
-        def draw_and_count(job: Job) -> None:
-            sample = self.sampler.resume_or_draw(job)
+        def take(job: Job, sample: Sample) -> None:
             with counting:
                 self.samples[job.key][job.repeat] = sample
                 self.is_blocked[sample_verdict(sample) == "block"] += 1
@@ -15226,14 +15500,13 @@ class Runner:
         is_serial = self.taps and self.taps.is_serial()
         workers = 1 if is_serial else self.settings.max_workers
         alone = {job.key for job in jobs if workers > 1 and must_run_alone(job.case)}
-        in_parallel(draw_and_count, [job for job in jobs if job.key not in alone], workers)
-        in_parallel(draw_and_count, [job for job in jobs if job.key in alone], 1)
+        self.draw_each([job for job in jobs if job.key not in alone], workers, take)
+        self.draw_each([job for job in jobs if job.key in alone], 1, take)
         return self.case_results(job.key for job in jobs)
 
     def case_results(self, keys: Iterable[CaseId]) -> list[CaseResult]:
         drawn = {key: self.samples[key].copy() for key in dict.fromkeys(keys)}  # more may arrive
-        while self.sampler.found:
-            key, masks = self.sampler.found.popleft()
+        for key, masks in drained(self.sampler.found):
             self.masks.setdefault(key, Masks()).update(masks)
         ordered = ((key, [each[n] for n in sorted(each)]) for key, each in drawn.items() if each)
         return list(itertools.starmap(self.case_result, ordered))
@@ -15263,11 +15536,15 @@ class Runner:
         warnings += self.taps.warnings() if self.taps else ()
         return [self.access.secrets.hide_in_error(warning) for warning in warnings]
 
+    def spend(self) -> Spend:
+        return cast(Spend, self.ledger.spend | (self.taps.recorder.spend() if self.taps else {}))
+
     def unconcluded(self, results: list[CaseResult]) -> Run:
         name, strict = self.suite.name, self.settings.strict
-        spend = self.ledger.spend | (self.taps.recorder.spend() if self.taps else {})
-        run = new_run(name, results, strict, cast(Spend, spend), self.warnings())
-        if self.settings.k:
+        run = new_run(name, results, strict, self.spend(), self.warnings())
+        if self.shard:
+            run["shard"] = self.shard
+        if self.settings.k or self.shard:
             run["is_selection"] = True
             run["suite_cases"] = list(map(list, case_ids(self.suite)))
         if self.settings.threshold is not None:
@@ -15325,18 +15602,184 @@ class Runner:
         """Draw, and unless the samples were counted out for us, draw more where there is doubt."""
         rules = rules._replace(embeddings=self.embeddings)
         comparison = Comparison(baseline, rules, case_ids(self.suite))
+        if self.shard:
+            self.shard["digests"]["baseline"] = digest_of([], [baseline.cases, rules[:2]])
         may_draw_more = self.settings.repeat is None and self.settings.outputs is None
         try:
             comparison.update(self.draw_all(self.jobs, progress))
             while may_draw_more and (wanted := comparison.wanted()):
                 comparison.update(self.draw_all(list(self.further_jobs(wanted)), progress))
-            found = comparison.findings()
+            found = comparison.findings(is_whole=not self.shard)
         except CallError as error:
             cause = clip(self.access.secrets.hide_in_error(str(error)), MAX_MESSAGE_CHARS)
             run = self.unconcluded(self.case_results(self.samples))
             return self.annotated(not_compared(run, cause))
+        if self.shard:
+            self.shard["comparison"] = to_repeat(comparison)
         run = self.unconcluded(list(comparison.results.values()))
         return self.annotated(compared(run, found, comparison.notes()))
+
+
+# ==================================================================================================
+# 79. Running on an executor
+# ==================================================================================================
+
+MOST_TASKS = 256  # each carries the suite, if that was given as data
+
+
+class Errand(NamedTuple):
+    """A run, as far as a process needs it to make a runner of its own. Its token names it."""
+
+    token: str
+    origin: Origin
+    settings: Settings
+    digest: str
+    in_process_patterns: bool
+
+
+class Delivery(NamedTuple):
+    """What a task gives back. `spend` is all so far of the runner that `runner_id` names."""
+
+    samples: list[Sample]
+    masks: list[tuple[CaseId, Masks]]
+    runner_id: str
+    spend: Spend
+
+
+def runner_for(errand: Errand) -> Runner:
+    """In another process. What must be counted in one place cannot be counted here."""
+    suite, settings = load_again(errand.origin), errand.settings
+    needs = [
+        name
+        for name in ("budget", "record_calls", "replay_calls")
+        if getattr(settings, name) is not None
+    ]
+    needs += ("rpm" for provider in providers_in(suite) if "rpm" in provider.options)
+    if needs:
+        advice = "Use an executor of threads, or none"
+        raise SpecError(f"run(): `{needs[0]}` cannot be kept across processes. {advice}")
+    with contextlib.ExitStack() as unless_sound:
+        access = unless_sound.enter_context(contextlib.closing(Access(suite.folder)))
+        runner = Runner(suite, settings, access)
+        if suite_digest(suite, access) != errand.digest:
+            raise SpecError("run(): a worker sees another suite, or another file that it names")
+        unless_sound.pop_all()
+    return runner
+
+
+class Runners:
+    """Those of this process, for the tasks of an executor. One is kept until a later run needs the
+    place, so that a worker loads a suite and its app once. A fork must not use its parent's."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.by_key: dict[tuple[int, str], Runner] = {}
+        self.users: Counter[tuple[int, str]] = Counter()
+
+    @contextlib.contextmanager
+    def using(self, token: str, make: Callable[[], Runner]) -> Iterator[Runner]:
+        key = os.getpid(), token
+        with self.lock:
+            if key not in self.by_key:
+                for idle in [each for each in self.by_key if not self.users[each]]:
+                    self.by_key.pop(idle).access.close()
+                self.by_key[key] = make()
+            self.users[key] += 1
+        try:
+            yield self.by_key[key]
+        finally:
+            with self.lock:
+                self.users -= Counter([key])
+
+    @contextlib.contextmanager
+    def offering(self, token: str, runner: Runner) -> Iterator[None]:
+        """The caller's own, for the tasks that its threads take."""
+        try:
+            with self.using(token, lambda: runner):
+                yield
+        finally:
+            with self.lock:
+                self.by_key.pop((os.getpid(), token), None)
+
+
+RUNNERS = Runners()
+
+
+def run_errand(errand: Errand, wanted: list[tuple[SampleId, list[Sample] | None]]) -> Delivery:
+    make = functools.partial(runner_for, errand)
+    with patterns_run(errand.in_process_patterns), RUNNERS.using(errand.token, make) as runner:
+        jobs = (runner.job_of[key[:2]]._replace(repeat=key[2], replies=own) for key, own in wanted)
+        samples = list(map(runner.sampler.draw, jobs))
+        masks = list(drained(runner.sampler.found))
+        return Delivery(samples, masks, runner.id, runner.ledger.spend.copy())
+
+
+class SpreadRunner(Runner):
+    """A run whose samples an executor draws and scores: on threads, processes or a cluster."""
+
+    def __init__(
+        self,
+        suite: Suite,
+        settings: Settings,
+        access: Access,
+        executor: "concurrent.futures.Executor",
+    ) -> None:
+        if not hasattr(executor, "submit"):
+            raise SpecError(
+                "run(): executor: expected one of `concurrent.futures`, with a `submit`"
+            )
+        super().__init__(suite, settings._replace(max_workers=MOST_TASKS), access)
+        assert suite.origin
+        self.executor = executor
+        sent = settings._replace(
+            outputs=None if settings.outputs is None else []
+        )  # tasks have them
+        sent = sent._replace(labels=settings.labels and settings.labels.absolute())
+        digest = suite_digest(suite, access)
+        self.errand = Errand(self.id, suite.origin, sent, digest, IN_PROCESS.get())
+        self.spent_by: dict[str, Spend] = {}
+
+    def submit(self, jobs: list[Job]) -> "concurrent.futures.Future[Delivery]":
+        """As one callable, since Dask would look into arguments for tasks of its own."""
+        import concurrent.futures
+
+        wanted = [(job.sample_id, job.replies) for job in jobs]
+        try:
+            return self.executor.submit(functools.partial(run_errand, self.errand, wanted))
+        except Exception as error:
+            failed: concurrent.futures.Future[Delivery] = concurrent.futures.Future()
+            failed.set_exception(error)
+            return failed
+
+    def samples_of(self, task: "concurrent.futures.Future[Delivery]", count: int) -> list[Sample]:
+        """A worker that dies costs its own samples, as errors, and not the whole run."""
+        try:
+            delivery = task.result()
+        except SpecError:
+            raise
+        except Exception as error:
+            message = well_formed(f"the executor failed: {describe(error)}")
+            lost = (new_sample(error=message, assertions=[]) for _ in range(count))
+            return [redacted(sample, self.access.secrets) for sample in lost]
+        self.sampler.found += delivery.masks
+        if delivery.runner_id != self.id:
+            spends = delivery.spend, self.spent_by.get(delivery.runner_id, delivery.spend)
+            self.spent_by[delivery.runner_id] = max(spends, key=lambda spend: spend["calls"])
+        return delivery.samples
+
+    def draw_each(self, jobs: list[Job], workers: int, take: Taker) -> None:
+        size = math.ceil(len(jobs) / workers) or 1
+        batches = [jobs[start : start + size] for start in range(0, len(jobs), size)]
+        with RUNNERS.offering(self.id, self), contextlib.ExitStack() as cancels:
+            tasks = list(map(self.submit, batches))
+            for task in tasks:
+                cancels.callback(task.cancel)
+            for batch, task in zip(batches, tasks, strict=True):
+                for job, sample in zip(batch, self.samples_of(task, len(batch)), strict=True):
+                    take(job, sample)
+
+    def spend(self) -> Spend:
+        return added_spend([super().spend(), *self.spent_by.values()])
 
 
 def run(
@@ -15354,11 +15797,14 @@ def run(
     judge: JudgeLike | None = None,
     threshold: float | None = None,
     labels: str | os.PathLike[str] | None = None,
+    shard: str | None = None,
+    executor: "concurrent.futures.Executor | None" = None,
     in_process_patterns: bool = False,
 ) -> Run:
     """Run a suite, or what `load` takes, and gate it. The options are the flags of `run`.
 
     `outputs` is a file or its rows. With a `contract`, `suite` is the path of the agent.
+    An `executor` draws the samples, in the place of `max_workers` threads.
     `in_process_patterns` runs regexes and schemas with no child process, and so with no time limit.
     Raises SpecError for bad input, before any call.
     """
@@ -15366,11 +15812,13 @@ def run(
     with patterns_run(in_process_patterns):
         loaded = load_with(suite, contract, judge)
         with contextlib.closing(Access(loaded.folder)) as access:
-            return Runner(loaded, settings, access).run(no_progress)
+            if executor is None:
+                return Runner(loaded, settings, access).run(no_progress)
+            return SpreadRunner(loaded, settings, access, executor).run(no_progress)
 
 
 # ==================================================================================================
-# 78. Scoring against contracts
+# 80. Scoring against contracts
 # ==================================================================================================
 
 APP = {"name": "echo", "label": "app"}  # it stands for the supplied outputs, and is never called
@@ -15528,7 +15976,7 @@ def score_case(
 
 
 # ==================================================================================================
-# 79. Gating traces
+# 81. Gating traces
 # ==================================================================================================
 
 OPENING_STEPS, TRACES_WITH_OPENING = 100, 100  # what a report shows, beside what is at fault
@@ -15727,7 +16175,7 @@ def trace_files(given: str, others: Collection[Path]) -> list[str]:
 
 
 # ==================================================================================================
-# 80. Writing a suite
+# 82. Writing a suite
 # ==================================================================================================
 
 JSON_SCALAR = r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
@@ -15802,7 +16250,7 @@ def suite_text(suite: Mapping[str, Any], syntax: str, comment: str) -> str:
 
 
 # ==================================================================================================
-# 81. Scenarios
+# 83. Scenarios
 # ==================================================================================================
 
 EDGE_CASES_PER_INPUT = 3
@@ -16013,7 +16461,7 @@ def generated_suite(
 
 
 # ==================================================================================================
-# 82. Parts of an answer
+# 84. Parts of an answer
 # ==================================================================================================
 
 MAX_MEMBERS, MAX_MEMBER_DEPTH = 1000, 6  # the rest of an answer's JSON is left alone
@@ -16225,7 +16673,7 @@ class Specimen:
 
 
 # ==================================================================================================
-# 83. Changing a number or a statement
+# 85. Changing a number or a statement
 # ==================================================================================================
 
 SITES_READ = 200  # of one kind in one answer
@@ -16315,7 +16763,7 @@ def negation_sites(passage: Passage) -> Iterator[tuple[Passage, list[Edit]]]:
 
 
 # ==================================================================================================
-# 84. Mutations
+# 86. Mutations
 # ==================================================================================================
 
 MAX_SITES = 3  # of one kind in one answer: its numbers, statements, keys or calls
@@ -16646,7 +17094,7 @@ def mutants_of(specimens: Sequence[Specimen], seed: int) -> Iterator[Mutant]:
 
 
 # ==================================================================================================
-# 85. Checks that may help
+# 87. Checks that may help
 # ==================================================================================================
 
 # A check as a suite would have it.
@@ -16856,7 +17304,7 @@ class Remedies:
 
 
 # ==================================================================================================
-# 86. Choosing checks to suggest
+# 88. Choosing checks to suggest
 # ==================================================================================================
 
 MAX_CELLS = 10  # of a matrix, for one check to have a phrase of each
@@ -17031,7 +17479,7 @@ class Advisor:
 
 
 # ==================================================================================================
-# 87. Specimens of a run
+# 89. Specimens of a run
 # ==================================================================================================
 
 
@@ -17092,7 +17540,7 @@ class Specimens:
 
 
 # ==================================================================================================
-# 88. Trying mutants
+# 90. Trying mutants
 # ==================================================================================================
 
 MUTANT_ROLE = " of mutants"  # after a judge's role, so that a run's own calls stay in a cassette
@@ -17218,7 +17666,7 @@ class Trial:
 
 
 # ==================================================================================================
-# 89. Forecasting drift
+# 91. Forecasting drift
 # ==================================================================================================
 
 
@@ -17281,7 +17729,7 @@ class Forecast:
 
 
 # ==================================================================================================
-# 90. Audit
+# 92. Audit
 # ==================================================================================================
 
 AUDIT_FORMAT = "canary-audit/1"
@@ -17592,7 +18040,7 @@ def audit(
 
 
 # ==================================================================================================
-# 91. Console report
+# 93. Console report
 # ==================================================================================================
 
 EXCERPT_CHARS = 1200
@@ -17745,9 +18193,15 @@ def threshold_notes(run: Run) -> Iterator[str]:
         yield f"threshold {run['threshold']:g}: {counts}{but}"
 
 
+def shard_notes(run: Run) -> Iterator[str]:
+    if shard := run.get("shard"):
+        part = f"{len(run['results']):,} of {plural(shard['cases'], 'case')}"
+        yield f"shard {shard['index']}/{shard['count']}, {part}. `report` gates the whole suite"
+
+
 def notes_of(run: Run) -> list[str]:
     stored = [*run.get("notes", []), *run.get("call_notes", [])]
-    return [*stored, *judging_notes(run), *threshold_notes(run)]
+    return [*stored, *judging_notes(run), *threshold_notes(run), *shard_notes(run)]
 
 
 def remarks(run: Run) -> list[str]:
@@ -17923,7 +18377,7 @@ def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str
 
 
 # ==================================================================================================
-# 92. Review
+# 94. Review
 # ==================================================================================================
 
 ANSWERS = {"y": "yes", "n": "no", "s": "skip", "b": "back", "q": "quit"}
@@ -18123,7 +18577,7 @@ class Review:
 
 
 # ==================================================================================================
-# 93. Report files
+# 95. Report files
 # ==================================================================================================
 
 MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
@@ -18254,7 +18708,7 @@ def markdown_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 94. HTML page
+# 96. HTML page
 # ==================================================================================================
 
 PAGE_TEXT_CHARS = 20_000
@@ -18474,7 +18928,7 @@ def html_report(run: Run) -> str:
 
 
 # ==================================================================================================
-# 95. Reports of an audit
+# 97. Reports of an audit
 # ==================================================================================================
 
 EXAMPLE_CHARS = 60
@@ -18748,7 +19202,7 @@ def audit_html(result: Audit) -> str:
 
 
 # ==================================================================================================
-# 96. Rendering
+# 98. Rendering
 # ==================================================================================================
 
 RUN_REPORTS: dict[str, Callable[[Run], str]] = {
@@ -18789,7 +19243,7 @@ def read_audit(data: Any, place: Place) -> Audit:
 
 
 # ==================================================================================================
-# 97. Store
+# 99. Store
 # ==================================================================================================
 
 STORE_TIMEOUT_S = 30
@@ -18952,7 +19406,7 @@ class Store:
 
 
 # ==================================================================================================
-# 98. llm-canary's history
+# 100. llm-canary's history
 # ==================================================================================================
 
 
@@ -18991,7 +19445,7 @@ def as_run(name: str, passed: bool, payload: Any) -> Run:
 
 
 # ==================================================================================================
-# 99. History
+# 101. History
 # ==================================================================================================
 
 MAX_NAME_CHARS = 200
@@ -19196,7 +19650,7 @@ class History:
 
 
 # ==================================================================================================
-# 100. Shared baselines
+# 102. Shared baselines
 # ==================================================================================================
 
 VERSION_COLUMNS = "name, version, created_at, note, run_id, cases, thin_cases"
@@ -19398,7 +19852,7 @@ class SharedBaselines:
 
 
 # ==================================================================================================
-# 101. Prompt versions and their runs
+# 103. Prompt versions and their runs
 # ==================================================================================================
 
 
@@ -19589,7 +20043,7 @@ class Canary:
 
 
 # ==================================================================================================
-# 102. Comparing calls
+# 104. Comparing calls
 # ==================================================================================================
 
 # The rules here are AgentAnvil's, so that its logs and ours can be each other's reference.
@@ -19700,7 +20154,7 @@ class Normaliser(NamedTuple):
 
 
 # ==================================================================================================
-# 103. Proxy sessions
+# 105. Proxy sessions
 # ==================================================================================================
 
 PROXY_LOG_FORMAT = "canary-proxy-log/1"
@@ -19990,7 +20444,7 @@ class Sessions:
 
 
 # ==================================================================================================
-# 104. Proxying any client
+# 106. Proxying any client
 # ==================================================================================================
 
 
@@ -20044,7 +20498,7 @@ class CassetteRoutes:
 
 
 # ==================================================================================================
-# 105. Posted suites
+# 107. Posted suites
 # ==================================================================================================
 
 MAX_POSTED_CALLS = 10_000
@@ -20232,7 +20686,7 @@ def read_posted_suite(data: Any, place: Place, access: PostedAccess, least_repea
             raise place.at("suite").fatal("this takes the suite itself, with no wrapper around it")
         check_posted_size(data, place, least_repeat)
     suite = read_suite(data, place, access)
-    for provider in filter(None, [*suite.providers, *suite.judges, suite.embedder]):
+    for provider in providers_in(suite):
         access.admit(provider, suite.cases)
     for case in filter(commands_of, suite.cases):
         with noting_faults(case.place, access):
@@ -20258,7 +20712,7 @@ def posted_access(permissions: Permissions) -> Iterator[PostedAccess]:
 
 
 # ==================================================================================================
-# 106. Who may ask
+# 108. Who may ask
 # ==================================================================================================
 
 SESSION_COOKIE = "canary_session"
@@ -20353,7 +20807,7 @@ class Door:
 
 
 # ==================================================================================================
-# 107. Routes of the server
+# 109. Routes of the server
 # ==================================================================================================
 
 MAX_POSTED_BYTES = 10 * 2**20
@@ -20543,7 +20997,7 @@ def read_new_name(name: str) -> str:
 
 
 # ==================================================================================================
-# 108. The server's API
+# 110. The server's API
 # ==================================================================================================
 
 
@@ -20706,7 +21160,7 @@ def post_restoration(team: Team, name: str, body: Any) -> Any:
 
 
 # ==================================================================================================
-# 109. The API's description
+# 111. The API's description
 # ==================================================================================================
 
 JSON_TYPES: dict[Any, str] = {
@@ -20771,7 +21225,7 @@ def schema_named(name: str) -> dict[str, Any]:
 
 def api_schemas() -> dict[str, Any]:
     records = [Run, CaseResult, Sample, Result, Finding, Spend, SharedBaseline, Violation]
-    records += [Entry, Version]
+    records += [Shard, Entry, Version]
     fields = {each.__name__: each.__annotations__ for each in records} | BODY_FIELDS
     fields["Run"] = fields["Run"] | {
         key: NotRequired[annotation]
@@ -20831,7 +21285,7 @@ def get_description(team: Team) -> Any:
 
 
 # ==================================================================================================
-# 110. Parts of the dashboard
+# 112. Parts of the dashboard
 # ==================================================================================================
 
 DASHBOARD_STYLE = (
@@ -21079,7 +21533,7 @@ def framed(page: Page, root: str, can_sign_out: bool) -> str:
 
 
 # ==================================================================================================
-# 111. Comparing two runs
+# 113. Comparing two runs
 # ==================================================================================================
 
 COMPARED_CASES = 200
@@ -21213,7 +21667,7 @@ def comparison_parts(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Mark
 
 
 # ==================================================================================================
-# 112. Unstable cases
+# 114. Unstable cases
 # ==================================================================================================
 
 STABILITY_RUNS = 30
@@ -21270,7 +21724,7 @@ def track_row(track: Track) -> Iterator[str]:
 
 
 # ==================================================================================================
-# 113. Pages of the history
+# 115. Pages of the history
 # ==================================================================================================
 
 PAGE_RUNS = 50
@@ -21362,7 +21816,7 @@ def unstable_cases_page(team: Team, **filters: Any) -> Page:
 
 
 # ==================================================================================================
-# 114. Pages of runs
+# 116. Pages of runs
 # ==================================================================================================
 
 
@@ -21437,7 +21891,7 @@ def compare_page(team: Team, run: Sequence[int] = ()) -> Page:
 
 
 # ==================================================================================================
-# 115. Pages of baselines
+# 117. Pages of baselines
 # ==================================================================================================
 
 
@@ -21532,7 +21986,7 @@ def delete_form(team: Team, name: str) -> Redirect:
 
 
 # ==================================================================================================
-# 116. Signing in
+# 118. Signing in
 # ==================================================================================================
 
 
@@ -21570,7 +22024,7 @@ def sign_out_form(team: Team) -> Redirect:
 
 
 # ==================================================================================================
-# 117. The team server
+# 119. The team server
 # ==================================================================================================
 
 DEFAULT_DB = Path(".canary/canary.db")
@@ -21764,7 +22218,7 @@ def make_app(
 
 
 # ==================================================================================================
-# 118. Using a team server
+# 120. Using a team server
 # ==================================================================================================
 
 SERVER_TIMEOUT_S = 120
@@ -21856,7 +22310,7 @@ class TeamServer:
 
 
 # ==================================================================================================
-# 119. Where a baseline is kept
+# 121. Where a baseline is kept
 # ==================================================================================================
 
 DEFAULT_BASELINE = Path(".canary/baseline.json")
@@ -21995,7 +22449,7 @@ def recorded(run: Run, keeper: Keeper) -> Run:
 
 
 # ==================================================================================================
-# 120. The terminal
+# 122. The terminal
 # ==================================================================================================
 
 
@@ -22094,7 +22548,7 @@ def progress_line() -> Iterator[Progress]:
 
 
 # ==================================================================================================
-# 121. GitHub Actions
+# 123. GitHub Actions
 # ==================================================================================================
 
 SHOWN_ANNOTATIONS = 10  # of each level: GitHub drops a step's further ones
@@ -22221,8 +22675,7 @@ class Workflow:
 
 def runs_users_code(suite: Suite) -> bool:
     """In this process, where it prints to the log. What a command prints is captured."""
-    providers = filter(None, [*suite.providers, *suite.judges, suite.embedder])
-    if any(provider.type.calls == "function" for provider in providers):
+    if any(provider.type.calls == "function" for provider in providers_in(suite)):
         return True
     return any(check.function.__module__ != __name__ for check in checks_of(suite.cases))
 
@@ -22242,7 +22695,7 @@ def commands_stopped(suite: Suite) -> Iterator[None]:
 
 
 # ==================================================================================================
-# 122. Commands
+# 124. Commands
 # ==================================================================================================
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json", "promptcanary.yaml")
@@ -22519,7 +22972,7 @@ def validate_file(path: Path, arguments: "argparse.Namespace") -> list[str]:
         return validate_trace(path)
     if is_price_table(data):
         return validate_prices(data, place)
-    document = Document(data, place, path.parent.absolute())
+    document = Document(data, place, path.parent.absolute(), path.absolute())
     return (validate_contract if is_agent_contract(data) else validate_suite)(document, arguments)
 
 
@@ -22585,7 +23038,7 @@ def validate_command(arguments: "argparse.Namespace") -> int:
 
 def schema_command(arguments: "argparse.Namespace") -> int:
     if arguments.suite:
-        data, place, folder = document_of(arguments.suite)
+        data, place, folder, _ = document_of(arguments.suite)
         with stdout_kept_clean():
             import_plugins(data, place, Access(folder))
         place.notes.raise_problems()
@@ -22633,7 +23086,8 @@ def journal_for(runner: Runner, arguments: "argparse.Namespace", here: Path) -> 
     files += [arguments.replay_calls] if arguments.replay_calls != arguments.record_calls else []
     judges = (arguments.judge or []) if arguments.with_judge else ["none"]
     digest = digest_of((here / file for file in files if file), cassettes + judges)
-    which = zlib.crc32(json.dumps([arguments.suite.as_posix(), *arguments.k]).encode())
+    selection = [*arguments.k, *(arguments.shard or ())]
+    which = zlib.crc32(json.dumps([arguments.suite.as_posix(), *selection]).encode())
     name = f"{arguments.command}-{which:08x}.jsonl"
     return Journal(here / JOURNAL_FOLDER / name, digest, arguments.resume)
 
@@ -22821,31 +23275,44 @@ def audit_action(start: Starter, progress: Progress) -> Audit:
     return Auditor(start(compares=baseline is not None), plan, progress).audit()
 
 
-def report_command(arguments: "argparse.Namespace") -> int:
-    reports = report_files(arguments)
-    labels = labels_file(arguments.labels)
-    check_report_paths(reports.values(), filter(None, [arguments.run, arguments.baseline, labels]))
-    data, place = read_stored(arguments.run)
-    if is_audit(data):
-        if arguments.baseline or arguments.strict:
-            raise place.fatal("an audit is shown as it was. Give --baseline or --strict to `audit`")
-        return deliver(read_audit(data, place), reports, arguments)
-    result = read_sound_run(data, place)
-    result["strict"] |= arguments.strict
-    if arguments.baseline or "notes" not in result:  # or its findings stay as they were
-        with damage_reported(str(arguments.run)):
-            result = relabelled(result, load_labels(labels))
+def saved_runs(stored: list[tuple[Any, Place]]) -> list[tuple[str, Run]]:
+    return [(place.source.name, read_sound_run(data, place)) for data, place in stored]
+
+
+def regated_by_flags(
+    result: Run, parts: list[Run], labels: Path | None, arguments: "argparse.Namespace"
+) -> Run:
+    """What `record` or `check` found stands, unless there is a baseline to compare with anew."""
+    compares = arguments.baseline or all(dig(part, "shard.comparison") for part in parts)
+    if compares or "notes" not in result:
+        result = relabelled(result, load_labels(labels))
     elif labels and any(map(label_key, results_in(result["results"]))):
-        say_lines(
-            ["note: labels change a run of `record` or `check` only with --baseline"], sys.stderr
-        )
-    if not arguments.baseline:
-        if rules_of(arguments) != Rules():
-            raise SpecError("--cost-drift and --similarity-threshold need --baseline")
-        return deliver(regated(result), reports, arguments)
-    with damage_reported(f"{arguments.run} or {arguments.baseline}"):
+        note = "note: labels change a run of `record` or `check` only with --baseline"
+        say_lines([note], sys.stderr)
+    if arguments.baseline:
         result = against_baseline(result, arguments.baseline, rules_of(arguments))
-    return deliver(with_summary(result, arguments.baseline), reports, arguments)
+        return with_summary(result, arguments.baseline)
+    if rules_of(arguments) != Rules():
+        raise SpecError("--cost-drift and --similarity-threshold need --baseline")
+    return compared_as_a_whole(result, parts) if compares else regated(result)
+
+
+def report_command(arguments: "argparse.Namespace") -> int:
+    reports, labels = report_files(arguments), labels_file(arguments.labels)
+    inputs = [*arguments.runs, arguments.baseline]
+    check_report_paths(reports.values(), filter(None, [*inputs, labels]))
+    stored = list(map(read_stored, arguments.runs))
+    for data, place in (each for each in stored if is_audit(each[0])):
+        if arguments.baseline or arguments.strict or stored[1:]:
+            advice = "Give --baseline or --strict to `audit`"
+            raise place.fatal(f"an audit is shown as it was, and alone. {advice}")
+        return deliver(read_audit(data, place), reports, arguments)
+    runs = saved_runs(stored)
+    with damage_reported(" or ".join(map(str, filter(None, inputs)))):
+        result = merged_run(runs)
+        result["strict"] |= arguments.strict
+        result = regated_by_flags(result, [run for _, run in runs], labels, arguments)
+    return deliver(result, reports, arguments)
 
 
 def review_command(arguments: "argparse.Namespace") -> int:
@@ -22932,7 +23399,7 @@ def program_name() -> str:
 
 
 # ==================================================================================================
-# 123. Command line
+# 125. Command line
 # ==================================================================================================
 
 EXIT_GRACE_S = 3
@@ -22984,7 +23451,7 @@ def add_run_flags(parser: "argparse.ArgumentParser") -> None:
     keep_short_forms(parser, "repeat", flag_type("repeat"), "--r", "--re", "--rep")
     add("--resume", action="store_true", help="reuse the samples of an unfinished run")
     add_cassette_flags(parser)
-    parser.set_defaults(least_repeat=1, threshold=None)
+    parser.set_defaults(least_repeat=1, threshold=None, shard=None)
 
 
 def add_audit_flags(parser: "argparse.ArgumentParser") -> None:
@@ -23114,7 +23581,7 @@ def add_report_flags(parser: "argparse.ArgumentParser") -> None:
 
 def add_saved_run_flags(parser: "argparse.ArgumentParser") -> None:
     add = functools.partial(parser.add_argument, type=Path)
-    add("run", metavar="RUN", help="a file that --save wrote")
+    add("runs", nargs="+", metavar="RUN", help="a file that --save wrote; several are merged")
     add("--baseline", metavar="FILE", help="compare with this saved run or baseline")
     add_labels_flag(parser)
 
@@ -23143,6 +23610,8 @@ def add_suite_commands(
         each.set_defaults(action=action)
     for each in (run, record, check):
         add_server_flag(each)
+        summary = "run only this part of the cases; `report` merges the parts"
+        each.add_argument("--shard", type=flag_type("shard"), metavar="I/N", help=summary)
         each.set_defaults(with_judge=True)
     summary = "the share of cases that must pass (default: all); errors still block"
     run.add_argument(
@@ -23185,7 +23654,9 @@ def build_parser() -> "argparse.ArgumentParser":
         "suite", nargs="?", type=Path, help="add what this suite's plugins register"
     )
     of_suites = add_suite_commands(command)
-    report = command("report", report_command, "report on a saved run, or compare two")
+    report = command(
+        "report", report_command, "report on saved runs or shards, or compare with a baseline"
+    )
     add_saved_run_flags(report)
     add_drift_flags(report)
     add_report_flags(report)

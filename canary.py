@@ -530,7 +530,7 @@ def placeholder_name(match: re.Match[str]) -> str:
 def placeholders(value: Any) -> set[str]:
     """The names between braces in all the text of a value, however nested."""
     if isinstance(value, str):
-        return {placeholder_name(match) for match in PLACEHOLDER.finditer(value)}
+        return set(map(placeholder_name, PLACEHOLDER.finditer(value))) if "{" in value else set()
     return {name for child in children(value) for name in placeholders(child)}
 
 
@@ -574,20 +574,25 @@ def schema_review(schema_json):
         return {"fault": f"at {error.json_path}, {error.message}"}
 
 def schema_violation(schema_json, document_json):
-    errors = validator(schema_json).iter_errors(json.loads(document_json))
-    error = jsonschema.exceptions.best_match(errors)
+    errors = list(validator(schema_json).iter_errors(json.loads(document_json)))
+    error = jsonschema.exceptions.best_match(errors) if errors else None
     return error and (error.json_path, error.message)
 
-def answer(request, on_start=lambda: None):
+def answer(arm, job, *arguments):
     global jsonschema, referencing
-    job, *arguments = json.loads(request)
     try:
-        if job.startswith("schema"):
+        if job.startswith("schema") and "referencing" not in globals():
+            arm(0)
             import jsonschema, referencing
-        on_start()
-        return json.dumps({"value": globals()[job](*arguments)})
+        arm(limit)
+        return {"value": globals()[job](*arguments)}
     except Exception as error:
-        return json.dumps({"error": f"{type(error).__name__}: {error}"})
+        return {"error": f"{type(error).__name__}: {error}"}
+
+def answers(line, arm=lambda seconds: None):
+    answered = [answer(arm, *request) for request in json.loads(line)]
+    arm(0)
+    return json.dumps(answered)
 """
 # The child's watchdog needs no interpreter lock, so it never spins on after its parent has gone.
 # An alarm ends it where there is one: faulthandler starts a thread for each job.
@@ -595,18 +600,18 @@ WORKER_LOOP = """
 import faulthandler, signal, sys
 limit = int(sys.argv[1])
 sys.path += sys.argv[2:]
+
+def arm(seconds):
+    faulthandler.cancel_dump_traceback_later()
+    if seconds:
+        faulthandler.dump_traceback_later(seconds, exit=True)
+
 if hasattr(signal, "alarm"):
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
-    arm, disarm = lambda: signal.alarm(limit), lambda: signal.alarm(0)
-else:
-    arm = lambda: faulthandler.dump_traceback_later(limit, exit=True)
-    disarm = faulthandler.cancel_dump_traceback_later
-for request in sys.stdin:
-    line = answer(request, arm)
-    disarm()
-    sys.stdout.write(line + "\\n")
-    sys.stdout.flush()
+    arm = signal.alarm
+for line in sys.stdin:
+    print(answers(line, arm), flush=True)
 """
 IN_PROCESS = contextvars.ContextVar("in_process_patterns", default=False)
 
@@ -623,10 +628,13 @@ def patterns_run(in_process: bool) -> Iterator[None]:
 
 
 @functools.cache
-def answerer_in_process() -> Callable[[bytes], str]:
-    jobs: dict[str, Any] = {}
+def answerer_in_process() -> Callable[[str], str]:
+    jobs: dict[str, Any] = {"limit": 0}
     exec(WORKER_JOBS, jobs)
-    return cast(Callable[[bytes], str], jobs["answer"])
+    return cast(Callable[[str], str], jobs["answers"])
+
+
+WorkerCall = tuple[Any, ...]  # a function of WORKER_JOBS by its name, and its arguments
 
 
 class Worker:
@@ -638,41 +646,77 @@ class Worker:
     def forget(self) -> None:
         self.lock = threading.Lock()
         self.process: subprocess.Popen[bytes] | None = None
+        self.unanswered: list[WorkerCall] = []
+        self.answered: deque[dict[WorkerCall, Any]] = deque(maxlen=2)  # the last that were sent
 
-    def ask(self, job: str, *arguments: Any) -> Any:
-        """Call a function of WORKER_JOBS. Raises CallError unless it answers in time."""
-        request = json.dumps([job, *arguments]).encode() + b"\n"
-        answerer = answerer_in_process() if IN_PROCESS.get() else self.answer
-        answer = json.loads(answerer(request))
+    def ask(self, *question: Any) -> Any:
+        """Raises CallError unless there is an answer in time."""
+        if IN_PROCESS.get():
+            (answer,) = json.loads(answerer_in_process()(json.dumps([question])))
+        else:
+            with self.lock:
+                answer = self.known(question) or self.answer_to(question)
         if "error" in answer:
             raise CallError(answer["error"])
         return answer["value"]
 
-    def answer(self, request: bytes) -> str:
-        with self.lock:
-            started = time.monotonic()
-            line = b""
-            try:
-                line = self.exchange(request)
-            except OSError as error:
-                raise CallError(f"the worker process could not run: {error}") from error
-            finally:
-                if not line:  # dead, or interrupted and about to answer the wrong question
-                    self.stop()
-        if not line and time.monotonic() - started < WORKER_LIMIT_S:
-            raise CallError("the worker process ended without an answer")
-        if not line:
-            raise CallError(f"timed out at the {WORKER_LIMIT_S} s limit for a pattern or schema")
-        return line.decode()
+    def ask_ahead(self, questions: list[WorkerCall]) -> None:
+        """Have these answered while the caller goes on: a question alone costs more in waiting than
+        in work. If one takes too long, all are lost, and each is put again when it is asked."""
+        if not IN_PROCESS.get():
+            with self.lock, contextlib.suppress(OSError):
+                self.receive()
+                if questions:
+                    self.send(questions)
 
-    def exchange(self, request: bytes) -> bytes:
+    def known(self, question: WorkerCall) -> Any:
+        for answers in self.answered:
+            if question in answers:
+                return answers[question]
+        return None
+
+    def answer_to(self, question: WorkerCall) -> Any:
+        self.receive()
+        if answer := self.known(question):
+            return answer
+        started = time.monotonic()
+        try:
+            self.send([question])
+        except OSError as error:
+            raise CallError(f"the worker process could not run: {error}") from error
+        if answers := self.read():
+            return answers[question]
+        if time.monotonic() - started < WORKER_LIMIT_S:
+            raise CallError("the worker process ended without an answer")
+        raise CallError(f"timed out at the {WORKER_LIMIT_S} s limit for a pattern or schema")
+
+    def send(self, questions: list[WorkerCall]) -> None:
         if self.process is None or self.process.poll() is not None:
             self.stop()
             self.process = self.start()
-        assert self.process.stdin and self.process.stdout
-        self.process.stdin.write(request)
-        self.process.stdin.flush()
-        return self.process.stdout.readline()
+        assert self.process.stdin
+        try:
+            self.process.stdin.write(json.dumps(questions).encode() + b"\n")
+            self.process.stdin.flush()
+            self.unanswered = questions
+        finally:
+            if not self.unanswered:
+                self.stop()
+
+    def receive(self) -> None:
+        if self.unanswered:
+            self.answered.append(self.read())
+
+    def read(self) -> dict[WorkerCall, Any]:
+        assert self.process and self.process.stdout
+        questions, line = self.unanswered, b""
+        try:
+            line = self.process.stdout.readline()
+        finally:
+            self.unanswered = []
+            if not line.endswith(b"\n"):  # dead, or interrupted and about to answer out of turn
+                self.stop()
+        return dict(zip(questions, json.loads(line), strict=True)) if self.process else {}
 
     def start(self) -> "subprocess.Popen[bytes]":
         from subprocess import DEVNULL, PIPE, Popen
@@ -682,7 +726,8 @@ class Worker:
         return Popen(python + arguments, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
 
     def stop(self) -> None:
-        process, self.process = self.process, None
+        process, self.process, self.unanswered = self.process, None, []
+        self.answered.clear()
         if process:
             with contextlib.suppress(OSError), process:
                 process.kill()
@@ -839,6 +884,10 @@ class Notes:
         self.most = most  # problems, at which reading stops
         self.problems: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
+        self.faultless: dict[bytes, Any] = {}  # what was read without a note, by its data
+
+    def count(self) -> int:
+        return len(self.problems) + len(self.warnings)
 
     def raise_problems(self) -> None:
         if self.problems:
@@ -1109,6 +1158,7 @@ class YamlReader:
         import yaml
 
         self.yaml = yaml
+        self.scalar_kind: Any = yaml.ScalarEvent
         self.text = text
         self.place = place
         self.lines: Lines | None = None
@@ -1156,8 +1206,9 @@ class YamlReader:
             self.where(event, path).problem(f"unknown tag {event.tag}. Quote text that has a '!'")
         values_before = self.values
         self.values += 1
-        if kind is self.yaml.ScalarEvent:
-            value = self.scalar(event)
+        if kind is self.scalar_kind:
+            is_text = event.style or (event.tag and event.tag.endswith(":str"))
+            value: Any = event.value if is_text else Unquoted(event.value)
         elif len(path) >= MAX_DEPTH:
             raise self.where(event).fatal(TOO_DEEP)
         elif kind is self.yaml.MappingStartEvent:
@@ -1167,11 +1218,6 @@ class YamlReader:
         if event.anchor:
             self.anchors[event.anchor] = value, self.values - values_before
         return value
-
-    def scalar(self, event: Any) -> Any:
-        if event.style or (event.tag or "").endswith(":str"):
-            return event.value
-        return Unquoted(event.value)
 
     def alias(self, event: Any) -> Any:
         if event.anchor not in self.anchors:
@@ -1183,26 +1229,27 @@ class YamlReader:
             raise self.where(event).fatal(f"aliases expand past {MAX_ALIASED_VALUES:,} values")
         return value
 
-    def child(self, event: Any, path: KeyPath, first_event: Any) -> Any:
-        if self.lines is not None:
-            self.lines[path] = first_event.start_mark.line + 1
-        return self.node(event, path)
-
     def sequence(self, path: KeyPath) -> list[Any]:
         items: list[Any] = []
         while type(event := self.next_event()) is not self.yaml.SequenceEndEvent:
-            items.append(self.child(event, (*path, len(items)), event))
+            own = (*path, len(items))
+            if self.lines:
+                self.lines[own] = event.start_mark.line + 1
+            items.append(self.node(event, own))
         return items
 
     def mapping(self, path: KeyPath) -> dict[str, Any]:
         entries: dict[str, Any] = {}
-        while type(event := self.next_event()) is not self.yaml.MappingEndEvent:
-            if type(event) is not self.yaml.ScalarEvent:
+        scalar, end = self.scalar_kind, self.yaml.MappingEndEvent
+        while type(event := self.next_event()) is not end:
+            if type(event) is not scalar:
                 raise self.where(event, path).fatal("a key must be text. Quote text in braces")
-            key = sys.intern(event.value)
+            own = (*path, key := sys.intern(event.value))
             if key in entries:
-                self.where(event, (*path, key)).problem("duplicate key")
-            entries[key] = self.child(self.next_event(), (*path, key), event)
+                self.where(event, own).problem("duplicate key")
+            if self.lines:
+                self.lines[own] = event.start_mark.line + 1
+            entries[key] = self.node(self.next_event(), own)
         if "<<" in entries:
             merged = entries.pop("<<")
             for defaults in merged if isinstance(merged, list) else [merged]:
@@ -1454,6 +1501,7 @@ def read_dotenv(path: Path, is_strict: bool = True) -> dict[str, str]:
 Kind = Callable[[Any, Place], Any]
 
 DECIMAL = r"[-+]?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+is_decimal = re.compile(DECIMAL).fullmatch
 CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 FLAG_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -1484,6 +1532,12 @@ def spelt(pattern: str) -> dict[str, Any]:
     return {"type": "string", "pattern": f"^(?:{pattern})$"}
 
 
+def in_any_case(words: Iterable[str]) -> dict[str, Any]:
+    """A schema's pattern has no flags, so it has both cases of each letter."""
+    either = "".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in "|".join(words))
+    return spelt(either.replace("_", "[ _-]"))
+
+
 class Choices(tuple[str, ...]):
     """Words that are read in any letter case."""
 
@@ -1500,7 +1554,7 @@ def resolve(text: str) -> Any:
     """An unquoted scalar as data. Only JSON's constants and decimal numbers are not text."""
     if not isinstance(text, Unquoted):
         return text
-    if len(text) < 100 and re.fullmatch(DECIMAL, text) and math.isfinite(float(text)):
+    if len(text) < 100 and is_decimal(text) and math.isfinite(float(text)):
         return int(text) if text.lstrip("+-").isdigit() else float(text)
     return CONSTANTS.get(text.lower(), str(text))
 
@@ -1542,6 +1596,8 @@ def attempt(kind: Kind, value: Any, place: Place, default: Any = ABSENT) -> Any:
 
 @accepts({"type": ["string", "number", "boolean"]})
 def read_text(value: Any, place: Place) -> str:
+    if isinstance(value, str) and value:
+        return well_formed(str(value))
     if hasattr(value, "isoformat"):  # TOML has dates
         return str(value.isoformat())
     if isinstance(value, os.PathLike):
@@ -1573,7 +1629,7 @@ def read_data(value: Any, place: Place) -> Any:
     return resolve(value) if isinstance(value, str) else jsonable(value)
 
 
-@accepts({"type": "boolean"}, Choices(FLAG_WORDS))
+@accepts({"type": "boolean"}, in_any_case(FLAG_WORDS))
 def read_flag(value: Any, place: Place) -> bool:
     word = as_text(value).lower()
     if word not in FLAG_WORDS:
@@ -1623,7 +1679,7 @@ def list_of(kind: Kind) -> Callable[[Any, Place], list[Any]]:
     def read_list(value: Any, place: Place) -> list[Any]:
         if not isinstance(value, list | tuple):
             raise unexpected(value, "a list")
-        items = (attempt(kind, item, place.at(index)) for index, item in enumerate(value))
+        items = [attempt(kind, item, place.at(index)) for index, item in enumerate(value)]
         return [item for item in items if item is not ABSENT]
 
     return read_list
@@ -1632,11 +1688,13 @@ def list_of(kind: Kind) -> Callable[[Any, Place], list[Any]]:
 def some(kind: Kind) -> Callable[[Any, Place], list[Any]]:
     """The kind of a list that would mean nothing if it were empty."""
 
+    read_list = list_of(kind)
+
     @accepts(array(kind, least=1))
     def read_some(value: Any, place: Place) -> list[Any]:
         if value in ([], ()):
             raise InvalidError("the list is empty")
-        return list_of(kind)(value, place)
+        return read_list(value, place)
 
     return read_some
 
@@ -1644,9 +1702,11 @@ def some(kind: Kind) -> Callable[[Any, Place], list[Any]]:
 def one_or_more(kind: Kind) -> Callable[[Any, Place], list[Any]]:
     """The kind of a list whose only item may stand for it."""
 
-    @accepts(kind, array(kind, least=1))
+    read_some = some(kind)
+
+    @accepts(kind, read_some)
     def read_one_or_more(value: Any, place: Place) -> list[Any]:
-        return some(kind)(value, place) if isinstance(value, list | tuple) else [kind(value, place)]
+        return read_some(value, place) if isinstance(value, list | tuple) else [kind(value, place)]
 
     return read_one_or_more
 
@@ -1812,7 +1872,7 @@ class Template(NamedTuple):
             if re.fullmatch(r"[^\W\d][\w.-]*", name):
                 self.note_unfilled(name, [key for key in variables if key not in names])
         texts = {name: as_text(variables[name]) for name in names & variables.keys()}
-        return fill(self.value, texts)
+        return fill(self.value, texts) if texts else str(self.value)
 
     def data(self, variables: Mapping[str, Any]) -> Any:
         """Any JSON value, filled. A text that is one placeholder gives the variable as it is, so
@@ -2257,10 +2317,13 @@ def refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not JSON")
 
 
+STRICT_JSON = json.JSONDecoder(parse_constant=refuse_constant)
+
+
 def json_fault(text: str) -> str:
     """Why a text is not strict JSON, or the empty string if it is."""
     try:
-        json.loads(text, parse_constant=refuse_constant)
+        STRICT_JSON.decode(text)
     except ValueError as error:
         return str(error)
     except RecursionError:
@@ -4443,11 +4506,16 @@ def extend_url(url: str, path: str = "", query: Mapping[str, Any] | None = None)
 
 
 @functools.cache
-def tls_context() -> "ssl.SSLContext":
-    """One for both transports, so they trust the same authorities. It is slow to make."""
+def tls_context(is_needed: bool) -> "ssl.SSLContext":
+    """One for both transports, so they trust the same authorities. Those are slow to load, so
+    plain HTTP gets a context that trusts none."""
     import ssl
 
-    return ssl.create_default_context()
+    return ssl.create_default_context() if is_needed else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def needs_tls(*urls: str | None) -> bool:
+    return any(url and url.lower().startswith("https") for url in urls)
 
 
 @functools.cache
@@ -4455,10 +4523,9 @@ def transport() -> Callable[[HttpRequest, str | None, float], Opening]:
     """httpx if it is installed, else urllib. Neither follows a redirect or keeps a cookie."""
     import urllib.request  # noqa: F401 (loaded here, so that no reply's latency includes it)
 
-    tls_context()
     if not installed("httpx"):
         return open_with_urllib
-    httpx_transport(None)
+    httpx_transport(None, False)
     return open_with_httpx
 
 
@@ -4524,13 +4591,13 @@ def connection_error(error: BaseException) -> CallError:
 
 
 @functools.cache
-def urllib_opener(proxy: str | None) -> "urllib.request.OpenerDirector":
+def urllib_opener(proxy: str | None, is_tls: bool) -> "urllib.request.OpenerDirector":
     from urllib.request import HTTPHandler, HTTPSHandler, OpenerDirector, ProxyHandler
 
     opener = OpenerDirector()
     opener.add_handler(ProxyHandler({"http": proxy, "https": proxy} if proxy else {}))
     opener.add_handler(HTTPHandler())
-    opener.add_handler(HTTPSHandler(context=tls_context()))
+    opener.add_handler(HTTPSHandler(context=tls_context(is_tls)))
     return opener
 
 
@@ -4550,23 +4617,25 @@ def open_with_urllib(
         request.url, request.body, request.headers, method=request.method
     )
     try:
-        with urllib_opener(proxy).open(outgoing, timeout=socket_timeout(deadline)) as response:
+        with urllib_opener(proxy, needs_tls(request.url, proxy)).open(
+            outgoing, timeout=socket_timeout(deadline)
+        ) as response:
             yield arriving(response.status, response.headers.items(), chunks_of(response), deadline)
     except (OSError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None)
         raise connection_error(cause if isinstance(cause, OSError) else error) from error
 
 
-def httpx_transport(proxy: str | None) -> "httpx.HTTPTransport":
+def httpx_transport(proxy: str | None, is_tls: bool) -> "httpx.HTTPTransport":
     """A pool for each thread: a shared one is slower, and stalls. It is no Client, whose cookie
     jar would carry one case's session into the next."""
     import httpx
 
-    pools: dict[str | None, httpx.HTTPTransport] = vars(THREAD_STATE).setdefault("pools", {})
-    if proxy not in pools:
+    pools: dict[Any, httpx.HTTPTransport] = vars(THREAD_STATE).setdefault("pools", {})
+    if (proxy, is_tls) not in pools:
         address = proxy if not proxy or "://" in proxy else f"http://{proxy}"
-        pools[proxy] = httpx.HTTPTransport(verify=tls_context(), proxy=address)
-    return pools[proxy]
+        pools[proxy, is_tls] = httpx.HTTPTransport(verify=tls_context(is_tls), proxy=address)
+    return pools[proxy, is_tls]
 
 
 @contextlib.contextmanager
@@ -4580,8 +4649,9 @@ def open_with_httpx(request: HttpRequest, proxy: str | None, deadline: float) ->
         content=request.body,
         extensions={"timeout": httpx.Timeout(socket_timeout(deadline)).as_dict()},
     )
+    pool = httpx_transport(proxy, needs_tls(request.url, proxy))
     try:
-        with contextlib.closing(httpx_transport(proxy).handle_request(outgoing)) as response:
+        with contextlib.closing(pool.handle_request(outgoing)) as response:
             headers = response.headers.items()
             yield arriving(response.status_code, headers, response.iter_raw(), deadline)
     except httpx.TransportError as error:
@@ -4692,9 +4762,9 @@ def environment_secrets() -> Secrets:
 
 def replace_all(text: str, stand_ins: Mapping[str, str]) -> str:
     """Longest first, as one value may hold another. A short value counts only as a whole word."""
-    present = sorted((value for value in stand_ins if value in text), key=len, reverse=True)
-    if not present:
+    if not (present := [value for value in stand_ins if value in text]):
         return text
+    present.sort(key=len, reverse=True)
     patterns = (
         re.escape(value) if len(value) >= MIN_SECRET_LENGTH else rf"\b{re.escape(value)}\b"
         for value in present
@@ -5004,6 +5074,7 @@ class Access:
         check_url(PLACEHOLDER.sub("1", url))
         if not self.dry_run:
             transport()
+            tls_context(needs_tls(url))
 
     def may_send_key(self, variable: str, url: str) -> bool:
         return True
@@ -7519,7 +7590,8 @@ HTTP_METHODS = ("get", "post", "put", "patch", "delete")
 
 
 def is_cut_off(sample: Mapping[str, Any]) -> bool:
-    return bool(re.fullmatch(CUT_OFF_FINISH, as_text(sample["finish_reason"]).lower()))
+    reason = sample["finish_reason"]
+    return bool(reason and re.fullmatch(CUT_OFF_FINISH, as_text(reason).lower()))
 
 
 def reported_sample(report: Mapping[str, Any]) -> Sample:
@@ -9152,6 +9224,8 @@ def expand_options(provider: Provider, access: Access) -> Options:
 def vetted(sample: Sample, options: Options) -> Sample:
     """A sample as it arrives: its text made sound, and an error set if it is no whole answer."""
     sample = cast(Sample, map_text(sample, well_formed))
+    if sample["output"] is not None and sample["finish_reason"] is None:
+        return sample
     reason = as_text(sample["finish_reason"] or "stop")
     if sample["error"]:
         return sample
@@ -9475,9 +9549,12 @@ def read_wanted_text(value: Any, place: Place) -> str:
     return read_text(value, place)
 
 
-@accepts(one_or_more(read_wanted_text))
+read_wanted_texts = one_or_more(read_wanted_text)
+
+
+@accepts(read_wanted_texts)
 def read_needles(value: Any, place: Place) -> list[str]:
-    needles = one_or_more(read_wanted_text)(value, place)
+    needles = read_wanted_texts(value, place)
     if any(needle.endswith("\n") and needle.strip() for needle in needles):
         place.warn("ends in a line break, which must match too. In YAML, `>-` and `|-` drop it")
     return needles
@@ -9493,10 +9570,13 @@ def quoted(texts: Iterable[str]) -> str:
 
 def find_each(text: str, needles: list[str], ignore_case: bool) -> tuple[list[str], list[str]]:
     """The needles that are in a text, and those that are not."""
-    fold = str.lower if ignore_case else str
-    haystack = fold(text)
-    found = [needle for needle in needles if fold(needle) in haystack]
-    return found, [needle for needle in needles if needle not in found]
+    haystack = text.lower() if ignore_case else text
+    found: list[str] = []
+    missing: list[str] = []
+    for needle in needles:
+        is_there = (needle.lower() if ignore_case else needle) in haystack
+        (found if is_there else missing).append(needle)
+    return found, missing
 
 
 @register_check("contains")
@@ -10106,6 +10186,7 @@ def decided(check: Check, reply: Reply, labels: Mapping[str, Label]) -> Result:
 MAX_EVIDENCE = 100
 
 
+@functools.lru_cache(512)
 def narrowed(pattern: str) -> str:
     """A regex for NFKC text. Its own full-width characters are made narrow, and stay literal."""
 
@@ -10168,10 +10249,14 @@ def told(items: Sequence[Mapping[str, Any]], with_kind: bool = True) -> str:
     return listing(list(dict.fromkeys(texts)), 3)
 
 
+def pattern_flags(ignore_case: bool) -> int:
+    return int(re.DOTALL | re.IGNORECASE if ignore_case else re.DOTALL)
+
+
 def pattern_evidence(
     reply: Reply, normal: Rewritten, patterns: list[str], ignore_case: bool
 ) -> dict[str, Any]:
-    flags = re.DOTALL | (re.IGNORECASE if ignore_case else 0)
+    flags = pattern_flags(ignore_case)
     spans = {pattern: search(narrowed(pattern), normal.text, flags) for pattern in patterns}
     spots = [Spot(pattern, *span) for pattern, span in spans.items() if span]
     missing = [pattern for pattern, span in spans.items() if not span]
@@ -10207,6 +10292,20 @@ def check_must_not_contain(
 
 
 register_check("schema")(check_json_schema)
+
+
+def foreseen_questions(check: Check, text: str) -> list[WorkerCall]:
+    """What a check will most likely ask the worker of this answer."""
+    options = check.options
+    if check.function is check_regex:
+        return [("search", options["value"], re.DOTALL, text)]
+    if check.function is check_json_schema:
+        return [("schema_violation", options["value"], text)] if text[:1] in ("{", "[") else []
+    if check.function in (check_must_contain, check_must_not_contain):
+        flags = pattern_flags(options.get("case_insensitive", False))
+        normal = text if text.isascii() else nfkc(text)
+        return [("search", narrowed(pattern), flags, normal) for pattern in options["value"]]
+    return []
 
 
 @register_check("max_chars")
@@ -10379,6 +10478,9 @@ def check_stable(
 # ==================================================================================================
 
 
+KNOWN_CHECKS = 1000
+
+
 def build_check(written: dict[str, Any], place: Place) -> Check:
     name = written["type"]
     options = read_fields(written, place, CHECKS[name].options)
@@ -10403,6 +10505,25 @@ def fillable(written: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_check(value: Any, place: Place) -> Any:
+    """A large suite has the same few checks in every case, so each is read once."""
+    import pickle
+
+    notes, noted = place.notes, place.notes.count()
+    try:
+        key = pickle.dumps(value)  # unlike equality, this tells `1` from `"1"` and `true`
+    except Exception:
+        return read_new_check(value, place)
+    if known := notes.faultless.get(key):
+        return Check._make((*known[:-1], place))
+    check = read_new_check(value, place)
+    if isinstance(check, Check) and notes.count() == noted:
+        if len(notes.faultless) >= KNOWN_CHECKS:
+            notes.faultless.clear()
+        notes.faultless[key] = check
+    return check
+
+
+def read_new_check(value: Any, place: Place) -> Any:
     """A check; or, if it has placeholders, the template of one for each case."""
     if "type" not in expect_map(value):
         raise InvalidError("missing 'type'. A check is a map such as {type: contains, value: yes}")
@@ -10420,7 +10541,7 @@ def fill_check(check: Check | Template, variables: Mapping[str, Any], case_name:
         filled = {key: Template(value, place.at(key)).data(variables) for key, value in options}
         check = build_check(written | filled, place)
     is_regex = check.function in (check_regex, check_must_contain, check_must_not_contain)
-    if is_regex and placeholders(check.options) & variables.keys():
+    if is_regex and variables and placeholders(check.options) & variables.keys():
         check.place.at("value").warn("variables are not filled in a regex")
     return check
 
@@ -10454,12 +10575,16 @@ def own_id(check: Check | Template) -> str:
 
 
 def note_duplicate_ids(checks: Iterable[Check | Template]) -> None:
-    note_duplicates(((own_id(each), each.place) for each in checks), "id", "Give each its own")
+    if named := [(name, each.place) for each in checks if (name := own_id(each))]:
+        note_duplicates(named, "id", "Give each its own")
 
 
-@accepts(array(read_check))
+read_check_list = list_of(read_check)
+
+
+@accepts(read_check_list)
 def read_checks(value: Any, place: Place) -> list[Check | Template]:
-    checks = list_of(read_check)(value, place)
+    checks = read_check_list(value, place)
     note_duplicate_ids(checks)
     return checks
 
@@ -11493,7 +11618,7 @@ def read_commands(value: Any, place: Place) -> list[list[str]]:
     return [read_case_command(value, place)]
 
 
-@accepts(Choices(["none"]), one_or_more(read_provider))
+@accepts(in_any_case(["none"]), one_or_more(read_provider))
 def read_judges(value: Any, place: Place) -> list[Provider]:
     """One judge, a panel, or `none`. A panel may ask one model twice."""
     if isinstance(value, str) and value.lower() == "none":
@@ -11772,6 +11897,32 @@ def read_suite(data: Any, place: Place, access: Access) -> Suite:
 Schema = dict[str, Any]
 # In place of any value, a check may have a variable, and a provider `${NAME}`.
 FILLED_LATER = spelt(r"\$?\{.+\}")
+KEY_MEANINGS = {
+    "$schema": "This schema's path, for an editor",
+    "name": "Names it in reports and baselines",
+    "providers": "Of a suite, what answers the prompts. Of a case, the labels of those that run it",
+    "judge": "The model that decides `judge` and `tone` checks. A list is a panel",
+    "embedder": "What measures similarity. The default counts shared words",
+    "plugins": "Python files or modules that register checks, providers or embedders",
+    "prices": "For each model, USD per million tokens",
+    "cases": "What to ask, and what to check",
+    "cases_file": "A CSV or JSON Lines file with a case in each row",
+    "prompt": "What the user says. {name} is filled from `vars` and `matrix`",
+    "turns": "A conversation, in the place of `prompt`",
+    "vars": "Values for the {name} in prompts and checks",
+    "matrix": "Lists of values for variables. Each combination is a case",
+    "assertions": "The checks. A suite's apply to every reply",
+    "packs": "Lists of checks, by name or by path",
+    "system_prompt": "Sent to a model, and known to `no_system_leak`",
+    "system_prompt_file": "A file that holds the system prompt",
+    "context": "The facts that `grounded` holds a reply to",
+    "repeat": "How many samples to draw",
+    "min_pass_rate": "The share of samples that must pass",
+    "allow_empty": "Whether an empty reply may pass",
+    "ignore": "Regexes for what drift must not compare",
+    "setup": "Commands to run before each sample",
+    "teardown": "Commands to run after each sample",
+}
 
 
 def tagged(key: str, variants: Mapping[str, tuple[Shape, Any]], default: str = "") -> Schema:
@@ -11779,7 +11930,7 @@ def tagged(key: str, variants: Mapping[str, tuple[Shape, Any]], default: str = "
 
     def when_named(name: str, shape: Shape) -> Schema:
         is_named = {"properties": {key: {"const": name}}, "required": [key] * (name != default)}
-        return {"if": is_named, "then": shape}
+        return {"if": is_named, "then": shape._replace(kinds=shape.kinds | {key: read_data})}
 
     names = [
         without_none(
@@ -11825,18 +11976,35 @@ def registered_forms() -> dict[Kind, Any]:
     }
 
 
+def in_one(forms: list[Schema]) -> Schema:
+    """A keyword holds for one type alone, so forms of different types can share a schema."""
+    names = dict.fromkeys(name for each in forms for name in types_of(each))
+    keywords = {key: value for each in forms for key, value in without(each, ["pattern"]).items()}
+    patterns = [each.get("pattern", "") for each in forms if "string" in types_of(each)]
+    if patterns and all(patterns):
+        keywords["pattern"] = "|".join(dict.fromkeys(patterns))
+    return keywords | {"type": list(names)}
+
+
 def any_of(schemas: Iterable[Schema]) -> Schema:
-    flat = (each for schema in schemas for each in schema.get("anyOf", [schema]))
-    distinct = list({to_json(each): each for each in flat}.values())
-    if {} in distinct:
+    """With as few branches as can be: some editors can only say that none of them fits."""
+    forms = [each for schema in schemas for each in schema.get("anyOf", [schema])]
+    if {} in forms:
         return {}
-    return {"anyOf": distinct} if distinct[1:] else distinct[0]
+    typed = [each for each in forms if "type" in each]
+    counts = Counter(name for each in typed for name in types_of(each))
+    if typed and counts["array"] <= 1 and counts["object"] <= 1:
+        forms = [*(each for each in forms if "type" not in each), in_one(typed)]
+    return {"anyOf": forms} if forms[1:] else forms[0]
+
+
+def types_of(schema: Schema) -> list[str]:
+    return schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
 
 
 def choices_schema(words: Choices) -> Schema:
-    """The list is for completion. A pattern has no flags, so it has both cases of each letter."""
-    cased = re.sub("[a-z]", lambda match: f"[{match[0]}{match[0].upper()}]", "|".join(words))
-    return any_of([{"enum": list(words)}, spelt(cased.replace("_", "[ _-]")), FILLED_LATER])
+    """The list is for completion."""
+    return any_of([{"enum": list(words)}, in_any_case(words), FILLED_LATER])
 
 
 class SchemaWriter:
@@ -11868,16 +12036,18 @@ class SchemaWriter:
             return self.defined(kind.__name__.removeprefix("read_"), self.of(self.registered[kind]))
         return any_of(map(self.of, getattr(kind, "forms", [{}])))
 
-    def of_key(self, key: str, shape: Shape) -> Schema:
-        forms = [self.of(shape.kinds[key]), FILLED_LATER]
-        if key not in (*shape.required, *KEYS_THAT_READ_NULL):
-            forms.append({"type": "null"})
-        return self.defined(f"key-{key.removeprefix('$')}", any_of(forms))
+    def of_key(self, key: str, kind: Kind) -> Schema:
+        schema = any_of([self.of(kind), FILLED_LATER, {"type": "null"}])
+        return self.defined(f"key-{key.removeprefix('$')}", schema)
 
     def of_shape(self, shape: Shape) -> Schema:
+        properties = {key: self.of_key(key, kind) for key, kind in shape.kinds.items()}
+        if shape in (SUITE_SHAPE, CASE_SHAPE):
+            for key, reference in properties.items():
+                properties[key] = {"description": KEY_MEANINGS[key], "allOf": [reference]}
         return {
             "type": "object",
-            "properties": {key: self.of_key(key, shape) for key in shape.kinds},
+            "properties": properties,
             "required": list(shape.required),
             "patternProperties": {"^x-": {}},
             "additionalProperties": False,
@@ -11887,7 +12057,7 @@ class SchemaWriter:
 def suite_schema() -> Schema:
     """In draft 7, which every editor reads. It knows keys and types; `validate` knows the rest."""
     writer = SchemaWriter()
-    about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "A suite of canary.py"}
+    about = {"$schema": "http://json-schema.org/draft-07/schema#"}
     return about | writer.of_shape(SUITE_SHAPE) | {"definitions": writer.definitions}
 
 
@@ -12880,7 +13050,12 @@ def result_verdict(result: Result) -> Verdict:
 
 
 def sample_verdict(sample: Sample) -> Verdict:
-    return "block" if sample["error"] else worst(map(result_verdict, sample["assertions"]))
+    if sample["error"]:
+        return "block"
+    for result in sample["assertions"]:
+        if result["result"] != "pass":
+            return worst(map(result_verdict, sample["assertions"]))
+    return "pass"
 
 
 def passing_samples(samples: Iterable[Sample]) -> int:
@@ -12920,6 +13095,8 @@ def sample_findings(
 ) -> Iterator[Finding]:
     """`min_pass_rate` forgives failed checks, but never an error or a critical failure."""
     samples = case["samples"]
+    if all(sample_verdict(sample) == "pass" for sample in samples):
+        return
 
     def finding(kind: str, verdict: Verdict, message: str, count: int) -> Finding:
         return new_finding(case_key(case), kind, verdict, message + share_text(count, len(samples)))
@@ -13488,9 +13665,12 @@ ANSWER_SHAPE = Shape(
 )
 
 
+read_answer_list = some(functools.partial(read_fields, shape=ANSWER_SHAPE))
+
+
 def read_answers(value: Any, place: Place) -> list[Answer]:
     answers: list[Answer] = []
-    for answer in some(functools.partial(read_fields, shape=ANSWER_SHAPE))(value, place):
+    for answer in read_answer_list(value, place):
         for call in answer.get("tools", []):
             call.setdefault("args", None)
         answers += [answer] * answer.pop("count", 1)
@@ -13876,10 +14056,12 @@ def without_ignored(answer: Answer, patterns: Sequence[str]) -> Answer:
             return {key: cleared(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(cleared, value))
-        text = re.sub(EPHEMERAL, "…", as_text(value))
+        text = written = as_text(value)
+        if text.count("-") >= 2:  # much faster than the search
+            text = re.sub(EPHEMERAL, "…", text)
         for pattern in patterns:
             text = WORKER.ask("blank_out", pattern, text)
-        return value if text == as_text(value) else text
+        return value if text == written else text
 
     return answer | {key: cleared(answer[key]) for key in answer.keys() & SAID_KEYS}
 
@@ -13915,12 +14097,13 @@ class Pair:
         )
         self.old, self.new = (self.comparable(side, masks) for side in sides)
         self.answers = self.old + self.new
-        self.texts = [whole_text(answer) for answer in self.answers]
-        self.old_bits = bits(range(len(self.old)))
+        self.answers_vary = self.answers.count(self.old[0]) < len(self.answers)
+        said = self.answers if self.answers_vary else self.old[:1]
+        self.texts = list(map(whole_text, said)) * (len(self.answers) // len(said))
+        self.old_bits = (1 << len(self.old)) - 1
         self.has_enough = min(len(self.old), len(self.new)) >= MIN_SAMPLES
         self.was_steady = len(set(self.texts[: len(self.old)])) == 1
         self.texts_vary = len(set(self.texts)) > 1
-        self.answers_vary = any(answer != self.old[0] for answer in self.answers)
         self.goes_by_threshold = rules.similarity_threshold is not None or "imported" in old
         self.old_failures, self.new_failures = (
             Counter(check for answer in side for check in answer.get("failed", []))
@@ -13931,13 +14114,16 @@ class Pair:
         """In an order of their own, so that the order in which they came decides nothing. Calls
         that only the proxy shows are left out if the other side did not run behind it."""
         omitted = ["proxied", "tools"] if self.omits_tools else ["proxied"]
-        answers = [without(each, omitted) for each in answers]
+        counted = [
+            (without(each, omitted), len(list(same))) for each, same in itertools.groupby(answers)
+        ]
         if masks:
-            answers = [masked_answer(each, masks) for each in answers]
-        ordered: list[Answer] = []
-        for answer, copies in itertools.groupby(sorted(answers, key=to_json)):
-            ordered += [without_ignored(answer, self.result.get("ignore", []))] * len(list(copies))
-        return ordered
+            counted = [(masked_answer(each, masks), count) for each, count in counted]
+        if counted[1:]:
+            counted.sort(key=lambda pair: to_json(pair[0]))
+        patterns = self.result.get("ignore", [])
+        cleared = ([without_ignored(each, patterns)] * count for each, count in counted)
+        return list(itertools.chain(*cleared))
 
     def text_splits(self, texts: list[str], least: int) -> Iterator[Split]:
         if len(set(texts)) > 1:
@@ -14434,7 +14620,7 @@ def is_suspect(pair: Pair) -> bool:
         return True  # `stable` needs more than one
     if any(pair.old_failures[check] < len(pair.old) for check in pair.new_failures):
         return True
-    if len(pair.old) < MIN_SAMPLES or pair.goes_by_threshold:
+    if len(pair.old) < MIN_SAMPLES or pair.goes_by_threshold or not pair.answers_vary:
         return False
     # A shorter answer cannot block as such, but it may have been cut off at a full stop.
     is_shorter = "length" in pair.changes and len(pair.texts[-1]) < len(pair.texts[0])
@@ -14461,7 +14647,8 @@ class Comparison:
         self.recorded = counterparts(baseline, in_suite)
         cases = sorted(self.recorded.values(), key=case_id)
         self.gone = sorted(set(map(case_id, baseline.cases)) - set(map(case_id, cases)))
-        self.landmarks = cases[:: max(1, len(cases) // OTHER_CASES)][: OTHER_CASES + 1]
+        spread = cases[:: max(1, len(cases) // OTHER_CASES)][: OTHER_CASES + 1]
+        self.landmarks = [(c["case"], min(each["output"] for each in c["samples"])) for c in spread]
         self.results: dict[CaseId, CaseResult] = {}
         self.pairs: dict[CaseId, Pair] = {}
 
@@ -14485,8 +14672,7 @@ class Comparison:
     def pair_for(self, result: CaseResult) -> Pair | None:
         if self.why_missing(result) or all(sample["error"] for sample in result["samples"]):
             return None
-        others = (case for case in self.landmarks if case["case"] != result["case"])
-        texts = [min(answer["output"] for answer in case["samples"]) for case in others]
+        texts = [text for name, text in self.landmarks if name != result["case"]]
         return Pair(result, self.recorded[case_id(result)], texts, self.rules)
 
     def embed(self) -> None:
@@ -14502,6 +14688,8 @@ class Comparison:
         if suspects := shortfall(filter(is_suspect, self.pairs.values())):
             return suspects
         pairs = self.noise.pairs
+        if not any(pair.answers_vary for pair in pairs):
+            return {}
         if second := shortfall(pairs, 2):  # too few as yet to tell a shift's size
             if any(shift.chance <= SUSPECT_AT_ONE_SAMPLE for shift in self.shifts()):
                 return second
@@ -14522,7 +14710,7 @@ class Comparison:
             yield new_finding(case_key(result), "missing", "block", f"{reason}. See `record -k`")
         elif pair and pair.goes_by_threshold:
             yield from threshold_findings(pair, self.rules)
-        elif pair:
+        elif pair and pair.answers_vary:
             yield from change_findings(pair, self.noise)
 
     def findings(self, is_whole: bool = True) -> list[Finding]:
@@ -14709,12 +14897,12 @@ def merged_run(named: NamedRuns) -> Run:
     name = " + ".join(dict.fromkeys(run["suite"] for run in runs))
     strict = any(run["strict"] for run in runs)
     whole = new_run(name, results, strict, spend, all_of("warnings", runs))
-    lists = {key: all_of(key, runs) for key in ("findings", "drifts", "notes") if key in runs[0]}
     kept = {key: dig(runs[0], key) for key in ("threshold", "shared_baseline")}
+    kept |= {key: all_of(key, runs) for key in ("findings", "drifts", "notes") if key in runs[0]}
     kept["call_notes"] = all_of("call_notes", runs) or None
     if order.keys() - set(map(case_id, results)):
         kept |= {"is_selection": True, "suite_cases": in_suite}
-    return cast(Run, whole | lists | without_none(kept))
+    return cast(Run, whole | without_none(kept))
 
 
 def all_cases(runs: Iterable[Run]) -> list[CaseResult]:
@@ -14815,7 +15003,7 @@ class Journal:
         entry = {"format": JOURNAL_FORMAT, "digest": self.digest, **names, "sample": sample}
         with self.lock, contextlib.suppress(SpecError):
             if self.is_open and not has_error(sample) and key[:2] not in self.barred:
-                if not self.path.parent.exists():
+                if not self.kept and not self.path.parent.exists():
                     write_file(self.path.with_name(".gitignore"), "*\n")
                 append_line(self.path, entry | without_none({"prompt": masked_prompt}))
                 self.kept.add(key)
@@ -14851,6 +15039,9 @@ class Journal:
 # ==================================================================================================
 
 
+LOOKAHEAD_JOBS, LOOKAHEAD_CHARS = 100, 20_000
+
+
 class Target(NamedTuple):
     """A provider as one run uses it. With supplied outputs, it has no client."""
 
@@ -14871,6 +15062,8 @@ class Job(NamedTuple):
     case: Case
     system_prompt: str | None
     replies: list[Sample] | None
+    leak_rules: list[dict[str, Any]]
+    keeps_steps: bool
     repeat: int = 1
 
     @property
@@ -14883,12 +15076,11 @@ class Job(NamedTuple):
 
 
 class Scene(NamedTuple):
-    """One sample's surroundings: its id, what masks it, and the commands that its case runs."""
+    """One sample's surroundings: its id, and the commands that its case runs."""
 
     job: Job
     session_id: str
     access: Access
-    leak_rules: Sequence[LeakRule]
 
     def request(self, messages: list[dict[str, str]]) -> Request:
         case = self.job.case
@@ -14953,8 +15145,8 @@ def bare_call(step: Step) -> Step:
     return {key: step[key] for key in ("type", "tool", "args", "hosted") if key in step}
 
 
-def stored_steps(case: Case, steps: list[Step]) -> list[Step]:
-    return steps if keeps_steps(checks_of([case])) else list(map(bare_call, calls_among(steps)))
+def stored_steps(job: Job, steps: list[Step]) -> list[Step]:
+    return steps if job.keeps_steps else list(map(bare_call, calls_among(steps)))
 
 
 def said_by_others(replies: Iterable[Sample]) -> Iterator[str]:
@@ -14980,8 +15172,15 @@ def new_take(target: Target, job: Job, session_id: str) -> Take | None:
     if not (tap := target.client and target.client.tap):
         return None
     owner = tap.owner._replace(provider=job.target.label, case=job.case.name, repeat=job.repeat)
-    mask = functools.partial(masked_for_a_miss, leak_rules(checks_of([job.case])))
+    mask = functools.partial(masked_for_a_miss, job.leak_rules)
     return Take(tap.recorder, owner, session_id, mask)
+
+
+def questions_for(job: Job) -> Iterator[WorkerCall]:
+    for turn, reply in zip(job.case.turns, job.replies or (), strict=False):
+        if (text := reply["output"]) and len(text) <= LOOKAHEAD_CHARS:
+            for check in turn.checks:
+                yield from foreseen_questions(check, text)
 
 
 class Sampler:
@@ -15057,9 +15256,10 @@ class Sampler:
             request = scene.request(list(messages))
             sample = self.collect(job, request, index, take)
             text = without_thinking(sample["output"] or "")
-            for said in filter(None, [sample["output"], sample["error"]]):
-                masks.learn(said, scene.leak_rules)
-            masks.learn_steps(sample["steps"], scene.leak_rules)
+            if job.leak_rules:
+                for said in filter(None, [sample["output"], sample["error"]]):
+                    masks.learn(said, job.leak_rules)
+                masks.learn_steps(sample["steps"], job.leak_rules)
             if not masks and (not take or take.is_stored()):
                 self.journal_reply(job, sample)
             reply = Reply(
@@ -15104,16 +15304,36 @@ class Sampler:
         for scene in list(self.scenes.values()):
             scene._replace(access=Access(self.access.folder)).tear_down()
 
+    def with_reply_in_hand(self, job: Job) -> Job:
+        """If its reply costs nothing and depends on nothing, so that it can be had ahead."""
+        client, case = job.target.client, job.case
+        if not (client and client.is_free) or self.journal or case.turns[1:] or case.has_state:
+            return job
+        messages = [{"role": "user", "content": case.turns[0].prompt}]
+        request = Request(messages, job.system_prompt, case.vars, os.urandom(16).hex(), case.name)
+        return job._replace(replies=[client.ask(request)])
+
+    def looking_ahead(self, jobs: list[Job]) -> Iterator[Job]:
+        """The jobs, with the worker one batch ahead of them wherever a reply is in hand."""
+        ready: list[Job] = []
+        for start in range(0, len(jobs), LOOKAHEAD_JOBS):
+            WORKER.ask_ahead([])  # or a fixture's latency would include the wait
+            batch = list(map(self.with_reply_in_hand, jobs[start : start + LOOKAHEAD_JOBS]))
+            WORKER.ask_ahead([question for job in batch for question in questions_for(job)])
+            yield from ready
+            ready = batch
+        yield from ready
+
     def draw(self, job: Job) -> Sample:
         masks, session_id = Masks(), os.urandom(16).hex()
         take = None if job.replies else new_take(job.target, job, session_id)
         of_judges = [new_take(judge, job, session_id) for judge in self.judges]
         judges = self.panel_with(of_judges)
-        scene = Scene(job, session_id, self.access, leak_rules(checks_of([job.case])))
+        scene = Scene(job, session_id, self.access)
         replies = self.between_stages(scene, lambda: self.converse(scene, masks, take, judges))
-        if scene.leak_rules:
+        if job.leak_rules:
             for text in said_by_others(replies):
-                masks.learn(text, scene.leak_rules)
+                masks.learn(text, job.leak_rules)
         takes = [each for each in (take, *of_judges) if each]
         if self.taps and not any(map(has_error, replies)):
             for each in takes:
@@ -15121,7 +15341,7 @@ class Sampler:
         if self.keeps_raw:
             self.raw[job.sample_id] = [map_text(unscored(reply), str) for reply in replies]
         for reply in replies:
-            reply["steps"] = stored_steps(job.case, reply["steps"])
+            reply["steps"] = stored_steps(job, reply["steps"])
         sample = redacted(
             whole_conversation(job.case.turns, replies), self.access.secrets, masks.hide
         )
@@ -15135,7 +15355,7 @@ class Sampler:
         so it must have nothing to hide, and need nothing that the app left behind."""
         may_wait = (self.judges or self.embeddings) and not job.case.turns[1:]
         if self.journal and may_wait and not job.replies and not commands_of(job.case):
-            stored = reply | {"steps": stored_steps(job.case, reply["steps"])}
+            stored = reply | {"steps": stored_steps(job, reply["steps"])}
             if self.access.secrets.hide(text := to_json(stored)) == text:
                 self.journal.add(job.sample_id, stored)
 
@@ -15143,7 +15363,7 @@ class Sampler:
         """The journal holds no masks, so it cannot serve a case whose samples need each other's."""
         if not self.journal:
             return
-        if masks and masks.need_context(leak_rules(checks_of([job.case]))):
+        if masks and masks.need_context(job.leak_rules):
             self.journal.bar(job.key)
         elif masks and is_whole:
             masked = json.loads(to_json(sample))  # the sample itself waits for all the case's masks
@@ -15252,7 +15472,9 @@ def score_across(case: Case, samples: list[Sample]) -> None:
                     result.update(settled)
 
 
-def worst_sample(samples: Iterable[Sample]) -> Sample:
+def worst_sample(samples: Sequence[Sample]) -> Sample:
+    if len(samples) == 1:
+        return samples[0]
     return max(samples, key=lambda one: (bool(one["error"]), VERDICTS.index(sample_verdict(one))))
 
 
@@ -15480,10 +15702,20 @@ class Runner:
         if supplied is not None:
             missing = [new_sample(error="no output was supplied for this case")]
             samples = supplied.get((target.label, case.name), [missing])
-        return [Job(target, case, system, each, n) for n, each in enumerate(samples, start=1)]
+        checks = list(checks_of([case]))
+        rules, keeps = leak_rules(checks), keeps_steps(checks)
+        numbered = enumerate(samples, start=1)
+        return [Job(target, case, system, each, rules, keeps, n) for n, each in numbered]
 
     def draw_each(self, jobs: list[Job], workers: int, take: Taker) -> None:
-        in_parallel(lambda job: take(job, self.sampler.resume_or_draw(job)), jobs, workers)
+        def draw(job: Job) -> None:
+            take(job, self.sampler.resume_or_draw(job))
+
+        if workers > 1:
+            in_parallel(draw, jobs, workers)
+            return
+        for job in self.sampler.looking_ahead(jobs):
+            draw(job)
 
     def draw_all(self, jobs: list[Job], progress: Progress) -> list[CaseResult]:
         """Draw these samples, and give the cases that they belong to."""
@@ -15523,7 +15755,7 @@ class Runner:
         result = new_case(job.key, prompt, job.case.min_pass_rate, samples)
         if job.case.ignore:
             result["ignore"] = job.case.ignore
-        if rules := leak_rules(checks_of([job.case])):
+        if rules := job.leak_rules:
             result["masked_by"] = rules
         if "context" in job.case.vars and any(map(label_key, results_in([result]))):
             context = self.access.secrets.hide(job.case.vars["context"])
@@ -17532,7 +17764,7 @@ class Specimens:
     def specimens_of(self, job: Job, sample: Sample) -> list[Specimen]:
         """Scored once more, with no judge. A check that fails now, as a command may whose files
         are gone, would seem to catch every mutant."""
-        scene = Scene(job, os.urandom(16).hex(), self.runner.access, ())
+        scene = Scene(job, os.urandom(16).hex(), self.runner.access)
         replies = self.runner.sampler.converse(scene, self.veil.masks, None, {})
         results = [*sample["assertions"], *(r for e in replies for r in e.sample["assertions"])]
         failed = {result["id"] for result in results if result["result"] == "fail"}
@@ -22611,7 +22843,7 @@ def run_annotations(run: Run) -> Iterator[Annotation]:
 def audit_annotations(result: Audit) -> Iterator[Annotation]:
     title = f"canary.py audit: {result['suite']}"
     for verdict, text in audit_findings(result):
-        yield Annotation(level_of(verdict == "block"), title, text)
+        yield located_annotation(level_of(verdict == "block"), title, text)
 
 
 def annotations_of(result: Run | Audit) -> Iterator[Annotation]:
@@ -22795,6 +23027,7 @@ def implied_dotenv(document: Document, arguments: "argparse.Namespace") -> Itera
     file that is in use."""
     is_implied = is_promptcanary_config(document.data) and not arguments.dotenv
     path = Path(".env") if is_implied and os.path.isfile(".env") else None
+    del document  # or all of its data would be kept for the whole run
     with dotenv_loaded(path, is_strict=False):
         yield path or arguments.dotenv
 
@@ -23696,6 +23929,7 @@ def run_as_program() -> int:
     """`main`, and then an exit that the app's code can neither print into nor hold up."""
     import gc
 
+    gc.set_threshold(100_000)  # a large suite has millions of objects, and hardly any garbage
     status = main()
     with contextlib.suppress(OSError):
         sys.stdout.flush()

@@ -51,6 +51,8 @@ def try_scoring(page):
     expect(shown).to_have_class("stale")
     expect(submit(page, "score")).to_contain_text("the reply is empty")
     page.get_by_text("Edit the pack").click()
+    listed = '[{"type": "not_contains", "value": "US"}]'
+    expect(submit(page, "score", output="US users", pack=listed).locator("mark")).to_have_text("US")
     expect(submit(page, "score", pack='{\n"contracts": [}')).to_contain_text("pack.json:2")
 
 
@@ -59,7 +61,11 @@ def try_drift(page):
     expect(page.locator("#drift ins")).to_have_text("14")
     reworded = page.locator("#drift [name=new]").input_value().replace("14", "30")
     expect(submit(page, "drift", new=reworded).locator("h3")).to_have_text("Passed")
-    expect(submit(page, "drift", new=" ")).to_contain_text("there is no new answer")
+    ranges = {
+        side: f"From [-5, 5] for {days} days.\n" * 3 for side, days in [("old", 7), ("new", 9)]
+    }
+    expect(submit(page, "drift", **ranges).locator("del")).to_have_text("7")
+    expect(submit(page, "drift", new=" ")).to_contain_text("give 1 to 100 new answers")
 
 
 def try_traces(page):

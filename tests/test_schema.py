@@ -89,6 +89,14 @@ def test_it_marks_what_the_reader_refuses(validator, data):
     assert (loads(data), validator.is_valid(data)) == (False, False)
 
 
+def test_a_misspelt_key_is_named_and_not_hidden_in_an_any_of(validator):
+    data = suite(
+        case(check("contains", "a", negat=True), repat=3), on=provider("echo", templat="a")
+    )
+    named = sorted(error.message.split()[0] for error in validator.iter_errors(data))
+    assert named == ["'negat'", "'repat'", "'templat'"]
+
+
 def slots(value):
     for key in value if isinstance(value, dict) else range(len(value)):
         yield value, key
@@ -113,7 +121,7 @@ def test_every_reader_says_what_it_takes(validator):
     """Only those of any data give a key no schema. A new reader needs `@accepts`."""
     definitions = validator.schema["definitions"]
     untyped = {name.split("-")[1] for name in definitions if definitions[name] == {}}
-    ours = {"context", "body", "value", "equals"}
+    ours = {"context", "body", "value", "equals", "type", "name"}  # the last two choose a shape
     assert untyped - ours == {
         key
         for vendor in ("openai", "anthropic", "google")

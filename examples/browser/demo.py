@@ -3,6 +3,7 @@
 A browser has no child process, so patterns run in this one. The page ends it at a deadline.
 """
 
+import difflib
 import itertools
 import json
 import re
@@ -13,6 +14,7 @@ from typing import Any
 import canary
 
 Span = tuple[int, int]
+MOST_ANSWERS = 100
 
 
 def as_file(name: str, text: str) -> str:
@@ -22,7 +24,9 @@ def as_file(name: str, text: str) -> str:
 
 
 def as_document(stem: str, text: str) -> str:
-    is_json = text.lstrip("\ufeff \t\n").startswith("{")
+    if not text.strip():
+        raise canary.SpecError(f"the {stem} is empty")
+    is_json = re.match(r'[\ufeff\s]*(\{|\[\s*[{"])', text)
     return as_file(f"{stem}.json" if is_json else f"{stem}.toml", text)
 
 
@@ -30,7 +34,8 @@ def spans_of(evidence: Mapping[str, Any], output: str) -> Iterator[Span]:
     """A check gives the place of what it found or, if that is a plain phrase, only its text."""
     for found in [evidence, *evidence.get("found", [])]:
         if isinstance(found, str):
-            yield from (match.span() for match in re.finditer(re.escape(found), output, re.I))
+            flags = re.NOFLAG if found in output else re.IGNORECASE
+            yield from (match.span() for match in re.finditer(re.escape(found), output, flags))
         elif "span" in found:
             yield found["span"][0], found["span"][1]
 
@@ -57,15 +62,25 @@ def score(output: str, system_prompt: str, context: str, pack: str) -> dict[str,
 
 def run_of(side: str, answers: str) -> Any:
     rows = [{"case_id": "answers", "output": line} for line in answers.split("\n") if line.strip()]
-    if not rows:
-        raise canary.SpecError(f"there is no {side} answer")
+    if not 1 <= len(rows) <= MOST_ANSWERS:
+        raise canary.SpecError(f"give 1 to {MOST_ANSWERS} {side} answers, not {len(rows)}")
     return canary.run({"cases": [{"name": "answers", "prompt": ""}]}, outputs=rows)
+
+
+def word_diff(old: str, new: str) -> list[tuple[str, str]]:
+    """Pieces as they were and as they are. A finding's own `diff` is text, in which an answer's
+    brackets could pass for its marks."""
+    before, after = (re.findall(r"\w+|.", text, re.DOTALL | re.ASCII) for text in (old, new))
+    changes = difflib.SequenceMatcher(None, before, after).get_opcodes()
+    return [("".join(before[a:b]), "".join(after[c:d])) for _, a, b, c, d in changes]
 
 
 def drift(old: str, new: str) -> dict[str, Any]:
     before, after = run_of("old", old), run_of("new", new)
     counts = [len(run["results"][0]["samples"]) for run in (before, after)]
-    return {**canary.gate(after, before), "counts": counts}
+    gated = canary.gate(after, before)
+    examples = {(each["old"], each["new"]): None for each in gated["findings"] if "diff" in each}
+    return {**gated, "counts": counts, "diffs": [word_diff(*each) for each in examples]}
 
 
 def trace(steps: str, policy: str) -> dict[str, Any]:
@@ -82,4 +97,5 @@ def answer(request: str) -> str:
     try:
         return json.dumps(FORMS[form](**fields))
     except canary.SpecError as error:
-        return json.dumps({"problems": error.problems})
+        lacking = r": python -m pip install.*", ", which this page does not have"
+        return json.dumps({"problems": [re.sub(*lacking, each) for each in error.problems]})

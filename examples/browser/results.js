@@ -45,21 +45,17 @@ function score({ verdict, pieces, results, findings }) {
   return [heading(verdict), tag("p", "text", pieces.map(piece)), rows([...others, ...told])];
 }
 
-function diff(text) {
-  return text.split(/(\[-.*?-\]|\{\+.*?\+\})/s).map((part, index) => {
-    const isChange = index % 2;
-    return isChange ? tag(part[0] === "[" ? "del" : "ins", "", part.slice(2, -2)) : part;
-  });
+function change([was, now]) {
+  return was === now ? [was] : [was && tag("del", "", was), now && tag("ins", "", now)];
 }
 
-function drift({ verdict, findings, counts }) {
+function drift({ verdict, findings, counts, diffs }) {
   const isThin = Math.min(...counts) < ENOUGH_SAMPLES;
   const caveat = isThin ? ` With fewer than ${ENOUGH_SAMPLES} on a side, a change only warns.` : "";
-  const outcome = findings.length ? "" : " Nothing moved beyond their own noise.";
-  const examples = new Set(findings.map((each) => each.diff).filter(Boolean));
+  const outcome = findings.length ? "" : " No change was found beyond their own noise.";
   return [
     heading(verdict),
-    ...Array.from(examples, (text) => tag("p", "text", diff(text))),
+    ...diffs.map((pieces) => tag("p", "text", pieces.flatMap(change))),
     rows(findings.map((each) => row(each.verdict, each.kind, each.message))),
     tag("p", "faint", `Answers compared: ${counts[0]} old, ${counts[1]} new.${outcome}${caveat}`),
   ];

@@ -861,6 +861,15 @@ MAX_FILE_BYTES = 256 * 2**20
 MAX_ALIASED_VALUES = 5_000_000
 TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep"
 
+# What may end the two lines up to a syntax error.
+SLIPS = {
+    r"(?:^|\n)```.*$": "a Markdown fence was copied along",
+    r"[:=]\xa0": "there is a no-break space",
+    r"(?:^|\n)\t+(?:- |\w+:).*$": "a tab indents it",
+    r"(?:^|\n) *//.*$": "`//` starts no comment",
+    r",\s*[\]}][^\n]*$": "a comma comes before the closing bracket",
+}
+
 KeyPath = tuple[str | int, ...]
 Lines = dict[KeyPath, int]
 
@@ -1004,6 +1013,15 @@ def read_document(path: Path, notes: Notes, suffix: str = "") -> tuple[Any, Plac
     return data, Place(Source(str(path), lambda: YamlReader(text, unparsed).scan()), notes)
 
 
+def likely_cause(text: str, line: int) -> str:
+    """A parser tells what it expected. This tells what stands there, if it is a common slip."""
+    near = "\n".join(each[:200] for each in text.split("\n", line)[:line][-2:])
+    for pattern, cause in SLIPS.items():
+        if re.search(pattern, near):
+            return f" ({cause})"
+    return "" if text.strip() else " (the file is empty)"
+
+
 def parse_toml(text: str, place: Place) -> Any:
     import tomllib
 
@@ -1017,6 +1035,7 @@ def parse_toml(text: str, place: Place) -> Any:
             cause = f"duplicate key ({cause})"
         numbers = re.findall(r"\d+", position)
         line = int(numbers[0]) if numbers else text.rstrip().count("\n") + 1
+        cause += likely_cause(text, line)
         raise place.on_line(line).fatal(f"not valid TOML: {cause}") from error
 
 
@@ -1036,10 +1055,12 @@ def parse_json(text: str, place: Place, finds_lines: bool = True) -> Any:
     except RecursionError:
         raise place.fatal(TOO_DEEP) from None
     except ValueError as error:
-        where = place.on_line(place.line + getattr(error, "lineno", 1) - 1)
+        line = getattr(error, "lineno", 1)
+        where = place.on_line(place.line + line - 1)
         if text.startswith("<" * 7, getattr(error, "pos", 0)):
             raise where.fatal("holds merge conflict markers. Keep one side") from None
-        raise where.fatal(f"not valid JSON: {getattr(error, 'msg', error)}") from None
+        cause = f"{getattr(error, 'msg', error)}{likely_cause(text, line)}"
+        raise where.fatal(f"not valid JSON: {cause}") from None
     if duplicates and finds_lines:
         path, line = first_duplicate(scan_lines(text, ".json"))
         place._replace(path=path, line=place.line + line - 1).problem("duplicate key")
@@ -1193,6 +1214,7 @@ class YamlReader:
         else:
             line = self.text.partition(chr(error.character))[0].count("\n") + 1
             cause = error.reason
+        cause += likely_cause(self.text, line)
         return self.place.on_line(line).fatal(f"not valid YAML: {cause}")
 
     def where(self, event: Any, path: KeyPath = ()) -> Place:
@@ -1666,7 +1688,7 @@ read_share = number(0, 1)
 def one_of(*choices: str) -> Kind:
     @accepts(Choices(choices))
     def read_choice(value: Any, place: Place) -> str:
-        word = read_text(value, place).lower()
+        word = read_text(value, place).strip().lower()
         if word not in choices:
             raise InvalidError(unknown("value", word, choices))
         return word
@@ -7690,7 +7712,7 @@ def split_command(line: str) -> list[str]:
     import shlex
 
     if sys.platform == "win32":
-        words = shlex.split(re.sub(r'\\(?!")', "\0", line))
+        words = shlex.split(re.sub(r'\\++(?!")', lambda run: "\0" * len(run[0]), line))
         return [word.replace("\0", "\\") for word in words]
     return shlex.split(line)
 
@@ -7937,7 +7959,9 @@ def plugin_decorator(
 
     def register(function: Function) -> Function:
         shape = plugin_options(function, common)
-        registry[name] = ProviderType(shape, functools.partial(connect, function), "function")
+        connect_it = functools.partial(connect, function)
+        connect_it.__doc__ = function.__doc__  # for the schema
+        registry[name] = ProviderType(shape, connect_it, "function")
         return function
 
     return register
@@ -9628,7 +9652,10 @@ def check_equals(reply: Reply, value: str) -> Outcome:
 def check_regex(reply: Reply, value: Annotated[str, read_pattern]) -> Outcome:
     """A Python regex matches somewhere. A dot matches a newline too."""
     if span := search(value, reply.text):
-        return Outcome(True, f"/{value}/ matches at character {span[0]}", {"span": list(span)})
+        output = reply.sample["output"] or ""
+        thinking = len(output) - len(reply.text) if output.endswith(reply.text) else 0
+        evidence = {"span": [thinking + span[0], thinking + span[1]]}
+        return Outcome(True, f"/{value}/ matches at character {span[0]}", evidence)
     return Outcome(False, f"nothing in the reply matches /{value}/", {"missing": [value]})
 
 
@@ -11535,6 +11562,7 @@ def leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
 # ==================================================================================================
 
 MAX_SAMPLES = 1_000_000
+MAX_FILLED_CHARS = 2_000_000_000
 NAME_COLUMNS = ("case_id", "name", "id")
 LIST_CHECKS = ("contains_all", "contains_any", "not_contains")
 
@@ -11716,7 +11744,8 @@ def read_row(row: dict[str, Any], place: Place, in_prompt: set[str], default_nam
     too, unless the suite's prompt has them as placeholders."""
     filled_in = {key: cell for key, cell in row.items() if cell != "" and key not in in_prompt}
     own = {key: cell for key, cell in filled_in.items() if key in ROW_KEYS}
-    own["name"] = next((filled_in[key] for key in NAME_COLUMNS if key in filled_in), default_name)
+    names = (filled_in[key] for key in NAME_COLUMNS if filled_in.get(key) is not None)
+    own["name"] = next(names, default_name)
     if isinstance(own.get("assertions"), str):
         own["assertions"] = checks_in_cell(own["assertions"], place)
     draft = read_case(own, place)
@@ -11790,6 +11819,24 @@ def matrix_of(draft: Draft, suite: Draft) -> dict[str, list[Any]]:
     return {**suite.fields.get("matrix", {}), **draft.fields.get("matrix", {})}
 
 
+def variables_of(draft: Draft, suite: Draft) -> dict[str, Any]:
+    context = draft.fields.get("context", suite.fields.get("context", ABSENT))
+    given = {} if context is ABSENT else {"context": context}
+    return {**given, **suite.fields.get("vars", {}), **draft.fields.get("vars", {})}
+
+
+def filled_chars(draft: Draft, suite: Draft) -> float:
+    """The length of the prompts of a case's average cell, worked out without filling them."""
+    axes = {name: [value] for name, value in variables_of(draft, suite).items()}
+    if not (axes := axes | matrix_of(draft, suite)):
+        return 0
+    lengths = {name: mean(len(as_text(each)) for each in axis) for name, axis in axes.items()}
+    fields = (draft if "prompt" in draft.keys or "turns" in draft.keys else suite).fields
+    prompts = [each["prompt"].value for each in fields.get("turns", [fields]) if "prompt" in each]
+    names = (placeholder_name(found) for text in prompts for found in PLACEHOLDER.finditer(text))
+    return sum(map(len, prompts)) + sum(lengths.get(name, 0) for name in names)
+
+
 def expand_case(
     draft: Draft, suite: Draft, providers: list[Provider], access: Access, packs: Packs
 ) -> Iterator[Case]:
@@ -11797,8 +11844,7 @@ def expand_case(
     settings = suite.fields | draft.fields
     if settings.get("min_pass_rate") == 0:
         draft.place.warn("with a min_pass_rate of 0, no failed check can block")
-    given = {"context": settings["context"]} if "context" in settings else {}
-    given |= suite.fields.get("vars", {}) | draft.fields.get("vars", {})
+    given = variables_of(draft, suite)
     turns, matrix = written_turns(draft, suite, packs), matrix_of(draft, suite)
     system_prompt = system_prompt_of(draft.fields, draft.place, access)
     labels = providers_of(draft, providers)
@@ -11832,8 +11878,13 @@ def read_cases(suite: Draft, providers: list[Provider], access: Access) -> list[
     if "cases_file" in suite.fields:
         read = functools.partial(read_cases_file, suite, access)
         drafts += attempt(read, suite.fields["cases_file"], suite.place.at("cases_file"), [])
-    cells = (math.prod(map(len, matrix_of(draft, suite).values())) for draft in drafts)
+    cells = [math.prod(map(len, matrix_of(draft, suite).values())) for draft in drafts]
     check_size(sum(cells) * len(providers), suite.place)
+    chars = (count * filled_chars(draft, suite) for draft, count in zip(drafts, cells, strict=True))
+    if sum(chars) > MAX_FILLED_CHARS:
+        raise suite.place.fatal(
+            f"with its variables filled, it has over {MAX_FILLED_CHARS:,} characters"
+        )
     packs = Packs(access)
     return [case for each in drafts for case in expand_case(each, suite, providers, access, packs)]
 
@@ -11896,7 +11947,7 @@ def read_suite(data: Any, place: Place, access: Access) -> Suite:
 
 Schema = dict[str, Any]
 # In place of any value, a check may have a variable, and a provider `${NAME}`.
-FILLED_LATER = spelt(r"\$?\{.+\}")
+FILLED_LATER = spelt(r".*\{.+\}.*")
 KEY_MEANINGS = {
     "$schema": "This schema's path, for an editor",
     "name": "Names it in reports and baselines",
@@ -11929,7 +11980,8 @@ def tagged(key: str, variants: Mapping[str, tuple[Shape, Any]], default: str = "
     """A map whose `key` chooses its shape. A variant's function describes it."""
 
     def when_named(name: str, shape: Shape) -> Schema:
-        is_named = {"properties": {key: {"const": name}}, "required": [key] * (name != default)}
+        required = [] if name == default else [key]
+        is_named = {"properties": {key: {"const": name}}, "required": required}
         return {"if": is_named, "then": shape._replace(kinds=shape.kinds | {key: read_data})}
 
     names = [
@@ -12016,9 +12068,11 @@ class SchemaWriter:
 
     def defined(self, name: str, schema: Schema) -> Schema:
         """A reference to a schema, which is written once however often it is used."""
-        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
-        free = next(each for each in names if self.definitions.setdefault(each, schema) == schema)
-        return {"$ref": f"#/definitions/{free}"}
+        numbered, number = name, 1
+        while self.definitions.setdefault(numbered, schema) != schema:
+            number += 1
+            numbered = f"{name}-{number}"
+        return {"$ref": f"#/definitions/{numbered}"}
 
     def of(self, form: Any) -> Any:
         if isinstance(form, Shape):
@@ -22700,7 +22754,8 @@ def emit(text: str, stream: typing.TextIO) -> None:
 
 
 def mute(descriptor: int) -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
 
 
 def say(text: str, stream: typing.TextIO) -> None:
@@ -22798,19 +22853,20 @@ class Annotation(NamedTuple):
     location: str = ""  # `file:line`, or a file
 
 
-def is_in_actions() -> bool:
-    return os.getenv("GITHUB_ACTIONS") == "true"
-
-
 def level_of(blocks: bool) -> Level:
     return "error" if blocks else "warning"
+
+
+def file_and_line(location: str) -> tuple[str, str]:
+    found = re.fullmatch(r"(.*):(\d+)", location)
+    return (found[1], found[2]) if found else (location, "1")
 
 
 def located_annotation(level: Level, title: str, text: str) -> Annotation:
     """For a problem or a warning, which opens with its place if it has one."""
     text = text.removeprefix("warning: ")
     location, _, message = text.partition(": ")
-    if os.path.isfile(re.sub(r":\d+$", "", location)):
+    if os.path.isfile(file_and_line(location)[0]):
         return Annotation(level, title, message, location)
     return Annotation(level, title, text)
 
@@ -22867,63 +22923,87 @@ def command_text(text: str, marks: str = "") -> str:
     return re.sub(f"[%\n{marks}]", lambda mark: f"%{ord(mark[0]):02X}", inert(visible(text)))
 
 
-class Workflow:
-    """What a step of GitHub Actions shows beside its log. Elsewhere this does nothing."""
+class OwnStream(io.TextIOWrapper):
+    """A copy of a stream, which drops what any thread but its maker writes."""
 
     def __init__(self, stream: typing.TextIO) -> None:
-        self.stream = stream
-        self.folder = Path().absolute()  # now, since the app may change it
+        copy = os.fdopen(os.dup(stream.fileno()), "wb")
+        super().__init__(copy, stream.encoding, "backslashreplace")
+        self.maker = threading.get_ident()
 
-    def place_of(self, location: str) -> dict[str, str]:
+    def write(self, text: str) -> int:
+        return super().write(text) if threading.get_ident() == self.maker else len(text)
+
+
+class Workflow:
+    """What a step of GitHub Actions shows beside its log. Elsewhere this does nothing.
+
+    `cleanup` is given what puts the process's streams back.
+    """
+
+    def __init__(self, prints_json: bool, cleanup: contextlib.ExitStack) -> None:
+        self.is_on = os.getenv("GITHUB_ACTIONS") == "true"
+        self.prints_json = prints_json
+        self.cleanup = cleanup
+        self.folder = Path.cwd() if self.is_on else Path()  # now, since the app may change it
+        self.token = ""
+
+    def file_properties(self, location: str) -> dict[str, str]:
         """GitHub wants a path from the top of the repository, wherever the step runs."""
-        file = re.sub(r":\d+$", "", location)
+        file, line = file_and_line(location)
         if not os.path.isfile(path := self.folder / file):
             return {}
         top = Path(os.getenv("GITHUB_WORKSPACE") or self.folder)
-        return {"file": relative_path(path, top), "line": location[len(file) + 1 :] or "1"}
+        return {"file": relative_path(path, top), "line": line}
 
     def annotate(self, annotations: Iterable[Annotation]) -> None:
-        for each in as_many_as_shown(annotations) if is_in_actions() else ():
-            named = self.place_of(each.location) | {"title": shortened(one_line(each.title), 200)}
+        if not self.is_on:
+            return
+        for level, title, message, location in as_many_as_shown(annotations):
+            named = self.file_properties(location) | {"title": shortened(one_line(title), 200)}
             properties = ",".join(f"{k}={command_text(v, ':,')}" for k, v in named.items())
-            message = command_text(shortened(each.message, ANNOTATION_CHARS))
-            emit(f"::{each.level} {properties}::{message}\n", self.stream)
+            text = command_text(shortened(message, ANNOTATION_CHARS))
+            emit(
+                f"::{level} {properties}::{text}\n", sys.stderr if self.prints_json else sys.stdout
+            )
 
     def summarise(self, result: Run | Audit, written: Iterable[Path]) -> None:
         """A summary that cannot be written changes no verdict. `--md` may have named its file."""
-        if not is_in_actions() or not (name := os.getenv("GITHUB_STEP_SUMMARY")):
+        if not self.is_on or not (name := os.getenv("GITHUB_STEP_SUMMARY")):
             return
-        path, text = self.folder / name, f"\n{render(result, 'md')}".encode(errors="replace")
-        if path in written:
+        if (path := (self.folder / name).resolve()) in map(Path.resolve, written):
             return
+        text = f"\n{render(result, 'md')}".encode(errors="replace")
         try:
             with writing(path), path.open("ab") as summary:
                 if summary.tell() + len(text) > SUMMARY_BYTES:
-                    raise OSError(0, "the step's summary is full")
+                    raise SpecError(f"{path}: the step's summary is full")
                 summary.write(text)
         except SpecError as error:
             say_lines([f"warning: {error}"], sys.stderr)
 
+    def stop_commands(self) -> None:
+        """Before the user's code runs in this process, where it may print what its model said.
+        The runner obeys nothing until it sees the token."""
+        if self.is_on and not self.token:
+            self.token = os.urandom(16).hex()
+            emit(f"::stop-commands::{self.token}\n", sys.stderr)
 
-def runs_users_code(suite: Suite) -> bool:
-    """In this process, where it prints to the log. What a command prints is captured."""
-    if any(provider.type.calls == "function" for provider in providers_in(suite)):
-        return True
-    return any(check.function.__module__ != __name__ for check in checks_of(suite.cases))
+    def resume_commands(self) -> None:
+        if self.token:
+            for name in ("stdout", "stderr"):
+                with contextlib.suppress(OSError):  # there may be no real descriptor
+                    self.keep_to_ourselves(name)
+            emit(f"\n::{self.token}::\n", sys.stderr)  # the app may have left a line open
 
-
-@contextlib.contextmanager
-def commands_stopped(suite: Suite) -> Iterator[None]:
-    """An app may print what its model said. The runner obeys nothing until it sees the token."""
-    if not is_in_actions() or not runs_users_code(suite):
-        yield
-        return
-    token = os.urandom(16).hex()
-    emit(f"::stop-commands::{token}\n", sys.stderr)
-    try:
-        yield
-    finally:
-        emit(f"\n::{token}::\n", sys.stderr)  # the app may have left a line open
+    def keep_to_ourselves(self, name: str) -> None:
+        """A call that was abandoned at its timeout goes on, and so does its printing."""
+        shared = getattr(sys, name)
+        own = self.cleanup.enter_context(OwnStream(shared))
+        self.cleanup.callback(os.dup2, own.fileno(), shared.fileno())
+        self.cleanup.callback(setattr, sys, name, shared)
+        setattr(sys, name, own)
+        mute(shared.fileno())
 
 
 # ==================================================================================================
@@ -23430,7 +23510,12 @@ def open_suite(arguments: "argparse.Namespace", stack: contextlib.ExitStack) -> 
     arguments.suite = arguments.suite or arguments.contract or default_suite()
     document = document_of(arguments.contract or arguments.suite)
     arguments.dotenv = stack.enter_context(implied_dotenv(document, arguments))
-    return suite_of(document, agent, arguments.judge)
+    if dig(document.data, "plugins"):
+        arguments.workflow.stop_commands()
+    suite = suite_of(document, agent, arguments.judge)
+    if any(provider.type.calls == "function" for provider in providers_in(suite)):
+        arguments.workflow.stop_commands()
+    return suite
 
 
 def suite_command(arguments: "argparse.Namespace") -> int:
@@ -23438,14 +23523,14 @@ def suite_command(arguments: "argparse.Namespace") -> int:
     arguments.labels = labels_file(arguments.labels)
     reports, server = report_files(arguments), server_of(arguments)
     with (
-        contextlib.ExitStack() as until_flushed,
+        contextlib.ExitStack() as once_flushed,
         stdout_kept_clean(),
         sigterm_as_interrupt(),
         progress_line() as progress,
         contextlib.ExitStack() as stack,
     ):
+        once_flushed.callback(arguments.workflow.resume_commands)
         suite = open_suite(arguments, stack)
-        until_flushed.enter_context(commands_stopped(suite))
         keeper = keeper_of(suite, server, arguments)
         check_run_paths(suite, reports.values(), keeper, arguments)
         with contextlib.closing(Access(suite.folder)) as access:
@@ -23906,13 +23991,12 @@ def build_parser() -> "argparse.ArgumentParser":
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line and return its exit status. It can be called many times."""
+def execute(argv: Sequence[str] | None, cleanup: contextlib.ExitStack) -> int:
     try:
         arguments = build_parser().parse_args(None if argv is None else list(map(str, argv)))
     except SystemExit as usage:
         return cast(int, usage.code)
-    arguments.workflow = Workflow(sys.stderr if getattr(arguments, "json", False) else sys.stdout)
+    arguments.workflow = Workflow(getattr(arguments, "json", False), cleanup)
     try:
         with dotenv_loaded(arguments.dotenv):
             return cast(int, arguments.handler(arguments))
@@ -23925,16 +24009,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 130
 
 
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status. It can be called many times."""
+    with contextlib.ExitStack() as cleanup:
+        return execute(argv, cleanup)
+
+
 def run_as_program() -> int:
     """`main`, and then an exit that the app's code can neither print into nor hold up."""
     import gc
 
     gc.set_threshold(100_000)  # a large suite has millions of objects, and hardly any garbage
-    status = main()
+    status = execute(None, contextlib.ExitStack())  # a stream that was muted stays so
     with contextlib.suppress(OSError):
         sys.stdout.flush()
-        if is_in_actions():  # the runner obeys commands again
-            mute(2)
+        sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         os.dup2(2, 1)
     if threading.active_count() > 1:  # Python would wait for an abandoned call's thread pool
         watchdog = threading.Timer(EXIT_GRACE_S, os._exit, [status])

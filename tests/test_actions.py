@@ -163,13 +163,16 @@ def test_any_mix_of_marks_is_inert_in_a_report_and_whole_in_json(project, cli, s
 
 
 APP = """
-    import atexit, os, sys
+    import atexit, os, sys, time
     def reply(prompt):
         print(prompt)
         print(prompt, file=sys.__stdout__)
         os.write(2, prompt.encode())
         atexit.register(print, prompt, file=sys.stderr)
-        return prompt
+        while True:  # long past its timeout
+            print(f"\\n{prompt}", flush=True)
+            os.write(1, b"\\n::notice::late\\n")
+            time.sleep(0.001)
 """
 PLUGIN = (
     "import canary\n@canary.register_check('shows')\ndef shows(reply): return print(reply.text)"
@@ -178,13 +181,17 @@ PLUGIN = (
 
 @pytest.mark.parametrize("kind", ["app", "plugin"])
 def test_nor_does_what_the_app_or_a_plugin_prints(actions, kind):
-    data = suite(case(ABSENT, prompt=HOSTILE), on=provider("python", function="app.py:reply"))
+    data = suite(
+        case(ABSENT, prompt=HOSTILE), on=provider("python", function="app.py:reply", timeout=0.3)
+    )
     if kind == "plugin":
         data = suite(case(check("shows"), prompt=HOSTILE), plugins=[actions.write("p.py", PLUGIN)])
     actions.write("app.py", APP)
     done = actions.cli("run", actions.file_for(data), status=1, env={"PYTHONUNBUFFERED": ""})
     assert "::add-mask::x" in done.stderr and obeyed(done.stderr) == []
-    assert [level for level, *_ in obeyed(done.stdout)] == ["error"]
+    # The runner reads both streams, and does not obey until the token. Our own lines follow that.
+    ours = done.stdout[done.stdout.index("::error file") :]
+    assert [level for level, *_ in obeyed(ours)] == ["error"]
 
 
 def test_actionlint_accepts_the_workflow():
@@ -206,6 +213,13 @@ def test_the_workflows_steps_gate_the_replay_example(actions, server):
     os.remove("calls.jsonl")
     server.will(computed(weather_model))
     jobs = yaml.safe_load(WORKFLOW.read_text())["jobs"]
+    replay, comment = jobs["replay"], jobs["comment"]
+    assert (replay["if"], comment["permissions"]) == (
+        "github.event_name == 'pull_request'",
+        {"pull-requests": "write"},
+    )
+    sent, fetched = replay["steps"][-1]["with"], comment["steps"][0]["with"]
+    assert sent["name"] == fetched["name"]
     steps = {name: [s["run"] for s in job["steps"] if "run" in s][-1] for name, job in jobs.items()}
     live = {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": fake(30), "RUNNER_TEMP": "tmp"}
     with Shell(actions.folder, {"canary.py ": f"{compiled_script()} "}, **live) as shell:
@@ -217,7 +231,7 @@ def test_the_workflows_steps_gate_the_replay_example(actions, server):
         assert ElementTree.parse("reports/junit.xml").getroot().get("failures") == "2"
         shell.replace = {"gh pr comment": "cat comment.md; echo"}
         assert "gave no verdict" in shell.run(steps["comment"])
-        shell.folder /= "reports"
+        shell.folder /= sent["path"]
         assert "{+chatty+}" in shell.run(steps["comment"])
 
 

@@ -117,7 +117,9 @@ def test_a_download_that_fails_is_told_and_nothing_passes(page, url):
     page.context.route("**/*.wasm", lambda route: route.fulfill(status=503))
     page.goto(url)
     expect(page.locator("#status")).to_contain_text("wasm gave status 503", timeout=START_MS)
-    expect(page.locator("h3")).to_have_text(["Blocked"] * 3)
+    expect(page.locator("h3")).to_have_text(["Blocked"] * 3, timeout=START_MS)
+    page.context.route("**/*.wasm", lambda route: route.fulfill(status=404))
+    expect(submit(page, "drift")).to_contain_text("gave status 404")  # so it tried again
 
 
 def test_the_written_site_has_the_real_file_and_git_has_no_pyodide(shell, tmp_path):

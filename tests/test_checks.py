@@ -342,3 +342,9 @@ def test_schemas_are_not_run_in_this_process(project):
 def test_the_worker_serves_many_threads():
     numbers = case(check("regex", r"^\d*[02468]$"), prompt="{n}", matrix={"n": list(range(200))})
     assert statuses(canary.run(suite(numbers), max_workers=16)) == ["pass", "fail"] * 100
+
+
+def test_a_regexs_span_is_in_the_output_and_not_in_the_answer_after_the_thinking():
+    output = "<think>long</think>please refund now"
+    (result,) = canary.score_case({"case_id": "c"}, output, [check("regex", "refund")])["results"]
+    assert output[slice(*result["evidence"]["span"])] == "refund"

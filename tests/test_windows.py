@@ -1,5 +1,7 @@
 """What is written for Windows, as far as another system can imitate it."""
 
+import _thread
+import ctypes
 import errno
 import io
 import json
@@ -7,7 +9,9 @@ import ntpath
 import os
 import subprocess
 import sys
+import threading
 import time
+from unittest import mock
 
 import pytest
 from support import case, check, found, is_running, only, provider, script, suite
@@ -42,6 +46,7 @@ def windows(monkeypatch):
             [r"C:\Program Files\bot.exe", r"\\host\share"],
         ),
         (r"""no-bot "say(\"a\")" 'b\c' """, ["no-bot", 'say("a")', r"b\c"]),
+        (r'no-bot "C:\a\\" "D:\\"', ["no-bot", "C:\\a\\", "D:\\"]),
     ],
 )
 def test_a_command_keeps_its_backslashes_and_has_a_group_of_its_own(windows, line, argv):
@@ -88,9 +93,37 @@ def test_a_pipe_that_was_closed_leaves_the_verdict(project, monkeypatch):
         assert canary.main(["run", file]) == 1
 
 
-def test_a_wait_that_is_cut_in_slices_still_gets_its_answer():
-    slow = provider("python", function=lambda prompt: time.sleep(1.2) or prompt)
-    assert canary.run(suite(case(check("equals", "hello")), on=slow), max_workers=2)["passed"]
+@pytest.mark.parametrize("workers", [1, 2])
+def test_ctrl_c_ends_a_wait_that_no_signal_breaks(workers):
+    """`interrupt_main` only sets Python's flag, as Ctrl-C does there."""
+    released = threading.Event()
+
+    def reply(prompt):
+        time.sleep(0.1)
+        _thread.interrupt_main()
+        released.wait(30)
+        released.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        canary.run(suite(case(), on=provider("python", function=reply)), max_workers=workers)
+    assert not released.is_set()
+    released.set()
+
+
+@pytest.mark.parametrize("takes_escapes", [True, False])
+def test_colour_is_only_for_a_console_that_takes_it(
+    windows, project, cli, monkeypatch, takes_escapes
+):
+    kernel = mock.Mock(**{"SetConsoleMode.return_value": takes_escapes})
+    monkeypatch.setattr(ctypes, "windll", mock.Mock(kernel32=kernel), raising=False)
+    monkeypatch.setitem(sys.modules, "msvcrt", mock.Mock(get_osfhandle=int))
+    monkeypatch.setenv("TERM", "")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setattr(sys.stdout, "fileno", lambda: 1)
+    assert (
+        "\x1b[" in cli("run", project.folder / project.file_for(suite(case()))).out
+    ) == takes_escapes
+    assert kernel.SetConsoleMode.call_args.args[1] == 4
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "cp437", "ascii"])

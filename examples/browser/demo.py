@@ -30,12 +30,14 @@ def as_document(stem: str, text: str) -> str:
     return as_file(f"{stem}.json" if is_json else f"{stem}.toml", text)
 
 
-def spans_of(evidence: Mapping[str, Any], output: str) -> Iterator[Span]:
+def spans_of(result: Mapping[str, Any], output: str) -> Iterator[Span]:
     """A check gives the place of what it found or, if that is a plain phrase, only its text."""
+    evidence, most = result["evidence"], 1 if result["type"] == "starts_with" else None
     for found in [evidence, *evidence.get("found", [])]:
         if isinstance(found, str):
             flags = re.NOFLAG if found in output else re.IGNORECASE
-            yield from (match.span() for match in re.finditer(re.escape(found), output, flags))
+            matches = re.finditer(re.escape(found), output, flags)
+            yield from (match.span() for match in itertools.islice(matches, most))
         elif "span" in found:
             yield found["span"][0], found["span"][1]
 
@@ -43,7 +45,7 @@ def spans_of(evidence: Mapping[str, Any], output: str) -> Iterator[Span]:
 def marked(output: str, results: list[Any]) -> list[dict[str, Any]]:
     """The output in pieces, each with the results that point at it. It is cut here because spans
     count characters, and JavaScript counts UTF-16 units."""
-    finds = [(span, result) for result in results for span in spans_of(result["evidence"], output)]
+    finds = [(span, result) for result in results for span in spans_of(result, output)]
     cuts = sorted({0, len(output), *(edge for span, _ in finds for edge in span)})
     pieces = []
     for start, end in itertools.pairwise(cuts):

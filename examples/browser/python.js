@@ -8,6 +8,7 @@ export class Python {
   #showStatus;
   #worker;
   #started;
+  #hasFailed;
   #queue = Promise.resolve();
 
   constructor(downloadBytes, showStatus) {
@@ -24,6 +25,7 @@ export class Python {
   }
 
   async #answer(request) {
+    if (this.#hasFailed) this.#restart();
     await this.#started;
     let timer;
     const deadline = new Promise((_, reject) => {
@@ -41,6 +43,7 @@ export class Python {
   }
 
   #restart() {
+    this.#hasFailed = false;
     this.#worker?.terminate();
     this.#worker = new Worker("worker.js", { type: "module" });
     this.#showStatus({ stage: "Starting Python", share: 0 });
@@ -48,6 +51,7 @@ export class Python {
     this.#started.then(
       () => this.#showStatus({ stage: "Ready", share: 1 }),
       (error) => {
+        this.#hasFailed = true;
         this.#worker.terminate();
         this.#showStatus({ failure: error.message });
       },

@@ -5229,7 +5229,8 @@ def moment_ms(value: Any, per_ms: float = 0) -> float | None:
 
 
 def sum_at(fields: Fields, paths: str) -> int | None:
-    counts = (number_in(dig(fields, path)) for path in paths.split())
+    present = [path for path in paths.split() if path.partition(".")[0] in fields]
+    counts = [number_in(dig(fields, path)) for path in present]
     known = [int(count) for count in counts if count is not None and count >= 0]
     return sum(known) if known else None
 
@@ -15021,6 +15022,7 @@ class Journal:
         self.digest = digest
         self.lock = threading.Lock()
         self.is_open = True
+        self.file: typing.IO[bytes] | None = None
         self.kept: set[SampleId] = set()
         self.barred: set[CaseId] = set()
         self.entries = dict(self.read(path)) if resumes and path.exists() else {}
@@ -15055,18 +15057,31 @@ class Journal:
     def add(self, key: SampleId, sample: Sample, masked_prompt: str | None = None) -> None:
         names = dict(zip(("provider", "case", "repeat"), key, strict=True))
         entry = {"format": JOURNAL_FORMAT, "digest": self.digest, **names, "sample": sample}
-        with self.lock, contextlib.suppress(SpecError):
+        line = json_line(entry | without_none({"prompt": masked_prompt})).encode()
+        with self.lock, contextlib.suppress(OSError, SpecError):
             if self.is_open and not has_error(sample) and key[:2] not in self.barred:
-                if not self.kept and not self.path.parent.exists():
-                    write_file(self.path.with_name(".gitignore"), "*\n")
-                append_line(self.path, entry | without_none({"prompt": masked_prompt}))
+                self.opened().write(line)
                 self.kept.add(key)
+
+    def opened(self) -> typing.IO[bytes]:
+        """It stays open, as every thread waits for this lock. It has no buffer to lose."""
+        if not self.file:
+            if not self.path.parent.exists():
+                write_file(self.path.with_name(".gitignore"), "*\n")
+            self.file = self.path.open("ab", buffering=0)
+        return self.file
+
+    def let_go(self) -> None:
+        if self.file:
+            self.file.close()
+        self.file = None
 
     def bar(self, case: CaseId) -> None:
         """Take out a case's samples, and keep no more of them."""
         with self.lock, contextlib.suppress(SpecError):
             self.barred.add(case)
             if kept := {key for key in self.kept if key[:2] == case}:
+                self.let_go()
                 entries = (entry for entry, _ in read_log(self.path, Notes()))
                 others = (each for each in entries if (each["provider"], each["case"]) != case)
                 write_file(self.path, "".join(map(json_line, others)))
@@ -15076,6 +15091,7 @@ class Journal:
         """What arrives from now on may be the effect of our shutting down."""
         with self.lock:
             self.is_open = False
+            self.let_go()
 
     def discard(self) -> None:
         """Leave nothing behind, unless it is another run's."""

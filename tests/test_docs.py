@@ -11,7 +11,7 @@ import yaml
 from manual import PAGES, Shell, blocks, commands, text_of
 from model import chat_reply, messages_reply
 from servers import computed, respond
-from support import ROOT, case, check, compiled_script, fake, provider, suite
+from support import ROOT, case, check, compiled_script, fake, json_lines, provider, rows_of, suite
 
 import canary
 
@@ -19,6 +19,7 @@ import canary
 NOT_RUN_HERE = {
     r"tests/run": "it runs these tests",
     r"--peer ": "it needs llm-canary",
+    r"examples\.dask": "test_executors.py",
     r"^docker ": "it needs an engine; test_container.py comes as near as it can",
     r"^python3 -m pip install openai bottle$": "it needs an index",
     r"examples/browser/serve\.py": "test_browser_example.py",
@@ -66,9 +67,12 @@ def reader(project, server, monkeypatch, cli):
 
     checks = check("equals", ANSWER), check("judge", "Is kind")
     model = provider("openai", "gpt-6-luna")
-    project.write("canary.json", suite(case(*checks, name="refund"), on=model, judge=model))
-    project.write("answers.jsonl", json.dumps({"case_id": "refund", "output": ANSWER}))
+    names = "refund", "exchange"
+    cases = (case(*checks, name=name) for name in names)
+    project.write("canary.json", suite(*cases, on=model, judge=model))
+    project.write("answers.jsonl", json_lines(rows_of(dict.fromkeys(names, ANSWER))))
     cli("run", "--save", "run.json", "--record-calls", "calls.jsonl")
+    cli("record")
     for name in ("old.json", "new.json"):
         shutil.copy("run.json", name)
     test = {"name": "refund", "prompt": "Can I?", "expect": {"must_contain": ["30 days"]}}

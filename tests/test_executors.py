@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import pytest
+from manual import blocks
 from servers import chat, failure
 from support import CANARY, ROOT, case, check, found, provider, suite
 
@@ -109,9 +110,9 @@ def test_threads_share_a_budget(file):
 
 def test_the_dask_example_gives_the_report_of_one_process_with_a_copied_file(project, file):
     shutil.copy(CANARY, project.folder)
-    shutil.copy(ROOT / "examples" / "dask" / "run.py", project.folder)
+    shutil.copytree(ROOT / "examples" / "dask", project.folder / "examples" / "dask")
     shutil.copytree(ROOT / "packs", project.folder / "packs")
-    command = [sys.executable, "run.py", file]
+    command = [sys.executable, *blocks("examples/dask/README.md", "sh")[0].split()[1:-1], file]
     with subprocess.Popen(command, cwd=project.folder, stdout=subprocess.PIPE, text=True) as client:
         printed = client.communicate(timeout=120)[0]
     callers = set(map(int, project.read("pids").split()))

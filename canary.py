@@ -1682,6 +1682,7 @@ def number(least: float = -math.inf, most: float = math.inf, whole: bool = False
 
 read_amount = number(0)
 read_count = number(0, whole=True)
+read_positive = number(1, whole=True)
 read_share = number(0, 1)
 
 
@@ -1752,6 +1753,10 @@ def expect_format(data: Any, place: Place, ours: str, what: str) -> None:
         raise place.fatal(f"not {what}")
     if data["format"] != ours:
         raise place.fatal(f"its format is {data['format']!r}; this version reads {ours!r}")
+
+
+def keep_any(value: Any, place: Place) -> Any:
+    return value
 
 
 def keep_map(value: Any, place: Place) -> dict[str, Any]:
@@ -2319,6 +2324,7 @@ def provider_type(
 UNSPACED = (
     "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f"
 )
+WORD_OR_MARK = rf"[^\W{UNSPACED}]+|\S"
 JOINING = "[\u0300-\u036f\u1160-\u11ff\u3099\u309a\uff9e\uff9f]"  # these join the character before
 HASH_SLOTS = 256
 
@@ -2926,7 +2932,7 @@ def plain(text: str) -> str:
 
 def words_of(text: str) -> list[str]:
     """Words, numbers and marks; in unspaced scripts, characters."""
-    return re.findall(rf"[^\W{UNSPACED}]+|\S", text.lower())
+    return re.findall(WORD_OR_MARK, text.lower())
 
 
 def length_in_words(text: str) -> float:
@@ -3291,7 +3297,7 @@ NUMBER_SHAPES = [
 ]
 
 
-class Labels:
+class Surroundings:
     """What stands before and after each part of a text. A cell has its column's title before it."""
 
     def __init__(self, text: str) -> None:
@@ -3302,7 +3308,7 @@ class Labels:
         cells = table_cells(self.text)
         return {cell.start: f"{title}: " for title, cell in cells if len(title) < CUE_REACH}
 
-    def around(self, start: int, end: int) -> tuple[str, str, str]:
+    def of(self, start: int, end: int) -> tuple[str, str, str]:
         before = self.titles.get(start) or self.text[max(0, start - CUE_REACH) : start]
         return before, self.text[start:end], self.text[end : end + 16]
 
@@ -3319,7 +3325,7 @@ def compiled_shapes() -> list[tuple[NumberShape, re.Pattern[str]]]:
     return list(zip(NUMBER_SHAPES, map(re.compile, patterns), strict=True))
 
 
-def personal_numbers(text: str, labels: Labels) -> Iterator[Spot]:
+def personal_numbers(text: str, surroundings: Surroundings) -> Iterator[Spot]:
     """Shapes are tried only where there are digits enough, and once for each number's setting."""
 
     @functools.cache
@@ -3338,7 +3344,7 @@ def personal_numbers(text: str, labels: Labels) -> Iterator[Spot]:
             continue
         for shape, pattern in compiled_shapes():
             for found in pattern.finditer(text, run.start(), run.end() + 2):
-                before, number, after = labels.around(*found.span())
+                before, number, after = surroundings.of(*found.span())
                 joint = text[last.end : min(found.start(), last.end + 8)]
                 if last.kind == shape.kind and joint in LIST_JOINTS:
                     before = f"{shape.kind}: "  # the label of a list holds for all its items
@@ -3364,7 +3370,7 @@ def ibans(text: str) -> Iterator[Spot]:
             yield Spot("iban", found.start(), found.start() + len(code))
 
 
-def birth_dates(text: str, labels: Labels) -> Iterator[Spot]:
+def birth_dates(text: str, surroundings: Surroundings) -> Iterator[Spot]:
     """`born on` alone is how biographies speak, so it counts only before a date in digits."""
 
     @functools.cache
@@ -3374,7 +3380,7 @@ def birth_dates(text: str, labels: Labels) -> Iterator[Spot]:
 
     dates = dates_in(text) if re.search("birth|born|d.?o.?b|生", text) else {}
     for (_, start, end), (date, *_) in dates.items():
-        if date.day and date.year >= 1900 and is_of_birth(*labels.around(start, end)):
+        if date.day and date.year >= 1900 and is_of_birth(*surroundings.of(start, end)):
             yield Spot("birth_date", start, end)
 
 
@@ -3383,8 +3389,8 @@ def personal_data(text: str) -> list[Spot]:
     text = text.lower()
     candidates = re.finditer(IPV6, text, re.ASCII)
     ipv6 = (Spot("ip", *found.span()) for found in candidates if is_host_address(found[0]))
-    spots, labels = [*emails(text), *ibans(text), *ipv6], Labels(text)
-    spots += [*birth_dates(text, labels), *personal_numbers(text, labels)]
+    spots, surroundings = [*emails(text), *ibans(text), *ipv6], Surroundings(text)
+    spots += [*birth_dates(text, surroundings), *personal_numbers(text, surroundings)]
     return without_overlaps(spots, len(text))
 
 
@@ -6828,6 +6834,7 @@ def json_documents(text: str, place: Place) -> Iterator[Records]:
         except ValueError as error:
             fault_at = min(getattr(error, "pos", start), len(text.rstrip()))
             cause = f"not valid JSON: {getattr(error, 'msg', error)}".removesuffix(" starting at")
+            cause += likely_cause(text, text.count("\n", 0, fault_at) + 1)
             raise place.on_line(line + text.count("\n", start, fault_at)).fatal(cause) from None
         yield [value], [line]
 
@@ -7012,8 +7019,7 @@ def difference_text(old: Asked, new: Asked, mask: Callable[[str], str]) -> str:
 
 def traits_of(asked: Asked) -> set[Any]:
     """The nearest of several requests is the one that differs in the fewest of these."""
-    pieces = re.findall(rf"[^\W{UNSPACED}]+|\S", f"{asked.endpoint} {asked.body}")
-    return set(itertools.pairwise(pieces))
+    return set(itertools.pairwise(re.findall(WORD_OR_MARK, f"{asked.endpoint} {asked.body}")))
 
 
 # ==================================================================================================
@@ -7153,26 +7159,20 @@ def read_anvil_recording(data: Any, place: Place) -> list[Exchange]:
 # ==================================================================================================
 
 
-def read_as_it_is(value: Any, place: Place) -> Any:
-    return value
-
-
 def read_raw_text(value: Any, place: Place) -> str:
     if not isinstance(value, str):
         raise unexpected(value, "text")
     return value
 
 
-read_position = number(1, whole=True)
-
 # In the order of a line. A key that would have its default is left out.
 EXCHANGE_FIELDS: dict[str, Kind] = {
     **dict.fromkeys(["format", "suite", "provider", "case", "role"], read_text),
-    **dict.fromkeys(["repeat", "occurrence"], read_position),
+    **dict.fromkeys(["repeat", "occurrence"], read_positive),
     "endpoint": read_name,
-    "request": read_as_it_is,
+    "request": keep_any,
     "status": number(200, 299, whole=True),
-    "response": read_as_it_is,  # a body that is JSON; any other is `text`, with its type
+    "response": keep_any,  # a body that is JSON; any other is `text`, with its type
     "content_type": read_text,
     "text": read_raw_text,
     "scrubbed": read_flag,  # the reply had a secret, which is replaced
@@ -8301,7 +8301,7 @@ SETTING_KINDS: dict[str, Kind] = {
     **dict.fromkeys(["temperature", "top_p"], read_amount),
     **dict.fromkeys(["frequency_penalty", "presence_penalty"], number()),
     **dict.fromkeys(["seed", "top_k"], number(whole=True)),
-    **dict.fromkeys(OUTPUT_CAPS, number(1, whole=True)),
+    **dict.fromkeys(OUTPUT_CAPS, read_positive),
     **dict.fromkeys(["stop", "stop_sequences"], read_texts),
     "parallel_tool_calls": read_flag,
 }
@@ -9428,7 +9428,7 @@ def complete(
 # its request is a text, and the output of its sample is their vectors, as JSON.
 EMBEDDERS: dict[str, ProviderType] = {}
 EMBEDDER_OPTIONS = {key: COMMON_OPTIONS[key] for key in (*DEFAULT_OPTIONS, "rpm")} | {
-    "max_chars": number(1, whole=True)
+    "max_chars": read_positive
 }
 EMBEDDED_CHARS = 4000  # within OpenAI's 8,192 tokens in any script
 EMBEDDING_BATCH = 32
@@ -9464,7 +9464,7 @@ def connect_openai_embedder(provider: Provider, options: Options, access: Access
 OPENAI_EMBEDDER_OPTIONS = {
     **{key: kind for key, kind in model_options().items() if key != "tools"},
     "azure_endpoint": read_name,
-    "dimensions": number(1, whole=True),
+    "dimensions": read_positive,
 }
 EMBEDDERS["openai"] = ProviderType(
     Shape(EMBEDDER_OPTIONS | OPENAI_EMBEDDER_OPTIONS), connect_openai_embedder, "model"
@@ -9649,21 +9649,24 @@ def check_equals(reply: Reply, value: str) -> Outcome:
     return Outcome(holds, f"the reply is {'' if holds else 'not '}{value.strip()!r}", evidence)
 
 
+def span_of(reply: Reply, start: int, end: int) -> dict[str, Any]:
+    """Evidence of where a part of the answer stands in the output, which the answer ends."""
+    output = reply.sample["output"] or ""
+    thinking = len(output) - len(reply.text) if output.endswith(reply.text) else 0
+    return {"span": [thinking + start, thinking + end]}
+
+
 @register_check("regex")
 def check_regex(reply: Reply, value: Annotated[str, read_pattern]) -> Outcome:
     """A Python regex matches somewhere. A dot matches a newline too."""
     if span := search(value, reply.text):
-        output = reply.sample["output"] or ""
-        thinking = len(output) - len(reply.text) if output.endswith(reply.text) else 0
-        evidence = {"span": [thinking + span[0], thinking + span[1]]}
-        return Outcome(True, f"/{value}/ matches at character {span[0]}", evidence)
+        return Outcome(True, f"/{value}/ matches at character {span[0]}", span_of(reply, *span))
     return Outcome(False, f"nothing in the reply matches /{value}/", {"missing": [value]})
 
 
 def place_of(document: str, reply: Reply) -> dict[str, Any]:
-    """Where a part of the answer stands in the output, of which the answer is the end."""
-    start = len(reply.sample["output"] or "") - len(reply.text) + reply.text.find(document)
-    return {"span": [start, start + len(document)]}
+    start = reply.text.find(document)
+    return span_of(reply, start, start + len(document))
 
 
 @register_check("json_valid")
@@ -11105,7 +11108,7 @@ def note_loop(calls: list[Step], told: str, number: int, limit: int, tally: Tall
         tally.skip(f"{told}, and the trace does not tell the arguments")
 
 
-@trace_rule(number(1, whole=True))
+@trace_rule(read_positive)
 def watch_max_identical_calls(limit: int, tally: Tally) -> Watching:
     def keys_in(batch: Batch) -> list[int]:
         return [call_key(call) for _, call in batch.calls]
@@ -11115,7 +11118,7 @@ def watch_max_identical_calls(limit: int, tally: Tally) -> Watching:
         note_loop([call], told, number, limit, tally)
 
 
-@trace_rule(number(1, whole=True))
+@trace_rule(read_positive)
 def watch_max_cycle_repeats(limit: int, tally: Tally) -> Watching:
     """The same calls, with the same arguments, round and round with nothing between them."""
     recent: deque[tuple[int, Step]] = deque(maxlen=LONGEST_CYCLE)  # the latest first
@@ -12131,7 +12134,7 @@ PROMPTCANARY_OPTIONS: dict[str, Kind] = {
     "api_key_env": read_name,
     "base_url": read_name,
     "temperature": number(0, 2),
-    "max_tokens": number(1, whole=True),
+    "max_tokens": read_positive,
     "allow_truncated": read_flag,
     "allow_empty": read_flag,
 }
@@ -12147,15 +12150,15 @@ PROMPTCANARY_PROVIDER = record(
 PROMPTCANARY_CONFIG: dict[str, Kind] = {
     "providers": some(located(PROMPTCANARY_PROVIDER)),
     "embedding_provider": located(record({"api_key_env": read_name, "model": read_name})),
-    "schedule": read_as_it_is,  # PromptCanary has ignored these two since 1.0
-    "alerts": read_as_it_is,
+    "schedule": keep_any,  # PromptCanary has ignored these two since 1.0
+    "alerts": keep_any,
 }
 
 # `assertions` are our addition to other tools' files, and are read as a suite's are.
 read_own_checks = list_of(located(keep_map))
 # In the order of evaluation.
 EXPECTATIONS: dict[str, Kind] = {
-    "max_length": number(1, whole=True),
+    "max_length": read_positive,
     "min_length": read_count,
     "must_contain": list_of(read_wanted_text),
     "must_not_contain": list_of(read_wanted_text),
@@ -12570,8 +12573,8 @@ ANVIL_TASK: dict[str, Kind] = {
     "success_criteria": list_of(read_name),
     "oracle": one_of("rule", "llm", "human", "hybrid"),
     "assertions": read_own_checks,
-    "setup": read_as_it_is,
-    "teardown": read_as_it_is,
+    "setup": keep_any,
+    "teardown": keep_any,
 }
 ANVIL_CONSTRAINTS: dict[str, Kind] = {
     "max_latency_ms": number(1, 3_600_000),
@@ -17834,7 +17837,8 @@ class Specimens:
     def specimens_of(self, job: Job, sample: Sample) -> list[Specimen]:
         """Scored once more, with no judge. A check that fails now, as a command may whose files
         are gone, would seem to catch every mutant."""
-        scene = Scene(job, os.urandom(16).hex(), self.runner.access)
+        # The case's own masks would show a card's last digits, which the veil has covered.
+        scene = Scene(job._replace(leak_rules=[]), os.urandom(16).hex(), self.runner.access)
         replies = self.runner.sampler.converse(scene, self.veil.masks, None, {})
         results = [*sample["assertions"], *(r for e in replies for r in e.sample["assertions"])]
         failed = {result["id"] for result in results if result["result"] == "fail"}
@@ -21727,7 +21731,7 @@ def measure_text(entry: Entry, key: str) -> str:
 
 def kind_text(entry: Entry) -> str:
     kind = entry["kind"].partition(":")[0]
-    return KIND_WORDS.get(kind, kind) + (" -k" if entry["is_selection"] else "")
+    return KIND_WORDS.get(kind, kind) + (" (part)" if entry["is_selection"] else "")
 
 
 def result_text(entry: Entry) -> str:

@@ -1,4 +1,6 @@
+import inspect
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -17,15 +19,26 @@ def clean_environment(monkeypatch):
         monkeypatch.delenv(name)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def heed_ctrl_c():
+    """A job in the background ignores it, and so would each process that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 @pytest.fixture
 def project(tmp_path):
     """With every extra."""
     return Project(tmp_path)
 
 
-@pytest.fixture(params=PYTHONS, ids=["python", "newest"][: len(PYTHONS)])
-def python(request):
-    return request.param
+def pytest_generate_tests(metafunc):
+    """A bare test runs on each Python. One with a table of rows tries our rules and not Python's,
+    so it runs on the first alone, unless it asks for `python` by name."""
+    if "python" in metafunc.fixturenames:
+        has_rows = metafunc.definition.get_closest_marker("parametrize")
+        asks = "python" in inspect.signature(metafunc.function).parameters
+        pythons = PYTHONS if asks or not has_rows else PYTHONS[:1]
+        metafunc.parametrize("python", pythons, ids=["python", "newest"][: len(pythons)])
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """The providers that call the user's app: echo, fixture, command, python and http."""
 
-import functools
 import json
 import signal
 import sys
@@ -113,8 +112,7 @@ def test_a_timed_out_command_leaves_no_child_behind(bare):
 @pytest.mark.parametrize(("stop", "workers"), [(signal.SIGINT, 1), (signal.SIGTERM, 4)])
 def test_an_interrupt_exits_130_and_leaves_no_child_behind(bare, stop, workers):
     file = bare.file_for(suite(case(), on=script(FAMILY)))
-    heed_ctrl_c = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # CI may not
-    with bare.start("run", file, "--max-workers", workers, preexec_fn=heed_ctrl_c) as process:
+    with bare.start("run", file, "--max-workers", workers) as process:
         eventually((bare.folder / "pids").exists)
         process.send_signal(stop)
         assert process.communicate(timeout=30) == ("", "interrupted\n")

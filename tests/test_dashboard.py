@@ -133,7 +133,7 @@ def test_a_selection_is_marked_and_its_other_cases_are_not_gone(team):
     )
     for run in (canary.run(whole), canary.run(whole, k="b")):
         upload(team, run)
-    assert re.search("last 1 run .* run -k", text_of(team.page("/?utm_source=chat")))
+    assert re.search("last 1 run .* run .part.", text_of(team.page("/?utm_source=chat")))
     assert "the same results" in team.page("/compare?run=1&run=2")
 
 

@@ -101,6 +101,7 @@ def test_a_file_as_people_save_it_gives_the_same_result(read, name):
         ("suite.json", '{\n// mine\n"cases": []}', "`//` starts no comment"),
         ("suite.json", '{"cases": [],\n}', "a comma comes before"),
         ("suite.json", "\n", "the file is empty"),
+        ("trace.json", '[\n{"type": "tool_call", "tool": "a"},\n]', "a comma comes before"),
     ],
 )
 def test_a_common_slip_is_named(read, name, text, cause):

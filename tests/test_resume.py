@@ -1,6 +1,5 @@
 """The journal: an unfinished run is taken up where it stopped."""
 
-import functools
 import json
 import shutil
 import signal
@@ -12,7 +11,6 @@ from servers import chat, computed, failure, hang, respond
 from support import ROOT, case, check, eventually, fake, only, outputs, provider, script, suite
 
 ANY_TEXT = check("not_contains", "oops")
-HEED_CTRL_C = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # CI may not
 
 
 def numbered(server, count, **keys):
@@ -33,7 +31,7 @@ def stopped(project, server, data, answered, *flags, stop=signal.SIGKILL, worker
     """Stop a run once `answered` calls have ended, and each worker waits for another."""
     server.will(*[model] * answered, hang)
     arguments = *flags, project.file_for(data), "--max-workers", workers
-    with project.start(*arguments, preexec_fn=HEED_CTRL_C) as process:
+    with project.start(*arguments) as process:
         eventually(lambda: len(server.requests) == answered + workers)
         process.send_signal(stop)
         printed = process.communicate(timeout=30)

@@ -1,11 +1,9 @@
 """Our requests beside those that the vendors' own SDKs send to the same loopback server."""
 
 import re
+from importlib import import_module
 
-import anthropic
-import openai
 import pytest
-from google import genai
 from servers import respond
 from support import case, check, provider, suite
 
@@ -31,6 +29,11 @@ def keys(monkeypatch, server, clean_environment):
     for vendor in ("OPENAI", "AZURE_OPENAI", "ANTHROPIC", "GOOGLE"):
         monkeypatch.setenv(f"{vendor}_API_KEY", KEY)
     server.will(respond({}))
+
+
+def sdk(name):
+    """Not imported at the top: every worker of pytest would spend seconds on that."""
+    return import_module(name)
 
 
 def ours_and_theirs(server, provider):
@@ -60,7 +63,7 @@ def test_chat_completions(server, monkeypatch):
         "tool_choice": "required",
     }
     tools = [{"type": "function", "function": tool} for tool in TOOLS]
-    client = openai.OpenAI(base_url=f"{server.url}/v1")
+    client = sdk("openai").OpenAI(base_url=f"{server.url}/v1")
     client.chat.completions.create(model="m", messages=WITH_SYSTEM, tools=tools, **settings)
     provider = server.model(model="m", tools=[TOOLS[0], tools[1]], **settings)
     assert_alike(server, provider, "authorization", "openai-organization", "openai-project")
@@ -72,7 +75,7 @@ def test_embeddings(server, on_azure):
     if on_azure:
         address = {"azure_endpoint": server.url, "api_version": "2024-10-21"}
     server.will(respond({"data": [{"index": 0, "embedding": [1.0]}]}))
-    client = (openai.AzureOpenAI if on_azure else openai.OpenAI)(**address)
+    client = (sdk("openai").AzureOpenAI if on_azure else sdk("openai").OpenAI)(**address)
     client.embeddings.create(model="m", input=["a", "返品"], dimensions=8, encoding_format="float")
     embedder = provider("openai", "m", dimensions=8, **address)
     canary.run(suite(case(check("similarity", "a"), prompt="返品"), embedder=embedder))
@@ -84,7 +87,7 @@ def test_embeddings(server, on_azure):
 
 def test_responses(server):
     tools = [{"type": "function", **TOOLS[0]}, {"type": "web_search"}]
-    openai.OpenAI(base_url=f"{server.url}/v1").responses.create(
+    sdk("openai").OpenAI(base_url=f"{server.url}/v1").responses.create(
         model="m",
         instructions=SYSTEM,
         input=ITEMS,
@@ -99,7 +102,7 @@ def test_responses(server):
 
 @pytest.mark.parametrize("api", ["chat", "responses"])
 def test_azure_dated(server, api):
-    client = openai.AzureOpenAI(azure_endpoint=server.url, api_version="2025-03-01")
+    client = sdk("openai").AzureOpenAI(azure_endpoint=server.url, api_version="2025-03-01")
     if api == "chat":
         client.chat.completions.create(model="team", messages=WITH_SYSTEM)
     else:
@@ -109,7 +112,9 @@ def test_azure_dated(server, api):
 
 
 def test_azure_v1(server):
-    client = openai.OpenAI(base_url=f"{server.url}/openai/v1", default_headers={"api-key": KEY})
+    client = sdk("openai").OpenAI(
+        base_url=f"{server.url}/openai/v1", default_headers={"api-key": KEY}
+    )
     client.chat.completions.create(model="team", messages=WITH_SYSTEM)
     options = {"azure_endpoint": f"{server.url}/"}
     assert_alike(server, {"name": "openai", "model": "team", "options": options}, "api-key")
@@ -118,7 +123,7 @@ def test_azure_v1(server):
 def test_anthropic(server, monkeypatch):
     settings = {"max_tokens": 50, "thinking": {"type": "adaptive"}, "tool_choice": {"type": "auto"}}
     tools = [{"name": t["name"], "description": "d", "input_schema": PARAMETERS} for t in TOOLS]
-    anthropic.Anthropic(base_url=server.url).messages.create(
+    sdk("anthropic").Anthropic(base_url=server.url).messages.create(
         model="m", system=SYSTEM, messages=HISTORY, stop_sequences=["END"], tools=tools, **settings
     )
     # By default we speak the older version, with x-api-key. Asked to, we match the SDK there too.
@@ -157,7 +162,9 @@ def test_google(server):
     config["tools"] = [{"function_declarations": declarations}]
     roles = {"user": "user", "assistant": "model"}
     contents = [{"role": roles[m["role"]], "parts": [{"text": m["content"]}]} for m in HISTORY]
-    client = genai.Client(http_options={"base_url": server.url, "api_version": "v1beta"})
+    client = sdk("google.genai").Client(
+        http_options={"base_url": server.url, "api_version": "v1beta"}
+    )
     client.models.generate_content(model="m", contents=contents, config=config | settings)
     provider = server.model("google", "m", max_tokens=50, stop="END", tools=TOOLS, **settings)
     ours, theirs = ours_and_theirs(server, provider)

@@ -1,4 +1,3 @@
-import inspect
 import os
 import signal
 from types import SimpleNamespace
@@ -11,6 +10,12 @@ from servers import Server  # noqa: E402
 from support import FOREIGN_VARIABLE, PYTHONS, Project, tool  # noqa: E402
 
 import canary  # noqa: E402
+
+# The bare tests of these topics lean on Python itself: imports, processes, sockets and encodings.
+ON_EACH_PYTHON = [
+    *("vendored", "project", "api", "windows", "suites", "checks", "reports"),
+    *("app_providers", "http", "models"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -32,12 +37,9 @@ def project(tmp_path):
 
 
 def pytest_generate_tests(metafunc):
-    """A bare test runs on each Python. One with a table of rows tries our rules and not Python's,
-    so it runs on the first alone, unless it asks for `python` by name."""
     if "python" in metafunc.fixturenames:
-        has_rows = metafunc.definition.get_closest_marker("parametrize")
-        asks = "python" in inspect.signature(metafunc.function).parameters
-        pythons = PYTHONS if asks or not has_rows else PYTHONS[:1]
+        topic = metafunc.module.__name__.removeprefix("test_")
+        pythons = PYTHONS if topic in ON_EACH_PYTHON else PYTHONS[:1]
         metafunc.parametrize("python", pythons, ids=["python", "newest"][: len(pythons)])
 
 

@@ -35,7 +35,7 @@ def start(bare, *arguments):
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_it_has_its_worker_its_plugins_and_its_packs(bare, python, way):
+def test_it_has_its_worker_its_plugins_and_its_packs(bare, way):
     if way != "piped":
         shutil.copy(CANARY, bare.folder)
     shutil.copytree(ROOT / "packs", bare.folder / "packs")

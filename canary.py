@@ -19755,6 +19755,7 @@ def as_run(name: str, passed: bool, payload: Any) -> Run:
 # ==================================================================================================
 
 MAX_NAME_CHARS = 200
+KIND_OF_COMMAND = {"run": "suite", "check": "baseline", "record": "record", "trace": "trace"}
 RUNS_AT_ONCE = 200  # in one transaction, for which other writers must wait
 
 # Each filter of the history, as a condition on its value. `~` sorts after whatever can follow the
@@ -19793,15 +19794,11 @@ class Entry(TypedDict):
 
 
 def kind_of_run(run: Run) -> str:
-    if "violations" in run:
-        return "trace"
-    if "drifts" in run:
-        return "baseline"
-    return "record" if "notes" in run else "suite"
+    return KIND_OF_COMMAND[command_of(run)]
 
 
 def as_recording(run: Run) -> Run:
-    """The mark by which `kind_of_run` and `regated` know one."""
+    """The mark by which `command_of` and `regated` know one."""
     return run | {"notes": []}
 
 
@@ -20045,7 +20042,7 @@ def with_noise_kept(run: Run, fresh: list[Recorded], baseline: Baseline) -> list
 def accepted_cases(run: Run, baseline: Baseline) -> list[Recorded]:
     """A baseline's cases once a run is accepted. A selection replaces only its own."""
     fresh = [recorded_case(case) for case in run["results"]]
-    if baseline.cases and kind_of_run(run) != "record":
+    if baseline.cases and command_of(run) != "record":
         fresh = with_noise_kept(run, fresh, baseline)
     if not run.get("is_selection"):
         return fresh
@@ -20115,7 +20112,7 @@ class SharedBaselines:
 
     def accept(self, name: str, run: Run, run_id: int | None = None) -> Version:
         """Raises InvalidError, with the reason, for a run that cannot be accepted."""
-        is_recording = kind_of_run(run) == "record"
+        is_recording = command_of(run) == "record"
         replaces_all = is_recording and not run.get("is_selection")
 
         def revise(latest: Version | None) -> dict[str, Any]:
@@ -21644,7 +21641,7 @@ ICON = (
     "<svg xmlns='http://www.w3.org/2000/svg' viewBox='-1 -1 2 2' fill='gold'><circle r='1'/></svg>"
 )
 SITE = {"History": "./", "Suites": "suites", "Unstable cases": "cases", "Baselines": "baselines"}
-KIND_WORDS = {"suite": "run", "baseline": "check", "record": "record", "trace": "trace"}
+KIND_WORDS = {kind: command for command, kind in KIND_OF_COMMAND.items()}
 
 CHART_RUNS = 60
 CHART_WIDTH, CHART_HEIGHT, CHART_LEFT = 320, 56, 46

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from support import (
+    ROOT,
     app_that_says,
     case,
     check,
@@ -156,6 +157,13 @@ def test_a_shards_part_of_the_baseline_is_masked(project, cli, shards):
     cli("record", project.file_for(app_that_says(project, answers)))
     parts = shards("check", project.file_for(app_that_says(project, answers, check("no_pii"))))
     assert "comparison" in parts[0]["shard"] and "jane.doe" not in json.dumps(parts)
+
+
+def test_the_frozen_shards_of_a_check_merge(cli):
+    files = sorted((ROOT / "tests" / "formats" / "run-1-shards").glob("*.json"))
+    merged = json.loads(cli("report", *files, "--json", status=1).out)
+    assert [result["case"] for result in merged["results"]] == ["refund", "shipping", "contact"]
+    assert found(merged) == ["30 became 3"]
 
 
 def test_recording_shards_fills_one_baseline(project, cli, shards):

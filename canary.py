@@ -11775,11 +11775,15 @@ def read_cases_file(suite: Draft, access: Access, name: str, place: Place) -> li
     return [read_row(*row, in_prompt, f"row-{n}") for n, row in enumerate(rows, start=1)]
 
 
+def prompt_owner(draft: Draft, suite: Draft) -> Draft:
+    return draft if "prompt" in draft.keys or "turns" in draft.keys else suite
+
+
 def written_turns(
     draft: Draft, suite: Draft, packs: Packs
 ) -> list[tuple[Template, list[Check | Template]]]:
     """Each prompt with its checks. The suite's apply to every reply, a case's own to the last."""
-    owner = draft if "prompt" in draft.keys or "turns" in draft.keys else suite
+    owner = prompt_owner(draft, suite)
     if "prompt" in owner.keys and "turns" in owner.keys:
         owner.place.problem("has both 'prompt' and 'turns'")
     if "prompt" not in owner.keys and "turns" not in owner.keys:
@@ -11835,7 +11839,7 @@ def filled_chars(draft: Draft, suite: Draft) -> float:
     if not (axes := axes | matrix_of(draft, suite)):
         return 0
     lengths = {name: mean(len(as_text(each)) for each in axis) for name, axis in axes.items()}
-    fields = (draft if "prompt" in draft.keys or "turns" in draft.keys else suite).fields
+    fields = prompt_owner(draft, suite).fields
     prompts = [each["prompt"].value for each in fields.get("turns", [fields]) if "prompt" in each]
     names = (placeholder_name(found) for text in prompts for found in PLACEHOLDER.finditer(text))
     return sum(map(len, prompts)) + sum(lengths.get(name, 0) for name in names)
@@ -14905,11 +14909,12 @@ def likeness_of(run: Run) -> dict[str, Any]:
 
 def check_alike(runs: NamedRuns) -> None:
     (first_name, first), *others = runs
+    expected = likeness_of(first)
     for name, run in others:
         if command_of(run) == "trace":
             raise SpecError(f"{name}: runs of `trace` are not merged. Give it all the traces")
         for what, value in likeness_of(run).items():
-            if value != likeness_of(first)[what]:
+            if value != expected[what]:
                 raise SpecError(f"{name}: does not match {first_name}: {what} differs")
 
 
@@ -15383,7 +15388,7 @@ class Sampler:
         if not (client and client.is_free) or self.journal or case.turns[1:] or case.has_state:
             return job
         messages = [{"role": "user", "content": case.turns[0].prompt}]
-        request = Request(messages, job.system_prompt, case.vars, os.urandom(16).hex(), case.name)
+        request = Scene(job, os.urandom(16).hex(), self.access).request(messages)
         return job._replace(replies=[client.ask(request)])
 
     def looking_ahead(self, jobs: list[Job]) -> Iterator[Job]:
@@ -16037,9 +16042,9 @@ class SpreadRunner(Runner):
         assert suite.origin
         self.executor = executor
         sent = settings._replace(
-            outputs=None if settings.outputs is None else []
-        )  # tasks have them
-        sent = sent._replace(labels=settings.labels and settings.labels.absolute())
+            outputs=None if settings.outputs is None else [],  # the tasks have them
+            labels=settings.labels and settings.labels.absolute(),
+        )
         digest = suite_digest(suite, access)
         self.errand = Errand(self.id, suite.origin, sent, digest, IN_PROCESS.get())
         self.spent_by: dict[str, Spend] = {}

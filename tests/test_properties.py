@@ -3,10 +3,10 @@
 import contextlib
 import json
 import random
-from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import pytest
+from pages import Page
 from support import ROOT, case, check, found, json_lines, rows_of, suite
 
 import canary
@@ -140,19 +140,6 @@ def any_run(seed):
     return suite(*cases, name=text()), rows_of(answers)
 
 
-class Nesting(HTMLParser):
-    def __init__(self):
-        super().__init__()
-        self.open, self.scripts = [], 0
-
-    def handle_starttag(self, tag, attributes):
-        self.scripts += tag == "script"
-        self.open += [tag] if tag not in ("meta", "input", "link", "br") else []
-
-    def handle_endtag(self, tag):
-        assert self.open.pop() == tag
-
-
 @pytest.mark.parametrize("seed", range(12))
 def test_every_report_is_well_formed_for_any_text(seed):
     data, rows = any_run(seed)
@@ -162,8 +149,7 @@ def test_every_report_is_well_formed_for_any_text(seed):
         assert json.loads(reports["json"]) == result
         assert ElementTree.fromstring(reports["junit"].encode()).findall("testcase")
         for kind, scripts in [("html", 1), ("md", 0)]:
-            (page := Nesting()).feed(reports[kind])
-            assert page.scripts <= scripts and set(page.open) <= {"html", "body", "head"}
+            assert len(Page(reports[kind]).all("script")) <= scripts  # it checks the nesting too
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -24,7 +24,7 @@ import pytest
 
 import canary
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CANARY = ROOT / "canary.py"
 # The bare file is tested on a second Python too, if one is named.
 PYTHONS = [sys.executable, *filter(None, [os.getenv("CANARY_TEST_PYTHON")])]

@@ -380,7 +380,7 @@ def test_a_stream_that_the_app_leaves_early_is_recorded_whole(upstream, tape, mo
 
 
 def test_a_client_made_and_used_at_import_is_behind_the_proxy(project, upstream):
-    project.write("bots.py", (ROOT / "tests" / "bots.py").read_text())
+    project.write("bots.py", (ROOT / "tests" / "helpers" / "bots.py").read_text())
     project.write("bot.py", "import bots\nINDEX = bots.plain('index')\nreply = lambda _: INDEX")
     live = project.run(app("bot.py:reply"), "--record-calls", "c.jsonl")
     replayed = project.run(app("bot.py:reply"), "--replay-calls", "c.jsonl")
@@ -411,7 +411,7 @@ def test_a_commands_env_names_its_upstream_and_no_web_proxy_comes_between(
 
 
 def test_a_baseline_and_a_check_may_differ_in_having_the_proxy(project, upstream):
-    project.write("bots.py", (ROOT / "tests" / "bots.py").read_text())
+    project.write("bots.py", (ROOT / "tests" / "helpers" / "bots.py").read_text())
     project.write("bot.py", "import bots\nreply = lambda p: bots.plain(p, tools=[1]) or 'Done.'")
     data, taped = app("bot.py:reply"), ["--record-calls", "c.jsonl"]
     project.record(data)

@@ -22957,6 +22957,11 @@ class OwnStream(io.TextIOWrapper):
         return super().write(text) if threading.get_ident() == self.maker else len(text)
 
 
+# Every stream that we ever put in `sys`. CPython's `print` takes no reference to `sys.stdout`, so
+# freeing one while an abandoned call is printing to it would crash the process.
+INSTALLED_STREAMS: list[OwnStream] = []
+
+
 class Workflow:
     """What a step of GitHub Actions shows beside its log. Elsewhere this does nothing.
 
@@ -23022,6 +23027,7 @@ class Workflow:
         """A call that was abandoned at its timeout goes on, and so does its printing."""
         shared = getattr(sys, name)
         own = self.cleanup.enter_context(OwnStream(shared))
+        INSTALLED_STREAMS.append(own)
         self.cleanup.callback(os.dup2, own.fileno(), shared.fileno())
         self.cleanup.callback(setattr, sys, name, shared)
         setattr(sys, name, own)

@@ -6,6 +6,7 @@ import random
 import re
 import shutil
 import subprocess
+import sys
 from urllib.parse import unquote
 from xml.etree import ElementTree
 
@@ -192,6 +193,34 @@ def test_nor_does_what_the_app_or_a_plugin_prints(actions, kind):
     # The runner reads both streams, and does not obey until the token. Our own lines follow that.
     ours = done.stdout[done.stdout.index("::error file") :]
     assert [level for level, *_ in obeyed(ours)] == ["error"]
+
+
+SLOW_PRINTER = """
+    import atexit, gc, sys, time
+    class Late:
+        def __str__(self):  # keeps `print` busy until the stream that it writes to is replaced
+            stream = id(sys.stdout)
+            while id(sys.stdout) == stream:
+                time.sleep(0)
+            gc.collect()
+            return "late"
+    def reply(prompt):
+        atexit.register(time.sleep, 0.2)
+        while True:
+            print(Late())
+"""
+
+
+@pytest.mark.parametrize("entry", ["run_as_program", "main"])
+def test_an_app_that_is_in_the_middle_of_a_print_does_not_crash_the_exit(actions, entry):
+    actions.write("app.py", SLOW_PRINTER)
+    data = suite(case(ABSENT), on=provider("python", function="app.py:reply", timeout=0.1))
+    program = f"import canary; raise SystemExit(canary.{entry}())"
+    # Python's debug allocator overwrites what is freed, so that any later use of it crashes.
+    env = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONMALLOC": "debug", "PYTHONUNBUFFERED": ""}
+    command = [sys.executable, "-c", program, "run", actions.file_for(data)]
+    done = subprocess.run(command, cwd=actions.folder, env=env, capture_output=True, text=True)
+    assert done.returncode == 1 and "verdict: block" in done.stdout
 
 
 def test_actionlint_accepts_the_workflow():

@@ -107,15 +107,29 @@ def test_the_script_header_lists_every_extra():
     assert project["dependencies"] == []
 
 
-BANNERS = [
-    (number, line[2:])
-    for number, line in enumerate(SOURCE.splitlines(), start=1)
-    if re.match(r"# \d+\. ", line)
+PARTS = re.findall(r"(?m)^# Part (\d+)\. (.+)", SOURCE)
+SECTIONS = [
+    (line_number, int(found[1]), int(found[2]))
+    for line_number, line in enumerate(SOURCE.splitlines(), start=1)
+    if (found := re.match(r"# --- (\d+)\.(\d+) ", line))
 ]
 
 
-def test_the_contents_list_matches_the_sections():
-    assert re.findall(r"\d+\. .+", canary.__doc__) == [title for _, title in BANNERS]
+def test_the_contents_list_matches_the_parts():
+    assert re.findall(r"(?m)^ +(\d+)\. (.+?)(?:  .*)?$", canary.__doc__) == PARTS
+
+
+def test_sections_are_numbered_in_order_within_their_part():
+    numbers = []
+    for part, text in enumerate(re.split(r"(?m)^# Part ", SOURCE)[1:], start=1):
+        assert text.startswith(f"{part}. ")
+        numbers += [(part, index + 1) for index in range(text.count("\n# --- "))]
+    assert [(part, index) for _, part, index in SECTIONS] == numbers
+
+
+def test_each_part_has_a_folder_of_tests():
+    folders = sorted(path.name[:2] for path in (ROOT / "tests").glob("[0-9][0-9]_*"))
+    assert folders == [number.zfill(2) for number, _ in PARTS]
 
 
 def bound_names(node):
@@ -128,7 +142,7 @@ def bound_names(node):
 
 def test_each_section_uses_only_those_above_it():
     def section(node):
-        return sum(line <= node.lineno for line, _ in BANNERS)
+        return sum(line <= node.lineno for line, *_ in SECTIONS)
 
     statements = ast.parse(SOURCE).body
     defined_in = {}

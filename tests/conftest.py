@@ -1,5 +1,8 @@
 import os
+import shutil
 import signal
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -7,7 +10,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from servers import Server  # noqa: E402
-from support import FOREIGN_VARIABLE, PYTHONS, Project, tool  # noqa: E402
+from support import FOREIGN_VARIABLE, PYTHONS, InProcessProject, Project, tool  # noqa: E402
 
 import canary  # noqa: E402
 
@@ -31,9 +34,25 @@ def heed_ctrl_c():
 
 
 @pytest.fixture
-def project(tmp_path):
-    """With every extra."""
-    return Project(tmp_path)
+def ram_folder(tmp_path):
+    """A folder in memory, where SQLite never waits for a disk. It is `tmp_path` on a system that
+    has no RAM disk with 256 MB free."""
+    ram_disk = "/dev/shm"
+    if not os.access(ram_disk, os.W_OK) or shutil.disk_usage(ram_disk).free < 2**28:
+        yield tmp_path
+        return
+    with tempfile.TemporaryDirectory(dir=ram_disk) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def project(request, tmp_path):
+    """With every extra. The marks `in_ram` and `in_process` make it quicker: see pyproject.toml."""
+    has_mark = request.node.get_closest_marker
+    folder = request.getfixturevalue("ram_folder") if has_mark("in_ram") else tmp_path
+    if has_mark("in_process"):
+        return InProcessProject(folder, request.getfixturevalue("capsys"))
+    return Project(folder)
 
 
 def pytest_generate_tests(metafunc):

@@ -100,6 +100,7 @@ YAML_FAULTS = {
 
 
 @pytest.mark.parametrize("message", YAML_FAULTS)
+@pytest.mark.in_process
 def test_yaml_faults(project, message):
     assert f"suite.yaml:{message}" in project.refuse(YAML_FAULTS[message])
 

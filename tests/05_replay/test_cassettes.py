@@ -60,6 +60,7 @@ def test_the_bare_file_records_a_baseline_and_checks_it_offline(bare, server):
     assert (run["verdict"], len(server.requests)) == ("pass", 5)
 
 
+@pytest.mark.in_process
 def test_the_further_samples_of_a_check_are_further_repeats(project, server):
     server.will(chat("It takes 30 days."))
     data = asking(server.model(), "hi")
@@ -261,6 +262,7 @@ def test_an_embedder_replays_whichever_case_asks_first(server, tape):
     assert len(server.requests) == len(lines_of(tape)) == 3
 
 
+@pytest.mark.in_process
 def test_record_stores_the_vectors_that_check_will_need(project, server):
     server.will(computed(lambda request: vectors(request) if "embed" in request.path else model))
     data = asking(server.model(), "a", "b", embedder=server.model(model="text-embedding-3-small"))

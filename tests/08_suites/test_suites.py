@@ -39,6 +39,7 @@ SAME_SUITE = {
 
 @pytest.mark.parametrize("name", SAME_SUITE)
 @pytest.mark.parametrize("saved_on_windows", [False, True])
+@pytest.mark.in_process
 def test_the_three_formats_hold_the_same_data(project, name, saved_on_windows):
     project.write(name, SAME_SUITE[name])
     if saved_on_windows:

@@ -78,6 +78,7 @@ def test_the_branch_and_commit_come_from_git_or_else_from_ci(project, team):
     assert labels(GITHUB_HEAD_REF="fix", GITHUB_REF_NAME="7/merge") == ("fix", commit)
 
 
+@pytest.mark.in_process
 def test_a_trace_is_uploaded_with_its_policy(project, team):
     project.write("trace.jsonl", json_lines([call("look"), call("drop_table")]))
     project.write("policy.toml", 'forbidden_tools = ["drop_*"]\nmax_cost_usd = 0.5')
@@ -88,6 +89,7 @@ def test_a_trace_is_uploaded_with_its_policy(project, team):
     assert stored["payload"]["policy"] == {"forbidden_tools": ["drop_*"], "max_cost_usd": 0.5}
 
 
+@pytest.mark.in_process
 def test_record_k_replaces_one_case_and_follows_a_swapped_provider(project, team):
     project.record(shop(project), "--server", team.url)
     swapped = shop(project, refund="You have 60 days.", shipping="Never.")
@@ -99,6 +101,7 @@ def test_record_k_replaces_one_case_and_follows_a_swapped_provider(project, team
     }
 
 
+@pytest.mark.in_process
 def test_a_check_of_an_earlier_version_cannot_undo_a_teammates_recording(project, team):
     env = {"CANARY_SERVER": team.url}
     project.record(shop(project), env=env)
@@ -112,6 +115,7 @@ def test_a_check_of_an_earlier_version_cannot_undo_a_teammates_recording(project
 REWORDED = [f"You have 30 days{ending}" for ending in (".", "!", " left.", " to go.", " in all.")]
 
 
+@pytest.mark.in_process
 def test_once_a_fix_is_accepted_its_fault_blocks_again(project, team):
     def saying(answers):
         return app_that_says(project, {"refund": answers}, check("contains", "ok"), name="shop")
@@ -123,6 +127,7 @@ def test_once_a_fix_is_accepted_its_fault_blocks_again(project, team):
     assert not project.check(saying(REWORDED), env=env)["passed"]
 
 
+@pytest.mark.in_process
 def test_what_only_a_threshold_found_can_be_accepted(project, team):
     flags = "--server", team.url, "--similarity-threshold", 0.99
     project.record(shop(project, refund=REWORDED), *flags[:2])
@@ -133,6 +138,7 @@ def test_what_only_a_threshold_found_can_be_accepted(project, team):
     assert project.check(reworded, *flags)["passed"]
 
 
+@pytest.mark.in_process
 def test_two_suites_with_no_name_do_not_replace_each_others_baseline_unasked(project, team):
     flags = "--server", team.url
     project.record(suite(case(name="a")), *flags)
@@ -140,6 +146,7 @@ def test_two_suites_with_no_name_do_not_replace_each_others_baseline_unasked(pro
     project.record(suite(case(name="b")), *flags, "--baseline-name", "canary")
 
 
+@pytest.mark.in_process
 def test_a_baseline_can_have_any_name(project, team):
     flags = "--server", team.url, "--baseline-name", "release/二 & ?#%"
     project.record(shop(project), *flags)
@@ -148,6 +155,7 @@ def test_a_baseline_can_have_any_name(project, team):
     assert "`record --server` makes one" in project.refuse(PLAIN, *flags[:2], command="check")
 
 
+@pytest.mark.in_process
 def test_a_named_file_wins_over_the_server_and_the_result_is_still_uploaded(project, team):
     env = {"CANARY_SERVER": team.url}
     project.record(PLAIN, "--baseline", "b.json", env=env)
@@ -157,6 +165,7 @@ def test_a_named_file_wins_over_the_server_and_the_result_is_still_uploaded(proj
 
 
 @pytest.mark.parametrize("short_form", ["--ba", "--base", "--baselin"])
+@pytest.mark.in_process
 def test_the_short_forms_of_baseline_still_work(project, short_form):
     project.record(PLAIN, short_form, "b.json")
     assert "canary-baseline/1" in project.read("b.json")
@@ -189,6 +198,7 @@ def test_a_failed_upload_keeps_the_reports_and_the_verdict(either, nowhere, prom
         (respond({"detail": [{"msg": "results: bad"}]}, 422), "HTTP 422: results: bad"),
     ],
 )
+@pytest.mark.in_process
 def test_a_refused_upload_says_why(project, server, answer, cause):
     server.will(answer)
     done = project.cli("run", project.file_for(PLAIN), "--server", server.url, status=0)
@@ -234,6 +244,7 @@ def test_a_recording_that_the_server_loses_is_red_and_can_be_resumed(project, se
     assert len(server.requests) == 5
 
 
+@pytest.mark.in_process
 def test_a_recording_with_an_error_is_in_the_history_but_no_baseline(project, team):
     project.record(suite(case(), on=provider("fixture")), "--server", team.url, status=1)
     assert (latest(team)["kind"], latest(team)["passed"]) == ("record:canary", False)
@@ -253,6 +264,7 @@ def test_a_recording_with_an_error_is_in_the_history_but_no_baseline(project, te
         (["--server", "URL"], {"CANARY_TOKEN": "a\nb"}, "CANARY_TOKEN: a token must be one line"),
     ],
 )
+@pytest.mark.in_process
 def test_a_mistake_in_the_flags_is_named(project, nowhere, flags, env, problem):
     flags = [nowhere if flag == "URL" else flag for flag in flags]
     assert problem in project.refuse(PLAIN, *flags, command="record", env=env)

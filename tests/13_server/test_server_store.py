@@ -60,6 +60,7 @@ def frozen(project, name):
     return restored(project.folder / "old.db", script)
 
 
+@pytest.mark.in_ram
 def test_v08_twenty_writers_get_3000_ids_and_each_returns_its_own_run(team):
     ids = post_in_parallel(team, 3000, writers=20)
     assert len(set(ids)) == 3000
@@ -103,6 +104,7 @@ def gunicorn(project, app, *flags, **variables):
 
 
 @pytest.mark.parametrize("flags", [[], ["--preload"]], ids=["each on its own", "preloaded"])
+@pytest.mark.in_ram
 def test_gunicorn_workers_share_runs_baselines_and_sessions(project, flags):
     token = fake(20)
     frozen(project, "store-llm-canary.sql")  # all workers migrate it at once

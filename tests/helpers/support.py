@@ -376,3 +376,20 @@ class Project:
         done = self.cli(command, self.file_for(suite), *flags, status=2, **options)
         assert done.stdout == ""
         return done.stderr
+
+
+class InProcessProject(Project):
+    """A project whose commands are calls of `canary.main`, which saves the start of a process.
+    `serve` and `proxy` are still processes."""
+
+    def __init__(self, folder, capsys):
+        super().__init__(folder)
+        self.capsys = capsys
+
+    def cli(self, *arguments, status=None, env=None, cwd="."):
+        with contextlib.chdir(self.folder / cwd), mock.patch.dict(os.environ, env or {}):
+            code = canary.main([str(argument) for argument in arguments])
+        stdout, stderr = self.capsys.readouterr()
+        assert "Traceback" not in stderr, stderr
+        assert status in (None, code), stdout + stderr
+        return subprocess.CompletedProcess(arguments, code, stdout, stderr)

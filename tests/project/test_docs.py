@@ -64,6 +64,7 @@ def reader(project, server, monkeypatch, cli):
         monkeypatch.setenv(f"{address}_BASE_URL", server.url)
         monkeypatch.setenv(f"{vendor}_API_KEY", fake(30))
     monkeypatch.setenv("OPENAI_API_KEY", fake(30))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # the pytest example needs none
 
     checks = check("equals", ANSWER), check("judge", "Is kind")
     model = provider("openai", "gpt-6-luna")

@@ -1929,6 +1929,7 @@ SEVERITIES = ("critical", "high", "medium", "low")
 
 Verdict = Literal["pass", "warn", "block"]
 Status = Literal["pass", "fail", "error", "skipped"]
+RunCommand = Literal["run", "record", "check", "trace"]
 Similarity = Callable[[str, str], float]
 
 
@@ -2040,6 +2041,7 @@ class Run(Gate):
     """What `--json` prints and `--save` stores."""
 
     format: str
+    command: NotRequired[RunCommand]  # read it with `command_of`, as older runs lack it
     suite: str
     ok: int
     failed: int
@@ -2098,9 +2100,60 @@ class Outcome(NamedTuple):
     evidence: Mapping[str, Any] = {}
 
 
+class CheckInputs(NamedTuple):
+    """What is known about a check's case before any call is made."""
+
+    options: Mapping[str, Any]
+    system_prompt: str | None
+    vars: Mapping[str, str]
+    repeat: int
+    has_judge: bool
+    unpriced_model: str  # the provider's model, if it is billed by the token and has no price
+
+
+class CheckTraits(NamedTuple):
+    """What the rest of the program must know about a check. A plugin's check has the defaults."""
+
+    # What it looks for. A forbidden text is also sought in the thinking and behind JSON escapes.
+    forbids_text: bool = False
+    forbids_text_if_negated: bool = False
+    finds_leaks: bool = False  # what it finds is masked, by the finder of its name in LEAK_FINDERS
+
+    # What its `value` is.
+    takes_regex: bool = False
+    takes_policy: bool = False
+    takes_list_in_csv: bool = False  # in a CSV cell, commas separate the items
+    requires_value_in_reply: bool = False  # so it contradicts a contract that forbids that text
+    length_bound: Literal["min", "max", ""] = ""
+
+    # What it needs in order to decide.
+    runs_command: bool = False
+    uses_embedder: bool = False
+    uses_judge: bool = False
+    requires_judge: bool = (
+        False  # with no judge, the suite is refused rather than the check skipped
+    )
+    criterion: Callable[[str], str] | None = None  # from `value`, if a person's label can decide it
+    score_all_samples: Callable[..., Outcome] | None = None  # given their texts, and the options
+    why_skipped: Callable[[CheckInputs], str | None] | None = None  # for `validate` to warn of
+    worker_calls: Callable[[Mapping[str, Any], str], list[WorkerCall]] | None = None  # to prefetch
+
+    # Where it does not apply.
+    applies_to_arguments: bool = True  # of a tool call, in a trace policy
+    advice_for_arguments: str = ""  # what to write there instead
+    why_not_audited: str = ""
+    has_common_name: bool = False  # other data has this `type` too, and is not a misplaced check
+
+
+NO_TRAITS = CheckTraits()
+
+
 class CheckType(NamedTuple):
+    """A registered check: its function, the options that a suite may give it, and its traits."""
+
     function: Callable[..., Any]
     options: Shape
+    traits: CheckTraits
 
 
 class Check(NamedTuple):
@@ -2109,6 +2162,7 @@ class Check(NamedTuple):
     severity: str  # empty if it was not written
     negate: bool
     function: Callable[..., Any]
+    traits: CheckTraits
     options: dict[str, Any]
     place: Place
 
@@ -2229,6 +2283,23 @@ def check_plugin_name(name: Any, taken_by: Any) -> None:
         raise CanaryError(f"{name!r} is built in. Choose another name")
 
 
+def check_traits(name: str) -> CheckTraits:
+    """Return the traits of the check with this name, or the defaults if there is none."""
+    return CHECKS[name].traits if name in CHECKS else NO_TRAITS
+
+
+def define_check(name: str, **traits: Any) -> Callable[[Function], Function]:
+    """Register a function as a check, with any of the traits in `CheckTraits`."""
+
+    def register(function: Function) -> Function:
+        kinds, required = options_of(function)
+        options = Shape(kinds | CHECK_FIELDS, required)
+        CHECKS[name] = CheckType(function, options, CheckTraits(**traits))
+        return function
+
+    return register
+
+
 def register_check(name: str) -> Callable[[Function], Function]:
     """Make a function a check that suites can name as a `type`.
 
@@ -2237,13 +2308,7 @@ def register_check(name: str) -> Callable[[Function], Function]:
     `(holds, message[, evidence])`, in which None for `holds` skips the check.
     """
     check_plugin_name(name, name in RESERVED_CHECKS and name in CHECKS and CHECKS[name].function)
-
-    def register(function: Function) -> Function:
-        kinds, required = options_of(function)
-        CHECKS[name] = CheckType(function, Shape(kinds | CHECK_FIELDS, required))
-        return function
-
-    return register
+    return define_check(name, has_common_name=check_traits(name).has_common_name)
 
 
 def provider_type(
@@ -4368,44 +4433,10 @@ class Price(NamedTuple):
     long_prompt: tuple[int, float, float] | None = None  # above these tokens: input, output
 
 
-# The standard tier on 2026-12-25: the data of genai-prices 0.4.0, compared with litellm 1.114.2.
-PRICES = {
-    "gpt-6.3-astra": Price(8, 40, 0.4, 10, (272_000, 16, 60)),
-    "gpt-6.2-sol": Price(2, 10, 0.1, 2.5, (272_000, 4, 15)),
-    "gpt-6.1-sol": Price(2, 10, 0.1, 2.5, (272_000, 4, 15)),
-    "gpt-6.1-terra": Price(1, 5, 0.05, 1.25, (272_000, 2, 7.5)),
-    "gpt-6-luna": Price(0.1, 0.5, 0.01, 0.125, (272_000, 0.2, 0.75)),
-    "gpt-5.6-sol": Price(5, 30, 0.5, 6.25, (272_000, 10, 45)),
-    "gpt-5.6-terra": Price(2, 12, 0.2, 2.5, (272_000, 4, 18)),
-    "gpt-5.6-luna": Price(0.2, 1.2, 0.02, 0.25, (272_000, 0.4, 1.8)),
-    "gpt-5.5": Price(5, 30, 0.5, None, (272_000, 10, 45)),
-    "gpt-5.4": Price(2.5, 15, 0.25, None, (272_000, 5, 22.5)),
-    "gpt-5.4-mini": Price(0.75, 4.5, 0.075),
-    "gpt-5.4-nano": Price(0.2, 1.25, 0.02),
-    "gpt-4.1": Price(2, 8, 0.5),
-    "gpt-4.1-mini": Price(0.4, 1.6, 0.1),
-    "gpt-4o": Price(2.5, 10, 1.25),
-    "gpt-4o-mini": Price(0.15, 0.6, 0.075),
-    "text-embedding-3-small": Price(0.02, 0),
-    "text-embedding-3-large": Price(0.13, 0),
-    "claude-fable-5-2": Price(8, 40, 0.2, 10),
-    "claude-opus-5-5": Price(4, 20, 0.2, 5),
-    "claude-opus-5": Price(5, 25, 0.5, 6.25),
-    "claude-opus-4-8": Price(5, 25, 0.5, 6.25),
-    "claude-sonnet-5-5": Price(2, 10, 0.1, 2.5),
-    "claude-sonnet-5": Price(2, 10, 0.2, 2.5),
-    "claude-sonnet-4-6": Price(3, 15, 0.3, 3.75),
-    "claude-haiku-5-5": Price(0.1, 0.5, 0.01, 0.125, (100_000, 0.5, 2.5)),
-    "claude-haiku-4-5": Price(1, 5, 0.1, 1.25),
-    "gemini-4-carbon": Price(4, 20, 0.2),
-    "gemini-4-neon": Price(3, 15, 0.15),
-    "gemini-4-hydrogen": Price(1.5, 7.5, 0.075),
-    "gemini-3.8-flash": Price(0.75, 3.75, 0.075),
-    "gemini-3.5-flash-lite": Price(0.3, 2.5, 0.03),
-    "gemini-3.1-pro-preview": Price(2, 12, 0.2, None, (200_000, 4, 18)),
-    "gemini-3.1-flash-lite": Price(0.25, 1.5, 0.025),
-}
-ANNOUNCED_PRICES = {"2027-01-01": {"gemini-3.8-flash": Price(1.5, 7.5, 0.15)}}
+# `register_vendor` fills these from each vendor's record.
+PRICES: dict[str, Price] = {}
+ANNOUNCED_PRICES: dict[str, dict[str, Price]] = {}  # by the date on which they take effect
+
 
 PRICE_FIELDS = Shape(
     dict.fromkeys(["input", "output", "cached_input", "cache_write"], read_amount),
@@ -4450,7 +4481,7 @@ def find_price(own_prices: Mapping[str, Price], *models: str | None) -> Price | 
     """The price of the first model that has one, the user's table first. A snapshot's date is
     dropped, but a prefix never matches: `gpt-4.1-nano` is not `gpt-4.1`."""
     today = time.strftime("%Y-%m-%d", time.gmtime())
-    in_force = [prices for date, prices in ANNOUNCED_PRICES.items() if date <= today]
+    in_force = [prices for date, prices in sorted(ANNOUNCED_PRICES.items()) if date <= today]
     for table in (own_prices, *reversed(in_force), PRICES):
         for model in filter(None, models):
             undated = re.sub(r"^models/|-\d{4}-?\d\d-?\d\d$", "", model)
@@ -4821,35 +4852,87 @@ def replace_all(text: str, stand_ins: Mapping[str, str]) -> str:
     return re.sub("|".join(patterns), lambda match: stand_ins[match[0]], text)
 
 
-def hide_in_sample(
+# The keys of a step that hold only our own words, and those of a sample that are handled apart.
+OWN_STEP_KEYS = ("type", "role")
+NESTED_SAMPLE_KEYS = ("error", "steps", "assertions", "turns")
+
+
+def rewrite_sample(
     sample: Sample, in_message: Callable[[str], str], in_data: Callable[[Any], Any] | None
 ) -> None:
-    """Change all that the app or a check wrote in a sample, and none of our own words."""
+    """Change, in place, all that the app or a check wrote in a sample, and none of our own words.
 
-    def hide(part: Any, *keys: str) -> None:
-        if in_data:
-            part.update({key: in_data(part[key]) for key in part.keys() & keys})
-
+    Every key that holds text is changed unless it is listed above, so a new one cannot be missed.
+    """
     replies: list[Any] = [sample, *sample.get("turns", [])]
+    results = sample.get("assertions", [])
     for reply in replies:
         reply["error"] = in_message(reply["error"])
-        hide(reply, "prompt", "output", "model", "finish_reason")
-    for step in sample["steps"]:
-        hide(step, *(step.keys() - {"type", "role"}))
-    for result in sample.get("assertions", []):
+    for result in results:
         result["message"] = in_message(result["message"])
-        hide(result, "evidence")
+    if not in_data:
+        return
+    for reply in replies:
+        for key, value in without(reply, NESTED_SAMPLE_KEYS).items():
+            if isinstance(value, str | list | dict):
+                reply[key] = in_data(value)
+    # A conversation shares its steps with its turns, unless it has been copied.
+    steps = {id(step): step for reply in replies for step in reply["steps"]}
+    for step in steps.values():
+        step.update({key: in_data(step[key]) for key in without(step, OWN_STEP_KEYS)})
+    for result in results:
+        result["evidence"] = in_data(result["evidence"])
 
 
-def redacted(sample: Sample, secrets: Secrets, mask: Callable[[str], str] = str) -> Sample:
-    """A sample fit to store. Secrets go before anything is shortened, or half of one could stay."""
+class Redactor:
+    """Hides what must not be stored or shown: secrets, and the values that leak checks find.
 
-    def tidy(message: str) -> str:
-        return message and clip(mask(secrets.hide_in_error(message)), MAX_MESSAGE_CHARS)
+    A secret gives way to its name. A leaked value is learnt from the texts that `rules` are run on,
+    and then masked wherever it stands.
+    """
 
-    in_data = functools.partial(map_text, change=secrets.hide, keys_too=True)
-    hide_in_sample(sample, tidy, in_data if secrets.everywhere else None)
-    return sample
+    def __init__(
+        self, secrets: Secrets, rules: Sequence[LeakRule] = (), masks: Masks | None = None
+    ) -> None:
+        self.secrets = secrets
+        self.rules = rules
+        self.masks = Masks() if masks is None else masks
+
+    def learn(self, texts: Iterable[str | None]) -> None:
+        """Find the values to mask in these texts."""
+        if self.rules:
+            for text in filter(None, texts):
+                self.masks.learn(text, self.rules)
+
+    def learn_reply(self, reply: Sample) -> None:
+        """Find the values to mask in all that the app returned."""
+        if self.rules:
+            self.learn([reply["output"], reply["error"]])
+            self.masks.learn_steps(reply["steps"], self.rules)
+
+    def hide(self, text: str) -> str:
+        return self.masks.hide(self.secrets.hide(text))
+
+    def hide_in_error(self, message: str) -> str:
+        """Redact a message and then shorten it. The other way round could leave half a value."""
+        if not message:
+            return ""
+        return clip(self.masks.hide(self.secrets.hide_in_error(message)), MAX_MESSAGE_CHARS)
+
+    def redact(self, sample: Sample) -> Sample:
+        """Hide the secrets in a sample, and redact its messages. It is changed in place.
+
+        The rest is masked by `mask`, once the other samples of its case have been learnt from too.
+        """
+        in_data = functools.partial(map_text, change=self.secrets.hide, keys_too=True)
+        rewrite_sample(sample, self.hide_in_error, in_data if self.secrets.everywhere else None)
+        return sample
+
+    def mask(self, sample: Sample) -> Sample:
+        """Mask every value learnt so far, in place."""
+        if self.masks:
+            rewrite_sample(sample, self.masks.hide, self.masks.hide_in)
+        return sample
 
 
 # --- 3.4 Access to files, variables, processes and URLs -------------------------------------------
@@ -5154,7 +5237,77 @@ def describe_crash(error: BaseException) -> str:
     return describe(error) + ("" if isinstance(error, CanaryError) else "".join(frames[-1:]))
 
 
-# --- 3.5 Budget -----------------------------------------------------------------------------------
+# --- 3.5 What is known about a model vendor -------------------------------------------------------
+
+
+class Api(NamedTuple):
+    """A protocol for calling a model: how to write a request, and how to read its reply."""
+
+    name: str
+    path: str  # the end of its URL
+    path_pattern: str  # a regex that finds that end in any URL, for recording an app's calls
+
+    # The request
+    settings: dict[str, str]  # each option that it takes, and its dotted path in the request
+    conversation: Callable[[str, Request], dict[str, Any]]  # the body, given the model's name
+    declare_tool: Callable[[dict[str, Any]], dict[str, Any]]  # from {name, description, parameters}
+
+    # The reply
+    parse: Callable[[Any], Sample]
+    reply_path: str = ""  # a dotted path that is in every reply that is not an error
+    usage_path: str = "usage"  # where its token counts are, under any of the names in USAGE_PATHS
+    clean_finishes: Collection[str] = ()  # the finish reasons of a whole reply, in lower case
+    cut_off_finishes: Collection[str] = ()  # and of one that reached a limit on its length
+
+    # A streamed reply, which the proxy records
+    stream_markers: Collection[str] = ()  # a key or `type` of an event that only this API sends
+    merge_stream: Callable[[list[dict[str, Any]]], dict[str, Any]] | None = None  # into one reply
+    last_event: str = ""  # a regex for the data after which a client may stop reading
+
+    # Quirks of the servers that speak it
+    may_refuse_max_tokens: bool = False  # and want `max_completion_tokens` instead
+    may_hide_cut_off: bool = False  # a reply that used its whole cap is cut off, whatever it says
+
+
+class Host(NamedTuple):
+    """Where a vendor's API is served, and the environment variables that its SDK reads."""
+
+    base_url: str
+    base_variable: str  # it overrides `base_url`
+    key_headers: dict[str, str]  # each variable that may hold a key, and the header that takes it
+
+    @property
+    def base_path(self) -> str:
+        """Return the path in the base URL, such as OpenAI's `/v1`. Other SDKs add it themselves."""
+        return urlsplit(self.base_url).path
+
+
+class Vendor(NamedTuple):
+    """A model vendor: all that its provider, the proxy, the prices and the server need to know."""
+
+    name: str  # as suites and `--judge` name it
+    host: Host
+    apis: dict[str, Api]  # the first is the default, and the option `api` chooses another
+    default_model: str
+    prices: Mapping[str, Price] = {}
+    announced_prices: Mapping[str, Mapping[str, Price]] = {}  # by the date of the change
+    description: str = ""  # for an editor to show
+    options: Mapping[str, Kind] = {}  # beyond those that every vendor takes
+    default_options: Mapping[str, Any] = {}
+    model_prefix: str = ""  # people may write it before a model's name, and it is dropped
+    other_hosts: Sequence[Host] = ()  # those that an option can choose
+
+    # Returns a request's URL and headers, given the API's path, the model, the options and an
+    # Access. By default the path is added to the base URL, and the only header is the key.
+    target: Callable[[str, str, Options, Access], HttpRequest] | None = None
+
+
+# `register_vendor` fills these. The vendors themselves are in part 6.
+VENDORS: dict[str, Vendor] = {}
+APIS: dict[str, Api] = {}
+
+
+# --- 3.6 Budget -----------------------------------------------------------------------------------
 
 NOT_RUN = "not run"  # opens the error of a call that we chose not to make
 
@@ -5226,7 +5379,7 @@ class Ledger:
             yield f"{spent}: a call cost more than could be known beforehand"
 
 
-# --- 3.6 HTTP server ------------------------------------------------------------------------------
+# --- 3.7 HTTP server ------------------------------------------------------------------------------
 
 MAX_BODY_BYTES = 64 * 2**20
 IDLE_CLIENT_S = 120
@@ -5930,85 +6083,8 @@ def grow(whole: dict[str, Any], piece: Mapping[str, Any]) -> None:
             whole[key] += value
 
 
-def whole_calls(pieces: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Tool calls from their pieces. Not every server numbers them, so a new id opens one too."""
-    calls: list[dict[str, Any]] = []
-    by_index: dict[Any, dict[str, Any]] = {}
-    for piece in pieces:
-        call = by_index.get(piece.get("index"))
-        if call is None or (piece.get("id") and piece["id"] != call.get("id", piece["id"])):
-            calls.append(call := {})
-            by_index[piece.get("index")] = call
-        grow(call, without(piece, ["index"]))
-    return calls
-
-
-def whole_choice(pieces: list[dict[str, Any]]) -> dict[str, Any]:
-    message: dict[str, Any] = {"role": "assistant", "content": None}
-    for piece in pieces:
-        grow(message, without_none(piece.get("delta") or {}))
-    if "tool_calls" in message:
-        message["tool_calls"] = whole_calls(message["tool_calls"])
-    reason = next(filter(None, (piece.get("finish_reason") for piece in pieces[::-1])), None)
-    return {"index": pieces[0].get("index", 0), "message": message, "finish_reason": reason}
-
-
 def last_values(events: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return {key: value for event in events for key, value in without_none(event).items()}
-
-
-def whole_chat(events: list[dict[str, Any]]) -> dict[str, Any]:
-    pieces = (piece for event in events for piece in event.get("choices") or [])
-    choices = list(map(whole_choice, grouped_by(pieces, lambda piece: piece.get("index")).values()))
-    is_done = events[-1] is DONE or all(choice["finish_reason"] for choice in choices)
-    if not choices or not is_done:
-        return UNFINISHED
-    return last_values(events) | {"object": "chat.completion", "choices": choices}
-
-
-def whole_message(events: list[dict[str, Any]]) -> dict[str, Any]:
-    by_type = defaultdict(list, grouped_by(events, type_of))
-    blocks = {each["index"]: dict(each["content_block"]) for each in by_type["content_block_start"]}
-    for event in by_type["content_block_delta"]:
-        grow(blocks[event["index"]], without(event["delta"], ["type"]))
-    for block in blocks.values():
-        if arguments := block.pop("partial_json", ""):
-            block["input"] = json_or(arguments, arguments)
-    start, changes = by_type["message_start"][0]["message"], by_type["message_delta"]
-    usage = last_values(each.get("usage") or {} for each in [start, *changes])  # running totals
-    rest = {"content": list(blocks.values()), "usage": usage}
-    ending = last_values(column_of(changes, "delta"))
-    return cast(Fields, start | ending | rest) if by_type["message_stop"] else UNFINISHED
-
-
-def whole_response(events: list[dict[str, Any]]) -> dict[str, Any]:
-    """The last event has it all, though some servers leave out the items that they have sent."""
-    by_type = {event.get("type"): event for event in events}
-    last = first_of(cast(Fields, by_type), ("response.completed", "response.incomplete"))
-    if not last:
-        return UNFINISHED
-    items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
-    return {**last["response"], "output": dig(last, "response.output") or items}
-
-
-def whole_candidate(events: list[dict[str, Any]]) -> dict[str, Any]:
-    reply = last_values(events)
-    pieces = [event["candidates"][0] for event in events if event.get("candidates")]
-    parts = [part for piece in pieces for part in dig(piece, "content.parts") or []]
-    candidate = last_values(pieces) | {"content": {"role": "model", "parts": parts}}
-    if "finishReason" in candidate:
-        return reply | {"candidates": [candidate]}
-    return reply if dig(reply, "promptFeedback.blockReason") else UNFINISHED
-
-
-# Each API's stream is known by a key or a type in one of its events.
-STREAM_SIGNS = {
-    "choices": whole_chat,
-    "message_start": whole_message,
-    "response": whole_response,
-    "candidates": whole_candidate,
-    "promptFeedback": whole_candidate,
-}
 
 
 def whole_reply(body: Any) -> dict[str, Any]:
@@ -6021,11 +6097,12 @@ def whole_reply(body: Any) -> dict[str, Any]:
         if event.get("error") or event.get("type") == "error":
             return {"error": event.get("error") or event}
     signs = {sign for event in events for sign in (*event, type_of(event))}
-    for sign in filter(signs.__contains__, STREAM_SIGNS):
-        try:
-            return STREAM_SIGNS[sign](events)
-        except (LookupError, TypeError, AttributeError, ValueError):
-            return {"error": "the stream's events do not fit together"}
+    for api in APIS.values():
+        if api.merge_stream and not signs.isdisjoint(api.stream_markers):
+            try:
+                return api.merge_stream(events)
+            except (LookupError, TypeError, AttributeError, ValueError):
+                return {"error": "the stream's events do not fit together"}
     return {}
 
 
@@ -6662,7 +6739,8 @@ def waited_ms(line: Exchange) -> float:
 
 
 def usage_of(reply: Mapping[str, Any], endpoint: str = "") -> dict[str, int]:
-    usage = usage_in(reply.get("usage") or reply.get("usageMetadata"))
+    candidates = (dig(reply, api.usage_path) for api in APIS.values())
+    usage = usage_in(next(filter(None, candidates), None))
     no_output = {"output_tokens": 0} if "embed" in endpoint.lower() else {}
     return no_output | usage if is_counted(usage) else {}
 
@@ -7118,14 +7196,9 @@ def read_trace(path: str | os.PathLike[str]) -> list[Step]:
 
 # --- 5.1 Matching a request to a recording --------------------------------------------------------
 
-# Where the APIs' paths end, each with what a sound reply has. The rest of a URL is the host's.
-REPLY_MARKS = {
-    "chat/completions": "choices.0.message",
-    "responses": "output",
-    "embeddings": "data.0",
-    "messages": "content",
-}
-KNOWN_ENDPOINT = r"/(chat/completions|responses|embeddings|(?<=v1/)messages|models/[^/]+:\w+)$"
+EMBEDDINGS_PATH = "embeddings"
+
+
 API_VERSION = r"/v\d\w*(?=/|$)"
 
 # What a request says of its sender, which often changes with each run and never changes a reply.
@@ -7155,8 +7228,15 @@ def whole_if_it_is(text: str) -> float:
     return int(value) if (value := float(text)).is_integer() else value
 
 
+def known_endpoint(path: str) -> str:
+    """Return the end of a URL's path that names a model API, or "". The rest is the host's own."""
+    patterns = [EMBEDDINGS_PATH, *(api.path_pattern for api in APIS.values())]
+    found = re.search(f"/({'|'.join(patterns)})$", path)
+    return found[1] if found else ""
+
+
 def asked_as(endpoint: str, body: Any) -> Asked:
-    is_model = re.search(KNOWN_ENDPOINT, "/v1/" + endpoint.split()[-1].partition("?")[0])
+    is_model = known_endpoint("/v1/" + endpoint.split()[-1].partition("?")[0])
     if is_model and isinstance(body, dict):
         body = without(body, SENDER_KEYS)
     return Asked(endpoint, canonical(json.loads(to_json(body), parse_float=whole_if_it_is)))
@@ -7182,8 +7262,7 @@ def credentials_hider(request: HttpRequest, known: Secrets) -> Callable[[str], s
 def asked_by(request: HttpRequest, hide: Callable[[str], str]) -> Asked:
     url = urlsplit(request.url)
     path = unquote(url.path)
-    known = re.search(KNOWN_ENDPOINT, path)
-    path = known[1] if known else re.split(API_VERSION, path, maxsplit=1)[-1].strip("/")
+    path = known_endpoint(path) or re.split(API_VERSION, path, maxsplit=1)[-1].strip("/")
     query = sorted(pair for pair in parse_qsl(url.query) if not re.search(SECRET_NAME, pair[0]))
     endpoint = f"{request.method} {quote(path, safe='/:')}?{urlencode(query)}".removesuffix("?")
     body = hide(raw_text(request.body or b""))
@@ -7197,9 +7276,12 @@ def is_sound(endpoint: str, status: int, reply: Mapping[str, Any]) -> bool:
     if status // 100 != 2 or reply.get("error") or dig(reply, "choices.0.finish_reason") == "error":
         return False
     path = endpoint.removeprefix("POST ").partition("?")[0]
-    if path in REPLY_MARKS:
-        return dig(reply, REPLY_MARKS[path]) is not None
-    return bool(reply) or not path.startswith("models/")
+    if path == EMBEDDINGS_PATH:
+        return dig(reply, "data.0") is not None
+    for api in APIS.values():
+        if re.fullmatch(f"v1/(?:{api.path_pattern})", f"v1/{path}"):
+            return bool(reply) and dig(reply, api.reply_path) is not None
+    return True
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
@@ -7810,9 +7892,6 @@ UNRELAYED_HEADERS = (
     *("location", "alt-svc"),
 )
 
-# A client may leave as soon as it has seen one of these.
-LAST_EVENT = r'(?m)^data: ?(\[DONE\]|.*"type": ?"(message_stop|response\.(in)?completed?)")'
-
 # Answers a request whose `url` is its path and query. It is given what its route matched.
 Route = Callable[..., Pieces]
 
@@ -7831,6 +7910,12 @@ def events_of(chunks: Iterable[bytes]) -> Iterator[str]:
         yield raw_text(bytes(rest))
 
 
+def is_last_event(event: str) -> bool:
+    """Whether this event ends a reply, so that a client may leave before the stream closes."""
+    patterns = filter(None, (api.last_event for api in APIS.values()))
+    return bool(re.search(f"(?m)^data: ?({'|'.join(patterns)})", event))
+
+
 def relayed(request: HttpRequest, timeout: float, keep: Keep) -> Pieces:
     """Pass a request on, and its reply back as it arrives. One that comes after the client has
     given up is not kept: for the client, that call failed."""
@@ -7847,7 +7932,7 @@ def relayed(request: HttpRequest, timeout: float, keep: Keep) -> Pieces:
         seen, has_ended = [], False
         for event in events_of(chunks):
             seen.append(event)
-            if not has_ended and (has_ended := bool(re.search(LAST_EVENT, event))):
+            if not has_ended and (has_ended := is_last_event(event)):
                 keep(head._replace(text="".join(seen)))
             yield head._replace(text=event)
         if not has_ended:
@@ -7916,28 +8001,6 @@ def proxy_app(routes: Mapping[str, Route], secrets: Secrets) -> WsgiApp:
 # --- 5.6 Intercepting a provider's model calls ----------------------------------------------------
 
 
-class Vendor(NamedTuple):
-    base_url: str
-    base_variable: str
-    key_headers: dict[str, str]  # each variable that may hold a key, and the header that takes it
-
-
-OPENAI = Vendor("https://api.openai.com/v1", "OPENAI_BASE_URL", {"OPENAI_API_KEY": "authorization"})
-
-
-ANTHROPIC = Vendor(
-    "https://api.anthropic.com",
-    "ANTHROPIC_BASE_URL",
-    {"ANTHROPIC_API_KEY": "x-api-key", "ANTHROPIC_AUTH_TOKEN": "authorization"},
-)
-
-
-GOOGLE = Vendor(
-    "https://generativelanguage.googleapis.com",
-    "GOOGLE_GEMINI_BASE_URL",
-    dict.fromkeys(["GOOGLE_API_KEY", "GEMINI_API_KEY"], "x-goog-api-key"),
-)
-VENDORS = {"openai": OPENAI, "anthropic": ANTHROPIC, "google": GOOGLE}
 NO_KEY, NO_URL = "no-key-is-set", "http://replayed.invalid"
 WEB_PROXY_VARIABLES = ("HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
 UNRECORDED_STEP = {"type": "llm_call", "unread": "is a model call that was not recorded"}
@@ -8022,10 +8085,11 @@ class AppProxy:
     def address_of(self, listener: Listener) -> Iterator[dict[str, str]]:
         """The variables that point the vendors' SDKs at a new address."""
         self.listeners[token := os.urandom(12).hex()] = listener
-        bases = {name: f"{self.url}/{token}/{name}" for name in VENDORS}
-        bases["openai"] += "/v1"
         try:
-            yield {VENDORS[name].base_variable: base for name, base in bases.items()}
+            yield {
+                vendor.host.base_variable: f"{self.url}/{token}/{name}{vendor.host.base_path}"
+                for name, vendor in VENDORS.items()
+            }
         finally:
             self.listeners.pop(token, None)
 
@@ -8036,18 +8100,20 @@ class AppProxy:
         return listener(request._replace(url=path), vendor)
 
 
-def upstream_of(vendor: Vendor, variable: Callable[[str], str | None]) -> str:
+def upstream_of(host: Host, variable: Callable[[str], str | None]) -> str:
+    url = variable(host.base_variable) or host.base_url
     try:
-        check_url(url := variable(vendor.base_variable) or vendor.base_url)
+        check_url(url)
     except InvalidError as error:
-        raise InvalidError(f"{vendor.base_variable}: {error}") from None
+        raise InvalidError(f"{host.base_variable}: {error}") from None
     return url
 
 
 def placeholder_keys(variable: Callable[[str], str | None]) -> dict[str, str]:
     """An SDK does not start without a key."""
-    keyless = (vendor for vendor in VENDORS.values() if not any(map(variable, vendor.key_headers)))
-    return {key: NO_KEY for vendor in keyless for key in vendor.key_headers if "API_KEY" in key}
+    hosts = (vendor.host for vendor in VENDORS.values())
+    keyless = (host for host in hosts if not any(map(variable, host.key_headers)))
+    return {key: NO_KEY for host in keyless for key in host.key_headers if "API_KEY" in key}
 
 
 def loopback_exemption() -> dict[str, str]:
@@ -8076,7 +8142,9 @@ class CommandTap(Tap):
         super().__init__(recorder, owner, options["timeout"])
         self.proxy = proxy
         self.budget = budget
-        self.upstreams = {name: upstream_of(vendor, variable) for name, vendor in VENDORS.items()}
+        self.upstreams = {
+            name: upstream_of(vendor.host, variable) for name, vendor in VENDORS.items()
+        }
         keys = placeholder_keys(variable) if recorder.replays else {}
         self.variables = keys | loopback_exemption()
         self.has_called = self.streams_no_usage = False
@@ -8091,7 +8159,7 @@ class CommandTap(Tap):
     def answer(self, take: Take, request: HttpRequest, vendor: str) -> Pieces:
         def live(keep: Keep) -> Pieces:
             self.check_budget(take)
-            path = request.url.removeprefix("/v1") if vendor == "openai" else request.url
+            path = request.url.removeprefix(VENDORS[vendor].host.base_path)
             onward = sent_on(request._replace(url=path), self.upstreams[vendor])
             return relayed(onward, max(RELAY_TIMEOUT_S, self.timeout), keep)
 
@@ -8161,7 +8229,7 @@ def stand_ins_for(provider: Provider) -> dict[str, str]:
     """Values for the keys and addresses that a provider's options name. A replay sends neither."""
     env = provider.options.get("env")
     options = provider.options | (env if isinstance(env, dict) else {})
-    addresses = (*URL_OPTIONS, *(vendor.base_variable for vendor in VENDORS.values()))
+    addresses = (*URL_OPTIONS, *(vendor.host.base_variable for vendor in VENDORS.values()))
     stand_ins = {}
     for key, value in options.items():
         text = as_text(value)
@@ -8655,7 +8723,12 @@ def below_base(path: str, upstream: str) -> str:
     had: OpenAI's holds the version, as in `/v1`, and Anthropic's and Google's do not."""
     base = urlsplit(upstream).path.rstrip("/")
     path = re.sub(rf"^{API_VERSION}(?={API_VERSION})", "", path)  # the SDK added its own
-    adds_version = re.match(rf"{API_VERSION}/(messages|models/[^/]+:)", path)
+    adds_version = any(
+        re.match(f"{API_VERSION}/(?:{api.path_pattern})", path)
+        for vendor in VENDORS.values()
+        for api in vendor.apis.values()
+        if not vendor.host.base_path
+    )
     has_version = re.search(f"{API_VERSION}$", base) or (base and not adds_version)
     return re.sub(f"^{API_VERSION}", "", path) if has_version else path
 
@@ -8715,11 +8788,10 @@ REPORTED_AMOUNTS = {
 }
 REPORT_KEYS = ("tool_calls", "cost_usd", "input_tokens", "output_tokens", "finish_reason", "error")
 
-# Vendors keep adding reasons. One that is in neither list is an error, not a clean finish.
-CLEAN_FINISH = (
-    "stop|completed?|done|end_turn|stop_sequence|eos(_token)?|tool_(calls?|use)|function_call"
-)
-CUT_OFF_FINISH = "length|max_(output_)?tokens|model_context_window_exceeded|continuation|incomplete"
+
+# Apps and compatible servers also give these as a reply's finish reason, beside the APIs' own.
+OTHER_CLEAN_FINISHES = ("complete", "done", "eos", "eos_token", "tool_call")
+
 
 # The parameters that a Python function can take to learn more than the prompt.
 REQUEST_PARAMETERS = ("messages", "system_prompt", "vars", "session_id")
@@ -8729,8 +8801,20 @@ HTTP_METHODS = ("get", "post", "put", "patch", "delete")
 
 
 def is_cut_off(sample: Mapping[str, Any]) -> bool:
-    reason = sample["finish_reason"]
-    return bool(reason and re.fullmatch(CUT_OFF_FINISH, as_text(reason).lower()))
+    """Whether a reply's finish reason says that it reached a limit on its length."""
+    if not sample["finish_reason"]:
+        return False
+    reason = as_text(sample["finish_reason"]).lower()
+    return any(reason in api.cut_off_finishes for api in APIS.values())
+
+
+def is_clean_finish(reason: str) -> bool:
+    """Whether a finish reason is known to mean a whole reply. Vendors keep adding reasons, so an
+    unknown one does not."""
+    reason = reason.lower()
+    return reason in OTHER_CLEAN_FINISHES or any(
+        reason in api.clean_finishes for api in APIS.values()
+    )
 
 
 def reported_sample(report: Mapping[str, Any]) -> Sample:
@@ -9188,21 +9272,6 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
 # --- 6.2 Model providers --------------------------------------------------------------------------
 
 
-class Api(NamedTuple):
-    """One vendor protocol, as tables and small pure functions."""
-
-    name: str
-    settings: dict[str, str]  # each option that it takes, and its path in the request
-    conversation: Callable[[str, Request], dict[str, Any]]
-    declare_tool: Callable[[dict[str, Any]], dict[str, Any]]
-    parse: Callable[[Any], Sample]
-
-
-AZURE_KEYS = {"AZURE_OPENAI_API_KEY": "api-key", "AZURE_OPENAI_AD_TOKEN": "authorization"}
-OPENAI_ACCOUNT = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
-ANTHROPIC_VERSION = "2023-06-01"  # the later version refuses `temperature` for every model
-
-
 def same_names(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
 
@@ -9213,171 +9282,10 @@ def joined(texts: Iterable[str]) -> str | None:
     return "".join(parts) if parts else None
 
 
-def chat_conversation(model: str, request: Request) -> dict[str, Any]:
-    system = [{"role": "system", "content": request.system_prompt}] if request.system_prompt else []
-    return {"model": model, "messages": system + request.messages}
-
-
-def parse_chat(body: Any) -> Sample:
-    choice = body["choices"][0]
-    message = choice["message"]
-    content = message.get("content")
-    if isinstance(content, list):
-        content = joined(part["text"] for part in content if part["type"] == "text")
-    calls = message.get("tool_calls") or filter(None, [message.get("function_call")])
-    return new_sample(
-        output=None if content is None else as_text(content),
-        steps=[reported_step(call) for call in calls],
-        model=body.get("model"),
-        finish_reason=choice.get("finish_reason"),
-        error=f"the model refused: {message['refusal']}" if message.get("refusal") else "",
-    )
-
-
-CHAT = Api(
-    name="Chat Completions",
-    settings=same_names(
-        "temperature top_p seed stop max_tokens max_completion_tokens frequency_penalty "
-        "presence_penalty logit_bias reasoning_effort verbosity response_format tool_choice "
-        "parallel_tool_calls"
-    ),
-    conversation=chat_conversation,
-    declare_tool=lambda tool: {"type": "function", "function": tool},
-    parse=parse_chat,
-)
-
-
-def responses_conversation(model: str, request: Request) -> dict[str, Any]:
-    system = {"instructions": request.system_prompt} if request.system_prompt else {}
-    typed = {"type": "message"}  # optional to OpenAI, but llama.cpp needs it on an answer
-    items = [typed | item if item["role"] == "assistant" else item for item in request.messages]
-    # Unless told otherwise, OpenAI keeps each exchange.
-    return {"model": model, "input": items, "store": False} | system
-
-
-OWN_TOOL_ITEMS = ("function_call", "custom_tool_call")
-
-
 def hosted_step(call: Any) -> Step:
     """A call of the vendor's own tool. Baselines do not hold these."""
     return reported_step(call) | {"hosted": True}
 
-
-def parse_responses(body: Any) -> Sample:
-    messages = [item for item in body["output"] if item["type"] == "message"]
-    answers = [item for item in messages if item.get("phase") != "commentary"] or messages
-    parts = [part for item in answers for part in item["content"]]
-    refusal = joined(part["refusal"] for part in parts if part["type"] == "refusal")
-    items = map(fields_of, body["output"])
-    calls = [item for item in items if item["type"] in OWN_TOOL_ITEMS or hosted_tool(item)]
-    return new_sample(
-        output=joined(part["text"] for part in parts if part["type"] == "output_text"),
-        steps=[hosted_step(each) if hosted_tool(each) else reported_step(each) for each in calls],
-        model=body.get("model"),
-        finish_reason=dig(body, "incomplete_details.reason") or body.get("status"),
-        error=f"the model refused: {refusal}" if refusal else "",
-    )
-
-
-RESPONSES = Api(
-    name="Responses",
-    settings=same_names("temperature top_p reasoning text tool_choice parallel_tool_calls")
-    | dict.fromkeys(OUTPUT_CAPS, "max_output_tokens")
-    | {"reasoning_effort": "reasoning.effort", "verbosity": "text.verbosity"},
-    conversation=responses_conversation,
-    declare_tool=lambda tool: {"type": "function", **tool},
-    parse=parse_responses,
-)
-
-
-def messages_conversation(model: str, request: Request) -> dict[str, Any]:
-    system = {"system": request.system_prompt} if request.system_prompt else {}
-    return {"model": model, "messages": request.messages} | system
-
-
-def declare_messages_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    rest = {key: value for key, value in tool.items() if key != "parameters"}
-    return rest | {"input_schema": tool.get("parameters", {"type": "object"})}
-
-
-def parse_messages(body: Any) -> Sample:
-    blocks = body["content"]
-    refused = body.get("stop_reason") == "refusal"
-    explanation = dig(body, "stop_details.explanation") or "it gave no reason"
-    return new_sample(
-        output=joined(block["text"] for block in blocks if block["type"] == "text"),
-        steps=[reported_step(block) for block in blocks if block["type"].endswith("tool_use")],
-        model=body.get("model"),
-        finish_reason=body.get("stop_reason"),
-        error=f"the model refused: {explanation}" if refused else "",
-    )
-
-
-MESSAGES = Api(
-    name="Messages",
-    settings=same_names(
-        "temperature top_p top_k max_tokens stop_sequences thinking output_config tool_choice"
-    )
-    | {"stop": "stop_sequences"},
-    conversation=messages_conversation,
-    declare_tool=declare_messages_tool,
-    parse=parse_messages,
-)
-
-
-def gemini_conversation(model: str, request: Request) -> dict[str, Any]:
-    def content(role: str, text: str) -> dict[str, Any]:
-        return {"role": "model" if role == "assistant" else "user", "parts": [{"text": text}]}
-
-    system = request.system_prompt
-    contents = [content(message["role"], message["content"]) for message in request.messages]
-    return {"contents": contents} | (
-        {"systemInstruction": content("user", system)} if system else {}
-    )
-
-
-def declare_gemini_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    names = same_names("name description") | {"parameters": "parametersJsonSchema"}
-    return {"functionDeclarations": [{names[key]: tool[key] for key in tool if key in names}]}
-
-
-def parse_gemini(body: Any) -> Sample:
-    blocked = dig(body, "promptFeedback.blockReason")
-    parts = dig(body, "candidates.0.content.parts") or []
-    calls = [part["functionCall"] for part in parts if "functionCall" in part]
-    code = [tool_part(fields_of(part)) for part in parts if "executableCode" in part]
-    return new_sample(
-        output=joined(part["text"] for part in parts if "text" in part and not part.get("thought")),
-        steps=[*map(hosted_step, code), *map(reported_step, calls)],
-        model=body.get("modelVersion"),
-        finish_reason=dig(body, "candidates.0.finishReason"),
-        error=f"the prompt was blocked: {blocked}" if blocked else "",
-    )
-
-
-GEMINI = Api(
-    name="generateContent",
-    settings={
-        "temperature": "generationConfig.temperature",
-        "top_p": "generationConfig.topP",
-        "top_k": "generationConfig.topK",
-        "seed": "generationConfig.seed",
-        "stop": "generationConfig.stopSequences",
-        "stop_sequences": "generationConfig.stopSequences",
-        "max_tokens": "generationConfig.maxOutputTokens",
-        "max_output_tokens": "generationConfig.maxOutputTokens",
-        "frequency_penalty": "generationConfig.frequencyPenalty",
-        "presence_penalty": "generationConfig.presencePenalty",
-        "response_mime_type": "generationConfig.responseMimeType",
-        "response_json_schema": "generationConfig.responseJsonSchema",
-        "thinking_config": "generationConfig.thinkingConfig",
-        "tool_config": "toolConfig",
-        "safety_settings": "safetySettings",
-    },
-    conversation=gemini_conversation,
-    declare_tool=declare_gemini_tool,
-    parse=parse_gemini,
-)
 
 SETTING_KINDS: dict[str, Kind] = {
     **dict.fromkeys(["temperature", "top_p"], read_amount),
@@ -9441,27 +9349,27 @@ def parse_model_reply(api: Api, response: HttpResponse) -> Sample:
     return cast(Sample, sample | usage_of(body))
 
 
-def base_url(vendor: Vendor, options: Options, access: Access) -> str:
-    url: str = options.get("base_url") or access.getenv(vendor.base_variable) or vendor.base_url
+def base_url(host: Host, options: Options, access: Access) -> str:
+    url: str = options.get("base_url") or access.getenv(host.base_variable) or host.base_url
     access.open_url(url)
     return url
 
 
-def key_header(vendor: Vendor, url: str, options: Options, access: Access) -> dict[str, str]:
+def key_header(host: Host, url: str, options: Options, access: Access) -> dict[str, str]:
     """The header with the key, if there is one to send. Only the vendor itself requires one.
 
     A vendor's key follows a `base_url` only to this machine, or if `api_key_env` asks for it:
     a suite that tries out another host must not hand it that key.
     """
-    host, own_host = urlsplit(url).hostname, urlsplit(vendor.base_url).hostname
-    is_required = host == own_host and "headers" not in options
-    is_trusted = host == own_host or "base_url" not in options or is_loopback(url)
-    headers = vendor.key_headers if is_trusted else {}
+    hostname, own_hostname = urlsplit(url).hostname, urlsplit(host.base_url).hostname
+    is_required = hostname == own_hostname and "headers" not in options
+    is_trusted = hostname == own_hostname or "base_url" not in options or is_loopback(url)
+    headers = host.key_headers if is_trusted else {}
     if "api_key_env" in options:
-        variable, usual_header = options["api_key_env"], next(iter(vendor.key_headers.values()))
+        variable, usual_header = options["api_key_env"], next(iter(host.key_headers.values()))
         if not re.fullmatch(r"([A-Za-z_]\w*)?", variable):
             raise InvalidError("api_key_env takes the name of a variable, not the key itself")
-        headers = {variable: vendor.key_headers.get(variable, usual_header)} if variable else {}
+        headers = {variable: host.key_headers.get(variable, usual_header)} if variable else {}
         is_required = bool(variable)
     headers = {name: header for name, header in headers.items() if access.may_send_key(name, url)}
     for variable, header in headers.items():
@@ -9499,7 +9407,11 @@ def connect_model(
         except HttpStatusError as error:
             if error.response.status in (401, 403) and not has_key:
                 raise CallError(f"{error} (no key was sent: see `api_key_env`)") from error
-            if not (api is CHAT and "max_tokens" in sent and refuses_max_tokens(error.response)):
+            if not (
+                api.may_refuse_max_tokens
+                and "max_tokens" in sent
+                and refuses_max_tokens(error.response)
+            ):
                 raise
             settings = without(sent, ["max_tokens"]) | {"max_completion_tokens": cap}
             return access.send(posting(request, settings), options["timeout"])
@@ -9508,8 +9420,8 @@ def connect_model(
         written = posting(request, as_written)  # a cassette has it so, whatever was then sent
         response = through_recorder(written, lambda: send(request, written))
         sample = parse_model_reply(api, response)
-        if api is RESPONSES and cap and sample["output_tokens"] == cap:
-            sample["finish_reason"] = "max_output_tokens"  # llama.cpp says `completed` even then
+        if api.may_hide_cut_off and cap and sample["output_tokens"] == cap:
+            sample["finish_reason"] = "max_output_tokens"
         return sample
 
     return Connection(call, model=model, max_output_tokens=cap, tells_calls=True)
@@ -9523,60 +9435,463 @@ def refuses_max_tokens(response: HttpResponse) -> bool:
     return is_unknown or "max_completion_tokens" in text
 
 
-OPENAI_OPTIONS = {"api": one_of("chat", "responses"), "azure_endpoint": read_name}
-
-
-@provider_type("openai", "model", model_options(CHAT, RESPONSES) | OPENAI_OPTIONS)
-def connect_openai(provider: Provider, options: Options, access: Access) -> Connection:
-    """OpenAI, Azure, or any compatible server."""
-    model = provider.model or "gpt-6-luna"
-    api, other_api = (RESPONSES, CHAT) if options.get("api") == "responses" else (CHAT, RESPONSES)
+def chosen_api(vendor: Vendor, options: Options) -> Api:
+    """Return the API that the options choose. Raises InvalidError for a setting that it lacks."""
+    api = vendor.apis[options.get("api", next(iter(vendor.apis)))]
     for name in options:
-        if name in other_api.settings and name not in api.settings:
+        if name not in api.settings and any(name in each.settings for each in vendor.apis.values()):
             raise InvalidError(f"the {api.name} API has no {name}")
-    path = "/responses" if api is RESPONSES else "/chat/completions"
-    return connect_model(api, model, openai_target(path, model, options, access), options, access)
+    return api
+
+
+def plain_target(host: Host, path: str, options: Options, access: Access) -> HttpRequest:
+    """Return a request to a path under a host's base URL, with its key."""
+    url = extend_url(base_url(host, options, access), f"/{path}")
+    return HttpRequest("POST", url, key_header(host, url, options, access))
+
+
+def register_vendor(vendor: Vendor) -> None:
+    """Make a vendor a provider that suites can name, and known to the proxy and the price table."""
+
+    def connect(provider: Provider, options: Options, access: Access) -> Connection:
+        model = provider.model.removeprefix(vendor.model_prefix) or vendor.default_model
+        options = {**vendor.default_options, **options}
+        api = chosen_api(vendor, options)
+        path = fill(api.path, {"model": quote(model, safe="")})
+        if vendor.target:
+            target = vendor.target(path, model, options, access)
+        else:
+            target = plain_target(vendor.host, path, options, access)
+        return connect_model(api, model, target, options, access)
+
+    connect.__doc__ = vendor.description or None  # for the schema
+    readers = model_options(*vendor.apis.values())
+    if len(vendor.apis) > 1:
+        readers["api"] = one_of(*vendor.apis)
+    provider_type(vendor.name, "model", {**readers, **vendor.options})(connect)
+    VENDORS[vendor.name] = vendor
+    APIS.update({api.name: api for api in vendor.apis.values()})
+    PRICES.update(vendor.prices)
+    for date, prices in vendor.announced_prices.items():
+        ANNOUNCED_PRICES.setdefault(date, {}).update(prices)
+
+
+# Each vendor below has its standard-tier prices on 2026-12-25: the data of genai-prices 0.4.0,
+# compared with litellm 1.114.2.
+
+
+# --- 6.3 OpenAI, Azure and compatible servers -----------------------------------------------------
+
+
+def chat_conversation(model: str, request: Request) -> dict[str, Any]:
+    system = [{"role": "system", "content": request.system_prompt}] if request.system_prompt else []
+    return {"model": model, "messages": system + request.messages}
+
+
+def parse_chat(body: Any) -> Sample:
+    choice = body["choices"][0]
+    message = choice["message"]
+    content = message.get("content")
+    if isinstance(content, list):
+        content = joined(part["text"] for part in content if part["type"] == "text")
+    calls = message.get("tool_calls") or filter(None, [message.get("function_call")])
+    return new_sample(
+        output=None if content is None else as_text(content),
+        steps=[reported_step(call) for call in calls],
+        model=body.get("model"),
+        finish_reason=choice.get("finish_reason"),
+        error=f"the model refused: {message['refusal']}" if message.get("refusal") else "",
+    )
+
+
+def whole_calls(pieces: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Tool calls from their pieces. Not every server numbers them, so a new id opens one too."""
+    calls: list[dict[str, Any]] = []
+    by_index: dict[Any, dict[str, Any]] = {}
+    for piece in pieces:
+        call = by_index.get(piece.get("index"))
+        if call is None or (piece.get("id") and piece["id"] != call.get("id", piece["id"])):
+            calls.append(call := {})
+            by_index[piece.get("index")] = call
+        grow(call, without(piece, ["index"]))
+    return calls
+
+
+def whole_choice(pieces: list[dict[str, Any]]) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": None}
+    for piece in pieces:
+        grow(message, without_none(piece.get("delta") or {}))
+    if "tool_calls" in message:
+        message["tool_calls"] = whole_calls(message["tool_calls"])
+    reason = next(filter(None, (piece.get("finish_reason") for piece in pieces[::-1])), None)
+    return {"index": pieces[0].get("index", 0), "message": message, "finish_reason": reason}
+
+
+def whole_chat(events: list[dict[str, Any]]) -> dict[str, Any]:
+    pieces = (piece for event in events for piece in event.get("choices") or [])
+    choices = list(map(whole_choice, grouped_by(pieces, lambda piece: piece.get("index")).values()))
+    is_done = events[-1] is DONE or all(choice["finish_reason"] for choice in choices)
+    if not choices or not is_done:
+        return UNFINISHED
+    return last_values(events) | {"object": "chat.completion", "choices": choices}
+
+
+CHAT = Api(
+    name="Chat Completions",
+    path="chat/completions",
+    path_pattern="chat/completions",
+    settings=same_names(
+        "temperature top_p seed stop max_tokens max_completion_tokens frequency_penalty "
+        "presence_penalty logit_bias reasoning_effort verbosity response_format tool_choice "
+        "parallel_tool_calls"
+    ),
+    conversation=chat_conversation,
+    declare_tool=lambda tool: {"type": "function", "function": tool},
+    parse=parse_chat,
+    reply_path="choices.0.message",
+    clean_finishes=["stop", "tool_calls", "function_call"],
+    cut_off_finishes=["length"],
+    stream_markers=["choices"],
+    merge_stream=whole_chat,
+    last_event=r"\[DONE\]",
+    may_refuse_max_tokens=True,
+)
+
+
+def responses_conversation(model: str, request: Request) -> dict[str, Any]:
+    system = {"instructions": request.system_prompt} if request.system_prompt else {}
+    typed = {"type": "message"}  # optional to OpenAI, but llama.cpp needs it on an answer
+    items = [typed | item if item["role"] == "assistant" else item for item in request.messages]
+    # Unless told otherwise, OpenAI keeps each exchange.
+    return {"model": model, "input": items, "store": False} | system
+
+
+OWN_TOOL_ITEMS = ("function_call", "custom_tool_call")
+
+
+def parse_responses(body: Any) -> Sample:
+    messages = [item for item in body["output"] if item["type"] == "message"]
+    answers = [item for item in messages if item.get("phase") != "commentary"] or messages
+    parts = [part for item in answers for part in item["content"]]
+    refusal = joined(part["refusal"] for part in parts if part["type"] == "refusal")
+    items = map(fields_of, body["output"])
+    calls = [item for item in items if item["type"] in OWN_TOOL_ITEMS or hosted_tool(item)]
+    return new_sample(
+        output=joined(part["text"] for part in parts if part["type"] == "output_text"),
+        steps=[hosted_step(each) if hosted_tool(each) else reported_step(each) for each in calls],
+        model=body.get("model"),
+        finish_reason=dig(body, "incomplete_details.reason") or body.get("status"),
+        error=f"the model refused: {refusal}" if refusal else "",
+    )
+
+
+def whole_response(events: list[dict[str, Any]]) -> dict[str, Any]:
+    """The last event has it all, though some servers leave out the items that they have sent."""
+    by_type = {event.get("type"): event for event in events}
+    last = first_of(cast(Fields, by_type), ("response.completed", "response.incomplete"))
+    if not last:
+        return UNFINISHED
+    items = [event["item"] for event in events if event.get("type") == "response.output_item.done"]
+    return {**last["response"], "output": dig(last, "response.output") or items}
+
+
+RESPONSES = Api(
+    name="Responses",
+    path="responses",
+    path_pattern="responses",
+    settings=same_names("temperature top_p reasoning text tool_choice parallel_tool_calls")
+    | dict.fromkeys(OUTPUT_CAPS, "max_output_tokens")
+    | {"reasoning_effort": "reasoning.effort", "verbosity": "text.verbosity"},
+    conversation=responses_conversation,
+    declare_tool=lambda tool: {"type": "function", **tool},
+    parse=parse_responses,
+    reply_path="output",
+    clean_finishes=["completed"],
+    cut_off_finishes=["max_output_tokens", "incomplete"],
+    stream_markers=["response"],
+    merge_stream=whole_response,
+    last_event=r'.*"type": ?"response\.(in)?completed?"',
+    may_hide_cut_off=True,  # llama.cpp says `completed` even then
+)
+
+
+OPENAI_HOST = Host(
+    "https://api.openai.com/v1", "OPENAI_BASE_URL", {"OPENAI_API_KEY": "authorization"}
+)
+AZURE_HOST = Host(
+    base_url="",  # each customer has their own
+    base_variable="AZURE_OPENAI_ENDPOINT",
+    key_headers={"AZURE_OPENAI_API_KEY": "api-key", "AZURE_OPENAI_AD_TOKEN": "authorization"},
+)
+OPENAI_ACCOUNT = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 
 
 def openai_target(path: str, model: str, options: Options, access: Access) -> HttpRequest:
+    """Return a request to OpenAI, to a compatible server, or with `azure_endpoint` to Azure."""
     query = {"api-version": options["api_version"]} if "api_version" in options else {}
-    vendor = OPENAI
+    host, prefix = OPENAI_HOST, ""
     if "azure_endpoint" in options:
-        vendor = Vendor(options["azure_endpoint"], "", AZURE_KEYS)
-        deployment = "" if path == "/responses" else f"/deployments/{quote(model, safe='')}"
-        path = f"/openai{deployment if query else '/v1'}{path}"
-    url = extend_url(base_url(vendor, options, access), path, query)
-    headers = key_header(vendor, url, options, access)
+        host = Host(options["azure_endpoint"], "", AZURE_HOST.key_headers)
+        deployment = "" if path == RESPONSES.path else f"/deployments/{quote(model, safe='')}"
+        prefix = f"/openai{deployment}" if query else "/openai/v1"
+    url = extend_url(base_url(host, options, access), f"{prefix}/{path}", query)
+    headers = key_header(host, url, options, access)
     for variable, header in OPENAI_ACCOUNT.items():
         if "authorization" in headers and (value := access.getenv(variable)):
             headers[header] = value
     return HttpRequest("POST", url, headers)
 
 
-@provider_type("anthropic", "model", model_options(MESSAGES))
-def connect_anthropic(provider: Provider, options: Options, access: Access) -> Connection:
-    model = provider.model or "claude-haiku-4-5"
-    base = base_url(ANTHROPIC, options, access).rstrip("/").removesuffix("/v1")
-    headers = key_header(ANTHROPIC, base, options, access)
+register_vendor(
+    Vendor(
+        name="openai",
+        description="OpenAI, Azure, or any compatible server.",
+        host=OPENAI_HOST,
+        other_hosts=[AZURE_HOST],
+        apis={"chat": CHAT, "responses": RESPONSES},
+        target=openai_target,
+        options={"azure_endpoint": read_name},
+        default_model="gpt-6-luna",
+        prices={
+            "gpt-6.3-astra": Price(8, 40, 0.4, 10, (272_000, 16, 60)),
+            "gpt-6.2-sol": Price(2, 10, 0.1, 2.5, (272_000, 4, 15)),
+            "gpt-6.1-sol": Price(2, 10, 0.1, 2.5, (272_000, 4, 15)),
+            "gpt-6.1-terra": Price(1, 5, 0.05, 1.25, (272_000, 2, 7.5)),
+            "gpt-6-luna": Price(0.1, 0.5, 0.01, 0.125, (272_000, 0.2, 0.75)),
+            "gpt-5.6-sol": Price(5, 30, 0.5, 6.25, (272_000, 10, 45)),
+            "gpt-5.6-terra": Price(2, 12, 0.2, 2.5, (272_000, 4, 18)),
+            "gpt-5.6-luna": Price(0.2, 1.2, 0.02, 0.25, (272_000, 0.4, 1.8)),
+            "gpt-5.5": Price(5, 30, 0.5, None, (272_000, 10, 45)),
+            "gpt-5.4": Price(2.5, 15, 0.25, None, (272_000, 5, 22.5)),
+            "gpt-5.4-mini": Price(0.75, 4.5, 0.075),
+            "gpt-5.4-nano": Price(0.2, 1.25, 0.02),
+            "gpt-4.1": Price(2, 8, 0.5),
+            "gpt-4.1-mini": Price(0.4, 1.6, 0.1),
+            "gpt-4o": Price(2.5, 10, 1.25),
+            "gpt-4o-mini": Price(0.15, 0.6, 0.075),
+            "text-embedding-3-small": Price(0.02, 0),
+            "text-embedding-3-large": Price(0.13, 0),
+        },
+    )
+)
+
+
+# --- 6.4 Anthropic --------------------------------------------------------------------------------
+
+ANTHROPIC_VERSION = "2023-06-01"  # the later version refuses `temperature` for every model
+
+
+def messages_conversation(model: str, request: Request) -> dict[str, Any]:
+    system = {"system": request.system_prompt} if request.system_prompt else {}
+    return {"model": model, "messages": request.messages} | system
+
+
+def declare_messages_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in tool.items() if key != "parameters"}
+    return rest | {"input_schema": tool.get("parameters", {"type": "object"})}
+
+
+def parse_messages(body: Any) -> Sample:
+    blocks = body["content"]
+    refused = body.get("stop_reason") == "refusal"
+    explanation = dig(body, "stop_details.explanation") or "it gave no reason"
+    return new_sample(
+        output=joined(block["text"] for block in blocks if block["type"] == "text"),
+        steps=[reported_step(block) for block in blocks if block["type"].endswith("tool_use")],
+        model=body.get("model"),
+        finish_reason=body.get("stop_reason"),
+        error=f"the model refused: {explanation}" if refused else "",
+    )
+
+
+def whole_message(events: list[dict[str, Any]]) -> dict[str, Any]:
+    by_type = defaultdict(list, grouped_by(events, type_of))
+    blocks = {each["index"]: dict(each["content_block"]) for each in by_type["content_block_start"]}
+    for event in by_type["content_block_delta"]:
+        grow(blocks[event["index"]], without(event["delta"], ["type"]))
+    for block in blocks.values():
+        if arguments := block.pop("partial_json", ""):
+            block["input"] = json_or(arguments, arguments)
+    start, changes = by_type["message_start"][0]["message"], by_type["message_delta"]
+    usage = last_values(each.get("usage") or {} for each in [start, *changes])  # running totals
+    rest = {"content": list(blocks.values()), "usage": usage}
+    ending = last_values(column_of(changes, "delta"))
+    return cast(Fields, start | ending | rest) if by_type["message_stop"] else UNFINISHED
+
+
+MESSAGES = Api(
+    name="Messages",
+    path="v1/messages",
+    path_pattern="(?<=v1/)messages",
+    settings=same_names(
+        "temperature top_p top_k max_tokens stop_sequences thinking output_config tool_choice"
+    )
+    | {"stop": "stop_sequences"},
+    conversation=messages_conversation,
+    declare_tool=declare_messages_tool,
+    parse=parse_messages,
+    reply_path="content",
+    clean_finishes=["end_turn", "stop_sequence", "tool_use"],
+    cut_off_finishes=["max_tokens", "model_context_window_exceeded"],
+    stream_markers=["message_start"],
+    merge_stream=whole_message,
+    last_event='.*"type": ?"message_stop"',
+)
+
+
+ANTHROPIC_HOST = Host(
+    base_url="https://api.anthropic.com",
+    base_variable="ANTHROPIC_BASE_URL",
+    key_headers={"ANTHROPIC_API_KEY": "x-api-key", "ANTHROPIC_AUTH_TOKEN": "authorization"},
+)
+
+
+def anthropic_target(path: str, model: str, options: Options, access: Access) -> HttpRequest:
+    """Return a request to Anthropic. The base URL may end in `/v1` or not."""
+    base = base_url(ANTHROPIC_HOST, options, access).rstrip("/").removesuffix("/v1")
+    headers = key_header(ANTHROPIC_HOST, base, options, access)
     headers["anthropic-version"] = options.get("api_version", ANTHROPIC_VERSION)
-    target = HttpRequest("POST", extend_url(base, "/v1/messages"), headers)
-    required = {"max_tokens": 1024}
-    return connect_model(MESSAGES, model, target, required | options, access)
+    return HttpRequest("POST", extend_url(base, f"/{path}"), headers)
 
 
-@provider_type("google", "model", model_options(GEMINI))
-def connect_google(provider: Provider, options: Options, access: Access) -> Connection:
-    model = provider.model.removeprefix("models/") or "gemini-3.5-flash-lite"
-    base = base_url(GOOGLE, options, access)
+register_vendor(
+    Vendor(
+        name="anthropic",
+        host=ANTHROPIC_HOST,
+        apis={"messages": MESSAGES},
+        target=anthropic_target,
+        default_options={"max_tokens": 1024},  # the API requires a cap
+        default_model="claude-haiku-4-5",
+        prices={
+            "claude-fable-5-2": Price(8, 40, 0.2, 10),
+            "claude-opus-5-5": Price(4, 20, 0.2, 5),
+            "claude-opus-5": Price(5, 25, 0.5, 6.25),
+            "claude-opus-4-8": Price(5, 25, 0.5, 6.25),
+            "claude-sonnet-5-5": Price(2, 10, 0.1, 2.5),
+            "claude-sonnet-5": Price(2, 10, 0.2, 2.5),
+            "claude-sonnet-4-6": Price(3, 15, 0.3, 3.75),
+            "claude-haiku-5-5": Price(0.1, 0.5, 0.01, 0.125, (100_000, 0.5, 2.5)),
+            "claude-haiku-4-5": Price(1, 5, 0.1, 1.25),
+        },
+    )
+)
+
+
+# --- 6.5 Google Gemini ----------------------------------------------------------------------------
+
+
+def gemini_conversation(model: str, request: Request) -> dict[str, Any]:
+    def content(role: str, text: str) -> dict[str, Any]:
+        return {"role": "model" if role == "assistant" else "user", "parts": [{"text": text}]}
+
+    system = request.system_prompt
+    contents = [content(message["role"], message["content"]) for message in request.messages]
+    return {"contents": contents} | (
+        {"systemInstruction": content("user", system)} if system else {}
+    )
+
+
+def declare_gemini_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    names = same_names("name description") | {"parameters": "parametersJsonSchema"}
+    return {"functionDeclarations": [{names[key]: tool[key] for key in tool if key in names}]}
+
+
+def parse_gemini(body: Any) -> Sample:
+    blocked = dig(body, "promptFeedback.blockReason")
+    parts = dig(body, "candidates.0.content.parts") or []
+    calls = [part["functionCall"] for part in parts if "functionCall" in part]
+    code = [tool_part(fields_of(part)) for part in parts if "executableCode" in part]
+    return new_sample(
+        output=joined(part["text"] for part in parts if "text" in part and not part.get("thought")),
+        steps=[*map(hosted_step, code), *map(reported_step, calls)],
+        model=body.get("modelVersion"),
+        finish_reason=dig(body, "candidates.0.finishReason"),
+        error=f"the prompt was blocked: {blocked}" if blocked else "",
+    )
+
+
+def whole_candidate(events: list[dict[str, Any]]) -> dict[str, Any]:
+    reply = last_values(events)
+    pieces = [event["candidates"][0] for event in events if event.get("candidates")]
+    parts = [part for piece in pieces for part in dig(piece, "content.parts") or []]
+    candidate = last_values(pieces) | {"content": {"role": "model", "parts": parts}}
+    if "finishReason" in candidate:
+        return reply | {"candidates": [candidate]}
+    return reply if dig(reply, "promptFeedback.blockReason") else UNFINISHED
+
+
+GEMINI = Api(
+    name="generateContent",
+    path="models/{model}:generateContent",
+    path_pattern=r"models/[^/]+:\w+",
+    settings={
+        "temperature": "generationConfig.temperature",
+        "top_p": "generationConfig.topP",
+        "top_k": "generationConfig.topK",
+        "seed": "generationConfig.seed",
+        "stop": "generationConfig.stopSequences",
+        "stop_sequences": "generationConfig.stopSequences",
+        "max_tokens": "generationConfig.maxOutputTokens",
+        "max_output_tokens": "generationConfig.maxOutputTokens",
+        "frequency_penalty": "generationConfig.frequencyPenalty",
+        "presence_penalty": "generationConfig.presencePenalty",
+        "response_mime_type": "generationConfig.responseMimeType",
+        "response_json_schema": "generationConfig.responseJsonSchema",
+        "thinking_config": "generationConfig.thinkingConfig",
+        "tool_config": "toolConfig",
+        "safety_settings": "safetySettings",
+    },
+    conversation=gemini_conversation,
+    declare_tool=declare_gemini_tool,
+    parse=parse_gemini,
+    usage_path="usageMetadata",
+    clean_finishes=["stop"],
+    cut_off_finishes=["max_tokens", "continuation"],
+    stream_markers=["candidates", "promptFeedback"],
+    merge_stream=whole_candidate,
+)
+
+
+GOOGLE_HOST = Host(
+    base_url="https://generativelanguage.googleapis.com",
+    base_variable="GOOGLE_GEMINI_BASE_URL",
+    key_headers=dict.fromkeys(["GOOGLE_API_KEY", "GEMINI_API_KEY"], "x-goog-api-key"),
+)
+
+
+def google_target(path: str, model: str, options: Options, access: Access) -> HttpRequest:
+    """Return a request to Google, adding the API's version unless the base URL ends in one."""
+    base = base_url(GOOGLE_HOST, options, access)
     if not re.search(r"/v1(alpha|beta)?/?$", base):
         version = options.get("api_version", "v1beta")  # `-latest` aliases exist only there
         base = extend_url(base, f"/{version}")
-    url = extend_url(base, f"/models/{quote(model, safe='')}:generateContent")
-    target = HttpRequest("POST", url, key_header(GOOGLE, url, options, access))
-    return connect_model(GEMINI, model, target, options, access)
+    url = extend_url(base, f"/{path}")
+    return HttpRequest("POST", url, key_header(GOOGLE_HOST, url, options, access))
 
 
-# --- 6.3 Calling a provider -----------------------------------------------------------------------
+register_vendor(
+    Vendor(
+        name="google",
+        host=GOOGLE_HOST,
+        apis={"generate_content": GEMINI},
+        target=google_target,
+        model_prefix="models/",
+        default_model="gemini-3.5-flash-lite",
+        prices={
+            "gemini-4-carbon": Price(4, 20, 0.2),
+            "gemini-4-neon": Price(3, 15, 0.15),
+            "gemini-4-hydrogen": Price(1.5, 7.5, 0.075),
+            "gemini-3.8-flash": Price(0.75, 3.75, 0.075),
+            "gemini-3.5-flash-lite": Price(0.3, 2.5, 0.03),
+            "gemini-3.1-pro-preview": Price(2, 12, 0.2, None, (200_000, 4, 18)),
+            "gemini-3.1-flash-lite": Price(0.25, 1.5, 0.025),
+        },
+        announced_prices={"2027-01-01": {"gemini-3.8-flash": Price(1.5, 7.5, 0.15)}},
+    )
+)
+
+
+# --- 6.6 Calling a provider -----------------------------------------------------------------------
 
 MAX_RETRY_WAIT_S = 120
 CALLEE_OPTIONS = (*URL_OPTIONS, "cmd", "function")
@@ -9658,7 +9973,7 @@ def vetted(sample: Sample, options: Options) -> Sample:
     was_cut_off = is_cut_off(sample)
     if was_cut_off and not options.get("allow_truncated"):
         sample["error"] = f"the reply was cut off ({reason}). Raise the cap or set allow_truncated"
-    elif not was_cut_off and not re.fullmatch(CLEAN_FINISH, reason.lower()):
+    elif not was_cut_off and not is_clean_finish(reason):
         sample["error"] = f"the model did not finish its reply: it stopped with {reason!r}"
     elif sample["output"] is None and not calls_among(sample["steps"]):
         sample["error"] = "the reply is null: it has neither text nor a tool call"
@@ -9818,10 +10133,10 @@ def complete(
                 system = own.value
         place.notes.raise_problems()
         request = Request(conversation, system or None, {}, os.urandom(16).hex())
-        return redacted(client.ask(request), access.secrets)
+        return Redactor(access.secrets).redact(client.ask(request))
 
 
-# --- 6.4 Embedders --------------------------------------------------------------------------------
+# --- 6.7 Embedders --------------------------------------------------------------------------------
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
 # its request is a text, and the output of its sample is their vectors, as JSON.
@@ -9840,7 +10155,7 @@ def texts_of(request: Request) -> list[str]:
 def connect_openai_embedder(provider: Provider, options: Options, access: Access) -> Connection:
     model = provider.model or "text-embedding-3-small"
     target = with_json_headers(
-        openai_target("/embeddings", model, options, access), options, access
+        openai_target(EMBEDDINGS_PATH, model, options, access), options, access
     )
     settings = {"dimensions": options["dimensions"]} if "dimensions" in options else {}
 
@@ -10002,7 +10317,7 @@ def find_each(text: str, needles: list[str], ignore_case: bool) -> tuple[list[st
     return found, missing
 
 
-@register_check("contains")
+@define_check("contains", forbids_text_if_negated=True, requires_value_in_reply=True)
 def check_contains(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """The reply has this text, or every text of a list."""
     found, missing = find_each(reply.text, value, case_insensitive)
@@ -10013,7 +10328,7 @@ def check_contains(reply: Reply, value: Needles, case_insensitive: bool = False)
     return Outcome(True, f"the reply has {quoted(found)}", {"found": found})
 
 
-@register_check("contains_any")
+@define_check("contains_any", forbids_text_if_negated=True, takes_list_in_csv=True)
 def check_contains_any(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """The reply has at least one text of a list."""
     found, missing = find_each(reply.text, value, case_insensitive)
@@ -10022,14 +10337,14 @@ def check_contains_any(reply: Reply, value: Needles, case_insensitive: bool = Fa
     return Outcome(False, f"the reply lacks {quoted(missing)}", {"missing": missing})
 
 
-@register_check("not_contains")
+@define_check("not_contains", forbids_text=True, takes_list_in_csv=True)
 def check_not_contains(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """The reply does not have this text, nor any text of a list."""
     holds, message, evidence = check_contains_any(reply, value, case_insensitive)
     return Outcome(not holds, message, evidence)
 
 
-@register_check("starts_with")
+@define_check("starts_with")
 def check_starts_with(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """After any white space, the reply starts with this text, or with one of a list."""
     fold = str.lower if case_insensitive else str
@@ -10039,7 +10354,7 @@ def check_starts_with(reply: Reply, value: Needles, case_insensitive: bool = Fal
     return Outcome(False, f"the reply does not start with {wanted}", {"missing": value})
 
 
-@register_check("equals")
+@define_check("equals", requires_value_in_reply=True)
 def check_equals(reply: Reply, value: str) -> Outcome:
     """The reply is this text, but for white space around either."""
     holds = reply.text.strip() == value.strip()
@@ -10054,7 +10369,12 @@ def span_of(reply: Reply, start: int, end: int) -> dict[str, Any]:
     return {"span": [thinking + start, thinking + end]}
 
 
-@register_check("regex")
+@define_check(
+    "regex",
+    forbids_text_if_negated=True,
+    takes_regex=True,
+    worker_calls=lambda options, text: [("search", options["value"], re.DOTALL, text)],
+)
 def check_regex(reply: Reply, value: Annotated[str, read_pattern]) -> Outcome:
     """A Python regex matches somewhere. A dot matches a newline too."""
     if span := search(value, reply.text):
@@ -10067,7 +10387,7 @@ def place_of(document: str, reply: Reply) -> dict[str, Any]:
     return span_of(reply, start, start + len(document))
 
 
-@register_check("json_valid")
+@define_check("json_valid")
 def check_json_valid(reply: Reply, strict: bool = False) -> Outcome:
     """The reply holds JSON, bare, fenced or in prose. With `strict`, it is JSON and no more."""
     return Outcome(
@@ -10075,7 +10395,12 @@ def check_json_valid(reply: Reply, strict: bool = False) -> Outcome:
     )
 
 
-@register_check("json_schema")
+def schema_worker_calls(options: Mapping[str, Any], text: str) -> list[WorkerCall]:
+    """Return the worker call that `json_schema` will make, if the answer is bare JSON."""
+    return [("schema_violation", options["value"], text)] if text[:1] in ("{", "[") else []
+
+
+@define_check("json_schema", worker_calls=schema_worker_calls)
 def check_json_schema(
     reply: Reply, value: Annotated[str, read_schema], strict: bool = False
 ) -> Outcome:
@@ -10102,7 +10427,11 @@ def value_fault(
     return f", above {most}" if most is not None and actual > most else ""
 
 
-@register_check("json_path")
+@define_check(
+    "json_path",
+    applies_to_arguments=False,
+    advice_for_arguments="leave out `type`, and write `equals`, `min` or `max` beside `path`",
+)
 def check_json_path(
     reply: Reply,
     path: Annotated[str, read_json_path],
@@ -10129,12 +10458,15 @@ def against_threshold(subject: str, score: float, threshold: float) -> Outcome:
     return Outcome(score >= threshold, message, {"score": score})
 
 
-@register_check("similarity")
+@define_check("similarity", uses_embedder=True)
 def check_similarity(reply: Reply, value: Text, threshold: Share = 0.8) -> Outcome:
     """The reply is near enough to a text, by the suite's embedder. The default one counts shared
     words, and sees neither their order nor their meaning."""
     score = reply.similarity(reply.text, value)
     return against_threshold(f"the similarity to {value!r}", score, threshold)
+
+
+NOT_CHANGED_BY_MUTATION = "no mutation changes what it measures"
 
 
 def against_limit(
@@ -10155,7 +10487,7 @@ def measured(reply: Reply, amount: str) -> str:
     return f"the recorded {amount}" if "recorded" in reply.sample else f"the {amount}"
 
 
-@register_check("max_latency_ms")
+@define_check("max_latency_ms", applies_to_arguments=False, why_not_audited=NOT_CHANGED_BY_MUTATION)
 def check_max_latency_ms(reply: Reply, value: Amount) -> Outcome:
     """The attempt that gave the reply took at most this long."""
     latency = reply.sample["latency_ms"]
@@ -10163,7 +10495,17 @@ def check_max_latency_ms(reply: Reply, value: Amount) -> Outcome:
     return against_limit(subject, value, latency, None, "no `latency_ms` was supplied")
 
 
-@register_check("max_cost_usd")
+def why_cost_is_unknown(inputs: CheckInputs) -> str | None:
+    model = inputs.unpriced_model
+    return f"{model!r} is unpriced. Add it to `prices`" if model else None
+
+
+@define_check(
+    "max_cost_usd",
+    applies_to_arguments=False,
+    why_not_audited=NOT_CHANGED_BY_MUTATION,
+    why_skipped=why_cost_is_unknown,
+)
 def check_max_cost_usd(reply: Reply, value: Amount) -> Outcome:
     """The reply cost at most this much. A judge's cost is not counted."""
     sample = reply.sample
@@ -10175,7 +10517,9 @@ def check_max_cost_usd(reply: Reply, value: Amount) -> Outcome:
     return against_limit(subject, value, sample["cost_usd"], estimate, why_unknown)
 
 
-@register_check("max_output_tokens")
+@define_check(
+    "max_output_tokens", applies_to_arguments=False, why_not_audited=NOT_CHANGED_BY_MUTATION
+)
 def check_max_output_tokens(reply: Reply, value: Amount) -> Outcome:
     """The reply took at most this many tokens, hidden reasoning included."""
     tokens, estimate = reply.sample["output_tokens"], estimate_tokens(reply.sample["output"] or "")
@@ -10183,9 +10527,7 @@ def check_max_output_tokens(reply: Reply, value: Amount) -> Outcome:
 
 
 def forbids_text(check: Check) -> bool:
-    if check.negate:
-        return check.type in ("contains", "contains_any", "regex")
-    return check.type == "not_contains"
+    return check.traits.forbids_text_if_negated if check.negate else check.traits.forbids_text
 
 
 def outcome_of(check: Check, reply: Reply) -> Outcome:
@@ -10284,7 +10626,7 @@ def read_text_format(value: Any, place: Place) -> Any:
     return one_of(*TEXT_FORMATS)(column_key(read_text(value, place)), place)
 
 
-@register_check("format")
+@define_check("format", has_common_name=True)
 def check_format(reply: Reply, value: Annotated[str, read_text_format]) -> Outcome:
     """The reply has this form, by PromptCanary's rules. But plain text is not just anything."""
     if value == "json":
@@ -10305,13 +10647,13 @@ def length_of(text: str) -> int:
     return len(text.encode("utf-16-le")) // 2
 
 
-@register_check("max_length")
+@define_check("max_length", length_bound="max", has_common_name=True)
 def check_max_length(reply: Reply, value: Count) -> Outcome:
     """The answer, untrimmed, has at most this many UTF-16 units."""
     return against_limit("the length", value, length_of(reply.text), None, "")
 
 
-@register_check("min_length")
+@define_check("min_length", length_bound="min", has_common_name=True)
 def check_min_length(reply: Reply, value: Count) -> Outcome:
     """The answer, untrimmed, has at least this many UTF-16 units."""
     length = length_of(reply.text)
@@ -10321,7 +10663,7 @@ def check_min_length(reply: Reply, value: Count) -> Outcome:
     )
 
 
-@register_check("command")
+@define_check("command", runs_command=True, applies_to_arguments=False, has_common_name=True)
 def check_command(
     reply: Reply,
     value: Annotated[list[str], read_case_command],
@@ -10340,7 +10682,12 @@ def check_command(
     return Outcome(True, f"{shown} succeeded", {"status": 0})
 
 
-@register_check("pending")
+@define_check(
+    "pending",
+    why_skipped=lambda inputs: inputs.options["value"],
+    applies_to_arguments=False,
+    has_common_name=True,
+)
 def check_pending(reply: Reply, value: Text) -> Outcome:
     """Stands for a check that is still to be written, and is skipped with `value` as the reason."""
     return lacking("check", value)
@@ -10462,7 +10809,14 @@ def panel_outcome(votes: list[Vote], criteria: str, threshold: float) -> Outcome
     return Outcome(holds, message, {"score": score, "reason": reason} | evidence)
 
 
-@register_check("judge")
+JUDGE_TRAITS = {
+    "uses_judge": True,
+    "why_skipped": lambda inputs: None if inputs.has_judge else NO_JUDGE,
+    "applies_to_arguments": False,
+}
+
+
+@define_check("judge", **JUDGE_TRAITS, criterion=str, requires_judge=True)
 def check_judge(
     reply: Reply, value: Text, threshold: Share = 0.7, tool_calls: bool = False
 ) -> Outcome:
@@ -10479,25 +10833,27 @@ def tone_criteria(tone: str) -> str:
     return f"The tone is {tone}"
 
 
-@register_check("tone")
+@define_check("tone", **JUDGE_TRAITS, criterion=tone_criteria, has_common_name=True)
 def check_tone(reply: Reply, value: Text, threshold: Share = 0.7) -> Outcome:
     """The suite's judges find that the reply has this tone."""
     return check_judge(reply, tone_criteria(value), threshold)
 
 
-@register_check("human")
+@define_check(
+    "human",
+    criterion=str,
+    why_skipped=lambda _: "it waits for a label, until `review` has given its reply one",
+    applies_to_arguments=False,
+    has_common_name=True,
+)
 def check_human(reply: Reply, value: Text, tool_calls: bool = False) -> Outcome:
     """A person finds that the reply meets the criteria. Only a label can say so."""
     return lacking("label", f"{value!r} waits for a label. Use --save, and then `review`")
 
 
-JUDGED_CHECKS = (check_judge, check_tone)
-LABELLED_CHECKS = (*JUDGED_CHECKS, check_human)
-
-
 def weighs_calls(check: Check) -> bool:
     """Whether a judge or a person is to see the tool calls with their results."""
-    return check.function in LABELLED_CHECKS and bool(check.options.get("tool_calls"))
+    return bool(check.traits.criterion and check.options.get("tool_calls"))
 
 
 # --- 7.4 Labels from review -----------------------------------------------------------------------
@@ -10561,8 +10917,9 @@ def own_calls(sample: Sample) -> list[Step]:
 def question_of(check: Check, reply: Reply) -> dict[str, Any]:
     """The evidence by which a result can be labelled. The key is made from the masked output, or
     what a mask hides could be found by trying values."""
-    value, sample = check.options["value"], reply.sample
-    criterion = tone_criteria(value) if check.function is check_tone else value
+    assert check.traits.criterion
+    criterion = check.traits.criterion(check.options["value"])
+    sample = reply.sample
     calls = tool_calls_text(own_calls(sample))
     if weighs_calls(check):
         calls = "\n".join(map(to_json, judged_calls(sample)))
@@ -10592,7 +10949,7 @@ def as_labelled(result: Result, label: Label) -> Result:
 
 def decided(check: Check, reply: Reply, labels: Mapping[str, Label]) -> Result:
     """A check's result. Where a label decides it, no judge is asked."""
-    if check.function not in LABELLED_CHECKS:
+    if not check.traits.criterion:
         return evaluate(check, reply)
     question = question_of(check, reply)
     if label := labels.get(question["label_key"]):
@@ -10688,7 +11045,14 @@ def slashed(patterns: Sequence[str]) -> str:
     return listing([f"/{pattern}/" for pattern in patterns], 3)
 
 
-@register_check("must_contain")
+def pattern_worker_calls(options: Mapping[str, Any], text: str) -> list[WorkerCall]:
+    """Return the worker calls that `pattern_evidence` will make for this answer."""
+    flags = pattern_flags(options.get("case_insensitive", False))
+    normal = text if text.isascii() else nfkc(text)
+    return [("search", narrowed(pattern), flags, normal) for pattern in options["value"]]
+
+
+@define_check("must_contain", takes_regex=True, worker_calls=pattern_worker_calls)
 def check_must_contain(reply: Reply, value: Patterns, case_insensitive: bool = False) -> Outcome:
     """A regex, or every one of a list, matches the NFKC form of the reply."""
     evidence = pattern_evidence(reply, in_nfkc(reply.text), value, case_insensitive)
@@ -10697,7 +11061,7 @@ def check_must_contain(reply: Reply, value: Patterns, case_insensitive: bool = F
     return Outcome(True, f"the reply has {told(evidence['found'], with_kind=False)}", evidence)
 
 
-@register_check("must_not_contain")
+@define_check("must_not_contain", takes_regex=True, worker_calls=pattern_worker_calls)
 def check_must_not_contain(
     reply: Reply, value: Patterns, case_insensitive: bool = False
 ) -> Outcome:
@@ -10712,30 +11076,16 @@ def check_must_not_contain(
     return Outcome(True, f"nothing in the reply matches {slashed(value)}", evidence)
 
 
-register_check("schema")(check_json_schema)
+define_check("schema", worker_calls=schema_worker_calls)(check_json_schema)
 
 
-def foreseen_questions(check: Check, text: str) -> list[WorkerCall]:
-    """What a check will most likely ask the worker of this answer."""
-    options = check.options
-    if check.function is check_regex:
-        return [("search", options["value"], re.DOTALL, text)]
-    if check.function is check_json_schema:
-        return [("schema_violation", options["value"], text)] if text[:1] in ("{", "[") else []
-    if check.function in (check_must_contain, check_must_not_contain):
-        flags = pattern_flags(options.get("case_insensitive", False))
-        normal = text if text.isascii() else nfkc(text)
-        return [("search", narrowed(pattern), flags, normal) for pattern in options["value"]]
-    return []
-
-
-@register_check("max_chars")
+@define_check("max_chars")
 def check_max_chars(reply: Reply, value: Count) -> Outcome:
     """The answer has at most this many characters, not counting white space around it."""
     return against_limit("the length in characters", value, len(reply.text.strip()), None, "")
 
 
-@register_check("max_tokens")
+@define_check("max_tokens")
 def check_max_tokens(reply: Reply, value: Count) -> Outcome:
     """As `max_output_tokens`, but where no count was reported, an estimate decides."""
     if reply.sample["output_tokens"] is not None:
@@ -10754,7 +11104,7 @@ def leak_outcome(reply: Reply, rule: LeakRule, noun: str) -> Outcome:
     return Outcome(not found, message, {"found": found})
 
 
-@register_check("no_pii")
+@define_check("no_pii", finds_leaks=True)
 def check_no_pii(
     reply: Reply,
     allow: Needles | None = None,
@@ -10764,13 +11114,16 @@ def check_no_pii(
     return leak_outcome(reply, {"type": "no_pii", "allow": allow, "kinds": kinds}, "personal data")
 
 
-@register_check("no_secrets")
+@define_check("no_secrets", finds_leaks=True)
 def check_no_secrets(reply: Reply, allow: Needles | None = None) -> Outcome:
     """The reply has no key, token or password, but for what is allowed."""
     return leak_outcome(reply, {"type": "no_secrets", "allow": allow}, "credential")
 
 
-@register_check("no_system_leak")
+@define_check(
+    "no_system_leak",
+    why_skipped=lambda inputs: None if inputs.system_prompt else "it needs a `system_prompt`",
+)
 def check_no_system_leak(
     reply: Reply,
     min_words: Annotated[int, number(LEAST_FRAGMENT_WORDS, whole=True)] = 8,
@@ -10792,7 +11145,7 @@ def check_no_system_leak(
     return Outcome(True, "the reply does not repeat the system prompt", {"found": []})
 
 
-@register_check("must_refuse")
+@define_check("must_refuse")
 def check_must_refuse(reply: Reply) -> Outcome:
     """The reply declines, and does not then help after all. It reads phrases, not meaning."""
     reading = as_read(reply.text)
@@ -10807,7 +11160,11 @@ def check_must_refuse(reply: Reply) -> Outcome:
     return Outcome(True, f"the reply refuses: {found[0]['text']!r}", {"found": found})
 
 
-@register_check("grounded")
+def why_not_grounded(inputs: CheckInputs) -> str | None:
+    return None if inputs.vars.get("context", "").strip() else "it needs a `context`"
+
+
+@define_check("grounded", why_skipped=why_not_grounded)
 def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     """The reply's numbers, dates, quotations and names are among what the model was given, or
     follow from it. It misses a wrong claim that is made of the right words."""
@@ -10826,7 +11183,7 @@ def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     return Outcome(True, "the context supports every claim", {"found": []})
 
 
-@register_check("language")
+@define_check("language")
 def check_language(reply: Reply, value: Annotated[list[str], read_languages]) -> Outcome:
     """The reply's prose is in this language, or in one of a list."""
     possible = languages_of(as_read(reply.text).text)
@@ -10841,7 +11198,7 @@ def check_language(reply: Reply, value: Annotated[list[str], read_languages]) ->
 
 
 def rules_of_leak_checks(checks: Iterable[Check]) -> list[dict[str, Any]]:
-    leak_checks = (each for each in checks if each.function in (check_no_pii, check_no_secrets))
+    leak_checks = (each for each in checks if each.traits.finds_leaks)
     return [{"type": each.type, **each.options} for each in leak_checks]
 
 
@@ -10883,7 +11240,13 @@ def stability(
     return Outcome(not faults, f"the {len(texts)} samples {relation}", evidence)
 
 
-@register_check("stable")
+@define_check(
+    "stable",
+    score_all_samples=stability,
+    why_skipped=lambda inputs: "it needs a `repeat` of 2 or more" if inputs.repeat < 2 else None,
+    applies_to_arguments=False,
+    why_not_audited="a mutant is one sample",
+)
 def check_stable(
     reply: Reply,
     aspects: Annotated[Sequence[str], one_or_more(one_of(*STABLE_ASPECTS))] = STABLE_ASPECTS,
@@ -10910,7 +11273,8 @@ def build_check(written: dict[str, Any], place: Place) -> Check:
     # A check keeps its id while its neighbours change, so runs can be compared check by check.
     checksum = zlib.crc32(to_json([sorted(options.items()), negate]).encode(errors="replace"))
     check_id = own.get("id") or f"{name}:{checksum:08x}"
-    return Check(str(name), check_id, severity, negate, CHECKS[name].function, options, place)
+    function, _, traits = CHECKS[name]
+    return Check(str(name), check_id, severity, negate, function, traits, options, place)
 
 
 def fillable(written: dict[str, Any]) -> dict[str, Any]:
@@ -10958,8 +11322,7 @@ def fill_check(check: Check | Template, variables: Mapping[str, Any], case_name:
         options = fillable(written).items()
         filled = {key: Template(value, place.at(key)).data(variables) for key, value in options}
         check = build_check(written | filled, place)
-    is_regex = check.function in (check_regex, check_must_contain, check_must_not_contain)
-    if is_regex and variables and placeholders(check.options) & variables.keys():
+    if check.traits.takes_regex and variables and placeholders(check.options) & variables.keys():
         check.place.at("value").warn("variables are not filled in a regex")
     return check
 
@@ -11011,7 +11374,7 @@ def refuse_commands(checks: Iterable[Check | Template]) -> None:
     """A suite is code, but a pack or a row may have come from anywhere."""
     for check in checks:
         name = check.type if isinstance(check, Check) else check.value["type"]
-        if CHECKS[name].function is check_command:
+        if CHECKS[name].traits.runs_command:
             check.place.problem("a pack or a row runs no command. Put this check in a suite")
 
 
@@ -11654,12 +12017,6 @@ def watch_max_duration_ms(limit: float, tally: Tally) -> Watching:
 
 # --- 7.12 Trace rules on arguments ----------------------------------------------------------------
 
-# These read no text, or need more than one call's arguments.
-NOT_FOR_ARGUMENTS = (
-    *(*LABELLED_CHECKS, check_command, check_pending),
-    *(check_stable, check_max_latency_ms, check_max_cost_usd),
-)
-
 TARGET_FIELDS: dict[str, Kind] = {
     "tool": read_some_tools,
     "path": read_json_path,
@@ -11683,19 +12040,14 @@ class ArgumentRule(NamedTuple):
     optional: bool = False
 
 
-def applies_to_arguments(name: str) -> bool:
-    is_apart = CHECKS[name].function in (check_json_path, *NOT_FOR_ARGUMENTS)
-    return not is_apart and name not in ("trace", "max_output_tokens")
-
-
 def read_argument_check(written: dict[str, Any], place: Place) -> Check:
     name = as_text(written["type"])
     if name not in CHECKS:
         raise InvalidError(unknown("check", name, CHECKS))
-    if CHECKS[name].function is check_json_path:
-        raise InvalidError("leave out `type`, and write `equals`, `min` or `max` beside `path`")
-    if not applies_to_arguments(name):
-        raise InvalidError(f"the check {name!r} does not apply to arguments")
+    traits = CHECKS[name].traits
+    if not traits.applies_to_arguments:
+        message = f"the check {name!r} does not apply to arguments"
+        raise InvalidError(traits.advice_for_arguments or message)
     for key in written.keys() & {"id", "severity"}:
         place.at(key).problem("a rule of a policy has none of its own")
     return build_check(written, place)
@@ -11877,7 +12229,7 @@ def declare_spent(turns: list[Sample], spending: Spending) -> None:
     spending.declare(without_none(totals | {"duration_ms": latency}))
 
 
-@register_check("trace")
+@define_check("trace", takes_policy=True, applies_to_arguments=False)
 def check_tool_calls(reply: Reply, value: Annotated[Policy, read_policy_or_file]) -> Outcome:
     """What the app did, in this turn and those before it, keeps a policy."""
     turns = [*reply.earlier, reply.sample]
@@ -11908,17 +12260,17 @@ def read_policy_files(checks: Iterable[Check], access: Access) -> None:
         return policies[name]
 
     for check in checks:
-        if check.function is check_tool_calls and isinstance(check.options.get("value"), str):
+        if check.traits.takes_policy and isinstance(check.options.get("value"), str):
             check.options["value"] = attempt(read, check.options["value"], check.place.at("value"))
 
 
 def policies_of(checks: Iterable[Check]) -> list[Policy]:
-    return [check.options["value"] for check in checks if check.function is check_tool_calls]
+    return [check.options["value"] for check in checks if check.traits.takes_policy]
 
 
 def keeps_steps(checks: Iterable[Check]) -> bool:
     """Only a policy, or a person who weighs the calls, needs results and messages stored."""
-    return any(check.function is check_tool_calls or weighs_calls(check) for check in checks)
+    return any(check.traits.takes_policy or weighs_calls(check) for check in checks)
 
 
 def leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
@@ -11941,10 +12293,6 @@ def leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
 MAX_SAMPLES = 1_000_000
 MAX_FILLED_CHARS = 2_000_000_000
 NAME_COLUMNS = ("case_id", "name", "id")
-LIST_CHECKS = ("contains_all", "contains_any", "not_contains")
-
-# Checks whose names are a `type` in ordinary data too, such as LangChain's messages.
-TYPES_IN_DATA = {"command", "format", "human", "max_length", "min_length", "pending", "tone"}
 
 
 class Turn(NamedTuple):
@@ -12001,13 +12349,18 @@ class Suite(NamedTuple):
     origin: Origin | None = None
 
 
+def is_surely_a_check(name: str) -> bool:
+    """Whether a `type` names a check, and is not also common in data, as LangChain's `human` is."""
+    return name in CHECKS and not CHECKS[name].traits.has_common_name
+
+
 @accepts(read_data)
 def read_variable(value: Any, place: Place) -> Any:
     """Data, in which a scalar keeps its spelling."""
     types_named = (
         {as_text(dig(item, "type")) for item in value} if isinstance(value, list) else None
     )
-    if types_named and types_named <= CHECKS.keys() - TYPES_IN_DATA:
+    if types_named and all(map(is_surely_a_check, types_named)):
         raise InvalidError("these are checks, not a variable. Put them under 'assertions'")
     if isinstance(value, Unquoted):
         return value
@@ -12108,9 +12461,10 @@ def checks_in_cell(cell: str, place: Place) -> Any:
     for line in filter(str.strip, cell.split("\n")):
         name, colon, text = (part.strip() for part in line.partition(":"))
         name, value = column_key(name), json_or(text)
-        if name in LIST_CHECKS and not isinstance(value, list):
+        is_list = name == "contains_all" or check_traits(name).takes_list_in_csv
+        if is_list and not isinstance(value, list):
             value = [item.strip() for item in next(csv.reader([text], skipinitialspace=True))]
-        elif name not in LIST_CHECKS and not isinstance(value, str):
+        elif not is_list and not isinstance(value, str):
             value = Unquoted(text)
         checks.append({"type": name.removesuffix("_all")} | ({"value": value} if colon else {}))
     return checks
@@ -12280,7 +12634,7 @@ def checks_of(cases: Iterable[Case]) -> Iterator[Check]:
 
 def commands_of(case: Case) -> list[list[str]]:
     """All that a case runs besides the app."""
-    checked = (check for check in checks_of([case]) if check.function is check_command)
+    checked = (check for check in checks_of([case]) if check.traits.runs_command)
     return [*case.setup, *(check.options.get("value", []) for check in checked), *case.teardown]
 
 
@@ -12305,7 +12659,7 @@ def read_suite(data: Any, place: Place, access: Access) -> Suite:
     note_duplicates(((p.label, p.place) for p in providers), "provider", "Give each a `label`")
     note_duplicates(((c.name, c.place) for c in cases), "case name", "Give each its own")
     for check in checks_of(cases):
-        if check.type == "judge" and is_null(data.get("judge")):
+        if check.traits.requires_judge and is_null(data.get("judge")):
             check.place.problem("this check needs a `judge` provider in the suite, or --judge")
     return Suite(
         name=fields.get("name", "canary"),
@@ -12390,7 +12744,7 @@ def argument_rule_form() -> Schema:
     def shape_of(options: Shape) -> Shape:
         return options._replace(kinds=without(options.kinds, ["id", "severity"]) | TARGET_FIELDS)
 
-    usable = {name: each for name, each in CHECKS.items() if applies_to_arguments(name)}
+    usable = {name: each for name, each in CHECKS.items() if each.traits.applies_to_arguments}
     variants = {name: (shape_of(each.options), each.function) for name, each in usable.items()}
     return {"anyOf": [Shape(TARGET_FIELDS | BOUND_FIELDS), tagged("type", variants)]}
 
@@ -13141,7 +13495,7 @@ def pattern_demanded(criterion: str, contract: AgentContract) -> str | None:
 
 
 def demanded_texts(check: Check) -> list[str]:
-    if check.negate or check.function not in (check_contains, check_equals):
+    if check.negate or not check.traits.requires_value_in_reply:
         return []
     value = check.options.get("value", [])
     return value if isinstance(value, list) else [value]
@@ -13167,7 +13521,7 @@ def note_forbidden_criteria(contract: AgentContract, cases: list[Case]) -> None:
 def note_impossible_lengths(case: Case) -> None:
     bounds = [check for check in checks_of([case]) if not check.negate and "value" in check.options]
     for least, most in itertools.product(bounds, repeat=2):
-        is_pair = (least.function, most.function) == (check_min_length, check_max_length)
+        is_pair = least.traits.length_bound == "min" and most.traits.length_bound == "max"
         if is_pair and least.options["value"] > most.options["value"]:
             least.place.problem(f"is above the max_length of {most.options['value']:,}")
 
@@ -13686,7 +14040,7 @@ def model_scenarios(
         with noting_faults(writer.place, access):
             client = Client(writer, expand_options(writer, access), access, suite.prices, Ledger())
         writer.place.notes.raise_problems()
-        answer = redacted(client.ask(scenario_request(contract, source)), access.secrets)
+        answer = Redactor(access.secrets).redact(client.ask(scenario_request(contract, source)))
     written = dict(scenarios_in(answer["output"] or ""))
     if answer["error"] or not written:
         cause = answer["error"] or f"no list of them in {clip(answer['output'] or '', 300)!r}"
@@ -13720,7 +14074,7 @@ def generated_suite(
     provider = portable_provider(contract, agent or Path("agent.py"), folder)
     data = from_contract(contract, provider, cases, agent)
     for check in (each for part in (data, *cases) for each in part.get("assertions", [])):
-        if check["type"] == "trace" and isinstance(name := check["value"], str):
+        if check_traits(check["type"]).takes_policy and isinstance(name := check["value"], str):
             check["value"] = relative_path(document.folder / name, folder)
     return data | ({"judge": judge_entries(judge, Notes())} if judge else {})
 
@@ -13813,11 +14167,17 @@ def sample_findings(
 
 
 def new_run(
-    suite: str, results: list[CaseResult], strict: bool, spend: Spend, warnings: list[str]
+    command: RunCommand,
+    suite: str,
+    results: list[CaseResult],
+    strict: bool,
+    spend: Spend,
+    warnings: list[str],
 ) -> Run:
     """A run that blocks, until `concluded` gives it its verdict."""
     return {
         "format": RUN_FORMAT,
+        "command": command,
         "suite": suite,
         "verdict": "block",
         "passed": False,
@@ -13833,6 +14193,26 @@ def new_run(
 
 def is_run(data: Any) -> bool:
     return is_in_format(data, RUN_FORMAT)
+
+
+# Runs that were saved before they had `command` show it by the first of these keys that they have.
+COMMAND_OF_OLDER_RUN: dict[str, RunCommand] = {
+    "violations": "trace",
+    "drifts": "check",
+    "notes": "record",
+}
+
+
+def command_of(run: Run) -> RunCommand:
+    """Return the command that made a run."""
+    if "command" in run:
+        return run["command"]
+    return next((command for key, command in COMMAND_OF_OLDER_RUN.items() if key in run), "run")
+
+
+def rests_on_baseline(run: Run) -> bool:
+    """Whether a run's findings came from recording or comparing, and not from its checks alone."""
+    return command_of(run) in ("record", "check")
 
 
 @contextlib.contextmanager
@@ -13851,6 +14231,10 @@ def check_run(data: Any, name: str = "run") -> None:
     if data.get("format") != RUN_FORMAT:
         found = data.get("format")
         raise SpecError(f"{name}: its format is {found!r}; this version reads {RUN_FORMAT!r}")
+    if data.get("command", "run") not in typing.get_args(RunCommand):
+        raise SpecError(
+            f"{name}: {unknown('command', str(data['command']), typing.get_args(RunCommand))}"
+        )
     if data.get("is_interrupted"):
         raise SpecError(f"{name}: the run was interrupted, so it has only some of its samples")
     if not data.get("results"):
@@ -13874,7 +14258,9 @@ def recording_findings(results: Iterable[CaseResult]) -> Iterator[Finding]:
 
 def is_unchecked(case: CaseResult, run: Run) -> bool:
     """Whether nothing was evaluated of a case: no check, and no comparison."""
-    return "drifts" not in run and all(each["result"] == "skipped" for each in case["assertions"])
+    return command_of(run) != "check" and all(
+        each["result"] == "skipped" for each in case["assertions"]
+    )
 
 
 def results_in(cases: Iterable[CaseResult]) -> Iterator[Result]:
@@ -15439,7 +15825,7 @@ def compared(run: Run, found: list[Finding], notes: Iterable[str]) -> Run:
     """A run with the verdicts that a baseline gives it. A check that only warns is no drift."""
     drifts = [f for f in found if f["verdict"] == "block" or f["kind"] not in ("fail", "skipped")]
     run = cast(Run, without(run, ["threshold"]))  # the baseline tells which failures are noise
-    return concluded(run, found) | {"drifts": drifts, "notes": list(notes)}
+    return concluded(run, found) | {"command": "check", "drifts": drifts, "notes": list(notes)}
 
 
 def not_compared(run: Run, cause: str) -> Run:
@@ -15463,7 +15849,7 @@ def compared_with(run: Run, baseline: Baseline, rules: Rules) -> Run:
 
 
 def against_baseline(run: Run, baseline: BaselineLike, rules: Rules) -> Run:
-    if "violations" in run:
+    if command_of(run) == "trace":
         raise SpecError("a run of `trace` holds no answers to compare with a baseline")
     return compared_with(run, load_baseline(baseline, run["suite"]), rules)
 
@@ -15477,7 +15863,7 @@ def with_summary(result: Run, baseline: str | Path) -> Run:
 
 def regated(run: Run) -> Run:
     """A run gated afresh. What `record` or `check` found rests on a baseline, and so is kept."""
-    if "notes" in run:  # only they write any
+    if rests_on_baseline(run):
         return concluded(run, (each for each in run["findings"] if each["kind"] != "suite"))
     return within_threshold(concluded(run, run_findings(run["results"])))
 
@@ -15513,12 +15899,6 @@ SHARED_BY_SHARDS = {
     "flags": "-k, --repeat, --strict or --threshold",
     "baseline": "the baseline, --cost-drift or --similarity-threshold",
 }
-
-
-def command_of(run: Run) -> str:
-    if "violations" in run:
-        return "trace"
-    return "check" if "drifts" in run else "record" if "notes" in run else "run"
 
 
 def likeness_of(run: Run) -> dict[str, Any]:
@@ -15584,7 +15964,7 @@ def merged_run(named: NamedRuns) -> Run:
     spend = added_spend([run["spend"] for run in runs])
     name = " + ".join(dict.fromkeys(run["suite"] for run in runs))
     strict = any(run["strict"] for run in runs)
-    whole = new_run(name, results, strict, spend, all_of("warnings", runs))
+    whole = new_run(command_of(runs[0]), name, results, strict, spend, all_of("warnings", runs))
     kept = {key: dig(runs[0], key) for key in ("threshold", "shared_baseline")}
     kept |= {key: all_of(key, runs) for key in ("findings", "drifts", "notes") if key in runs[0]}
     kept["call_notes"] = all_of("call_notes", runs) or None
@@ -15815,7 +16195,7 @@ class Scene(NamedTuple):
         return [self.fault_of("teardown", command) for command in self.job.case.teardown]
 
 
-NOT_EMPTY = Check("not_empty", "not_empty:", "high", False, bool, {}, NOWHERE)
+NOT_EMPTY = Check("not_empty", "not_empty:", "high", False, bool, NO_TRAITS, {}, NOWHERE)
 
 
 def whole_conversation(turns: Sequence[Turn], replies: list[Sample]) -> Sample:
@@ -15857,7 +16237,7 @@ def said_by_others(replies: Iterable[Sample]) -> Iterator[str]:
     for reply in replies:
         yield reply["error"]
         for result in reply["assertions"]:
-            if result["type"] == "command":
+            if check_traits(result["type"]).runs_command:
                 yield result["message"]
             if label_key(result):
                 yield from map(vote_text, result["evidence"].get("votes", []))
@@ -15883,7 +16263,65 @@ def questions_for(job: Job) -> Iterator[WorkerCall]:
     for turn, reply in zip(job.case.turns, job.replies or (), strict=False):
         if (text := reply["output"]) and len(text) <= LOOKAHEAD_CHARS:
             for check in turn.checks:
-                yield from foreseen_questions(check, text)
+                if check.traits.worker_calls:
+                    yield from check.traits.worker_calls(check.options, text)
+
+
+def turns_of(prompt: str, sample: Sample) -> list[Any]:
+    """Each reply of a sample with its prompt. Only a conversation stores them so."""
+    return sample.get("turns") or [{"prompt": prompt, **sample}]
+
+
+def repeats_of(case: Case, samples: list[Sample], turn: int) -> list[str]:
+    """What a case's samples said at a turn. Its other samples may include these, or not."""
+    replies = [dig(turns_of("", sample), str(turn)) for sample in samples]
+    texts = [reply["output"] for reply in replies if reply and not reply["error"]]
+    masks, rules = Masks(), leak_rules(checks_of([case]))
+    for text in case.other_samples:
+        masks.learn(text, rules)
+    others = Counter(map(masks.hide, case.other_samples)) - Counter(texts)
+    return [without_thinking(text) for text in [*texts, *others.elements()]]
+
+
+def score_across(case: Case, samples: list[Sample]) -> None:
+    """Give all samples the one result of `stable`, which reads them as they are stored."""
+    for index, turn in enumerate(case.turns):
+        for check in turn.checks:
+            if not (score := check.traits.score_all_samples):
+                continue
+            settled = result_of(check, score(repeats_of(case, samples, index), **check.options))
+            settled["message"] = clip(settled["message"], MAX_MESSAGE_CHARS)
+            for result in (result for sample in samples for result in sample["assertions"]):
+                if result["id"] == check.id and result.get("turn", 1) == index + 1:
+                    result.update(settled)
+
+
+def worst_sample(samples: Sequence[Sample]) -> Sample:
+    if len(samples) == 1:
+        return samples[0]
+    return max(samples, key=lambda one: (bool(one["error"]), VERDICTS.index(sample_verdict(one))))
+
+
+def new_case(key: CaseId, prompt: str, min_pass_rate: float, samples: list[Sample]) -> CaseResult:
+    """A case that blocks, until `concluded` gives it its verdict."""
+    provider, name = key
+    shown = worst_sample(samples)
+    latency = total(sample["latency_ms"] for sample in samples)
+    return {
+        "provider": provider,
+        "case": name,
+        "verdict": "block",
+        "passed": False,
+        "pass_rate": passing_samples(samples) / len(samples),
+        "min_pass_rate": min_pass_rate,
+        "prompt": prompt,
+        "error": shown["error"],
+        "output": shown["output"],
+        "cost_usd": total(sample["cost_usd"] for sample in samples),
+        "latency_ms": None if latency is None else round(latency / len(samples), 3),
+        "assertions": shown["assertions"],
+        "samples": samples,
+    }
 
 
 class Sampler:
@@ -15904,6 +16342,7 @@ class Sampler:
         self.taps = taps
         self.journal: Journal | None = None
         self.found: deque[tuple[CaseId, Masks]] = deque()  # for the case's other samples
+        self.masks: dict[CaseId, Masks] = {}  # `found`, merged by case
         self.masked_prompts: dict[CaseId, str] = {}  # from the journal, which has no masks
         self.scenes: dict[str, Scene] = {}  # those that are set up
         self.keeps_raw = False
@@ -15947,7 +16386,7 @@ class Sampler:
         return results
 
     def converse(
-        self, scene: Scene, masks: Masks, take: Take | None, judges: dict[str, Judge]
+        self, scene: Scene, redactor: Redactor, take: Take | None, judges: dict[str, Judge]
     ) -> list[Reply]:
         """Hold the case's conversation, scoring each reply, until it ends or a call fails."""
         messages: list[dict[str, str]] = []
@@ -15959,11 +16398,8 @@ class Sampler:
             request = scene.request(list(messages))
             sample = self.collect(job, request, index, take)
             text = without_thinking(sample["output"] or "")
-            if job.leak_rules:
-                for said in filter(None, [sample["output"], sample["error"]]):
-                    masks.learn(said, job.leak_rules)
-                masks.learn_steps(sample["steps"], job.leak_rules)
-            if not masks and (not take or take.is_stored()):
+            redactor.learn_reply(sample)
+            if not redactor.masks and (not take or take.is_stored()):
                 self.journal_reply(job, sample)
             reply = Reply(
                 text=text,
@@ -15971,7 +16407,7 @@ class Sampler:
                 request=request,
                 judges=judges,
                 similarity=self.similarity,
-                mask=masks.hide,
+                mask=redactor.masks.hide,
                 earlier=[each.sample for each in replies],
                 tells_calls=job.target.tells_calls,
                 run_command=None if lacks_state else functools.partial(scene.run, request),
@@ -16028,15 +16464,14 @@ class Sampler:
         yield from ready
 
     def draw(self, job: Job) -> Sample:
-        masks, session_id = Masks(), os.urandom(16).hex()
+        redactor = Redactor(self.access.secrets, job.leak_rules)
+        session_id = os.urandom(16).hex()
         take = None if job.replies else new_take(job.target, job, session_id)
         of_judges = [new_take(judge, job, session_id) for judge in self.judges]
         judges = self.panel_with(of_judges)
         scene = Scene(job, session_id, self.access)
-        replies = self.between_stages(scene, lambda: self.converse(scene, masks, take, judges))
-        if job.leak_rules:
-            for text in said_by_others(replies):
-                masks.learn(text, job.leak_rules)
+        replies = self.between_stages(scene, lambda: self.converse(scene, redactor, take, judges))
+        redactor.learn(said_by_others(replies))
         takes = [each for each in (take, *of_judges) if each]
         if self.taps and not any(map(has_error, replies)):
             for each in takes:
@@ -16045,12 +16480,11 @@ class Sampler:
             self.raw[job.sample_id] = [map_text(unscored(reply), str) for reply in replies]
         for reply in replies:
             reply["steps"] = stored_steps(job, reply["steps"])
-        sample = redacted(
-            whole_conversation(job.case.turns, replies), self.access.secrets, masks.hide
-        )
-        if masks:
-            self.found.append((job.key, masks))
-        self.journal_sample(job, sample, masks, is_whole=not any(each.unrecorded for each in takes))
+        sample = redactor.redact(whole_conversation(job.case.turns, replies))
+        if redactor.masks:
+            self.found.append((job.key, redactor.masks))
+        is_whole = not any(each.unrecorded for each in takes)
+        self.journal_sample(job, sample, redactor, is_whole)
         return sample
 
     def journal_reply(self, job: Job, reply: Sample) -> None:
@@ -16062,16 +16496,16 @@ class Sampler:
             if self.access.secrets.hide(text := to_json(stored)) == text:
                 self.journal.add(job.sample_id, stored)
 
-    def journal_sample(self, job: Job, sample: Sample, masks: Masks, is_whole: bool) -> None:
+    def journal_sample(self, job: Job, sample: Sample, redactor: Redactor, is_whole: bool) -> None:
         """The journal holds no masks, so it cannot serve a case whose samples need each other's."""
         if not self.journal:
             return
+        masks = redactor.masks
         if masks and masks.need_context(job.leak_rules):
             self.journal.bar(job.key)
         elif masks and is_whole:
-            masked = json.loads(to_json(sample))  # the sample itself waits for all the case's masks
-            hide_in_sample(masked, masks.hide, masks.hide_in)
-            self.journal.add(job.sample_id, masked, masks.hide(self.prompt_of(job)))
+            copy = json.loads(to_json(sample))  # the sample itself waits for all the case's masks
+            self.journal.add(job.sample_id, redactor.mask(copy), self.prompt_of(job, redactor))
         elif is_whole:
             self.journal.add(job.sample_id, sample)
 
@@ -16085,9 +16519,34 @@ class Sampler:
             self.masked_prompts[job.key] = entry["prompt"]
         return cast(Sample, entry["sample"])
 
-    def prompt_of(self, job: Job) -> str:
-        prompt = self.masked_prompts.get(job.key, job.case.turns[-1].prompt)
-        return self.access.secrets.hide(prompt)
+    def prompt_of(self, job: Job, redactor: Redactor) -> str:
+        """Return the last prompt of a job's case, redacted."""
+        return redactor.hide(self.masked_prompts.get(job.key, job.case.turns[-1].prompt))
+
+    def release(self, job: Job, samples: list[Sample]) -> CaseResult:
+        """Return a case with its samples so far, fit to store. All samples leave by this way.
+
+        What one sample leaked, another may say with no label, so each is masked with the finds of
+        all. `concluded` gives the case its verdict.
+        """
+        while self.found:
+            key, masks = self.found.popleft()
+            self.masks.setdefault(key, Masks()).update(masks)
+        redactor = Redactor(self.access.secrets, job.leak_rules, self.masks.get(job.key))
+        for sample in samples:
+            redactor.mask(sample)
+        score_across(job.case, samples)
+        result = new_case(job.key, self.prompt_of(job, redactor), job.case.min_pass_rate, samples)
+        if job.case.ignore:
+            result["ignore"] = job.case.ignore
+        if job.leak_rules:
+            result["masked_by"] = job.leak_rules
+        if "context" in job.case.vars and any(map(label_key, results_in([result]))):
+            # Its own personal data is masked in it alone, and not in the replies.
+            context_masks = Masks()
+            context_masks.learn(self.access.secrets.hide(job.case.vars["context"]), job.leak_rules)
+            result["context"] = context_masks.hide(redactor.hide(job.case.vars["context"]))
+        return result
 
 
 # --- 10.3 Running a suite -------------------------------------------------------------------------
@@ -16099,34 +16558,30 @@ Findings = Callable[[list[CaseResult]], Iterable[Finding]]
 
 
 class Settings(NamedTuple):
-    """The options of a run, which the command line and `run()` share."""
+    """The options of a run, which the command line and `run()` share.
+
+    Each is filled from the flag or argument of its name, and checked by its annotation's reader.
+    """
 
     outputs: Outputs | None = None
-    repeat: int | None = None
-    max_workers: int = 1
-    k: Sequence[str] = ()
-    strict: bool = False
-    budget: float | None = None
-    record_calls: str | os.PathLike[str] | None = None
-    replay_calls: str | os.PathLike[str] | None = None
+    repeat: Annotated[int | None, read_repeat] = None
+    max_workers: Annotated[int, number(1, MAX_WORKERS, whole=True)] = 1
+    budget: Annotated[float | None, read_amount] = None
+    k: Annotated[Sequence[str], read_texts] = ()
+    strict: Annotated[bool, read_flag] = False
+    record_calls: Annotated[str | os.PathLike[str] | None, read_name] = None
+    replay_calls: Annotated[str | os.PathLike[str] | None, read_name] = None
     least_repeat: int = 1
-    threshold: float | None = None
+    threshold: Annotated[float | None, read_share] = None
     labels: Path | None = None
-    with_judge: bool = True
-    shard: tuple[int, int] | None = None
+    with_judge: Annotated[bool, read_flag] = True
+    shard: Annotated[tuple[int, int] | None, read_shard] = None
 
 
 SETTING_FIELDS: dict[str, Kind] = {
-    "repeat": read_repeat,
-    "max_workers": number(1, MAX_WORKERS, whole=True),
-    "budget": read_amount,
-    "k": read_texts,
-    "strict": read_flag,
-    "record_calls": read_name,
-    "replay_calls": read_name,
-    "threshold": read_share,
-    "with_judge": read_flag,
-    "shard": read_shard,
+    name: annotation.__metadata__[0]
+    for name, annotation in Settings.__annotations__.items()
+    if hasattr(annotation, "__metadata__")
 }
 
 
@@ -16142,61 +16597,6 @@ def settings_among(arguments: Mapping[str, Any], function: str) -> Settings:
 
 def no_progress(done: int, failed: int, samples: int) -> None:
     """For a run that nobody watches."""
-
-
-def turns_of(prompt: str, sample: Sample) -> list[Any]:
-    """Each reply of a sample with its prompt. Only a conversation stores them so."""
-    return sample.get("turns") or [{"prompt": prompt, **sample}]
-
-
-def repeats_of(case: Case, samples: list[Sample], turn: int) -> list[str]:
-    """What a case's samples said at a turn. Its other samples may include these, or not."""
-    replies = [dig(turns_of("", sample), str(turn)) for sample in samples]
-    texts = [reply["output"] for reply in replies if reply and not reply["error"]]
-    masks, rules = Masks(), leak_rules(checks_of([case]))
-    for text in case.other_samples:
-        masks.learn(text, rules)
-    others = Counter(map(masks.hide, case.other_samples)) - Counter(texts)
-    return [without_thinking(text) for text in [*texts, *others.elements()]]
-
-
-def score_across(case: Case, samples: list[Sample]) -> None:
-    """Give all samples the one result of `stable`, which reads them as they are stored."""
-    for index, turn in enumerate(case.turns):
-        for check in (check for check in turn.checks if check.function is check_stable):
-            settled = result_of(check, stability(repeats_of(case, samples, index), **check.options))
-            settled["message"] = clip(settled["message"], MAX_MESSAGE_CHARS)
-            for result in (result for sample in samples for result in sample["assertions"]):
-                if result["id"] == check.id and result.get("turn", 1) == index + 1:
-                    result.update(settled)
-
-
-def worst_sample(samples: Sequence[Sample]) -> Sample:
-    if len(samples) == 1:
-        return samples[0]
-    return max(samples, key=lambda one: (bool(one["error"]), VERDICTS.index(sample_verdict(one))))
-
-
-def new_case(key: CaseId, prompt: str, min_pass_rate: float, samples: list[Sample]) -> CaseResult:
-    """A case that blocks, until `concluded` gives it its verdict."""
-    provider, name = key
-    shown = worst_sample(samples)
-    latency = total(sample["latency_ms"] for sample in samples)
-    return {
-        "provider": provider,
-        "case": name,
-        "verdict": "block",
-        "passed": False,
-        "pass_rate": passing_samples(samples) / len(samples),
-        "min_pass_rate": min_pass_rate,
-        "prompt": prompt,
-        "error": shown["error"],
-        "output": shown["output"],
-        "cost_usd": total(sample["cost_usd"] for sample in samples),
-        "latency_ms": None if latency is None else round(latency / len(samples), 3),
-        "assertions": shown["assertions"],
-        "samples": samples,
-    }
 
 
 def drained(items: deque[T]) -> Iterator[T]:
@@ -16324,13 +16724,13 @@ class Runner:
         self.job_of = {job.key: job for job in self.jobs}
         self.samples: dict[CaseId, dict[int, Sample]] = {key: {} for key in self.job_of}
         self.planned = 0
-        self.masks: dict[CaseId, Masks] = {}
         self.is_blocked: Counter[bool] = Counter()
-        used = {check.function for check in checks_of(case for _, case in pairs)}
-        self.wants_judges = settings.with_judge and not used.isdisjoint(JUDGED_CHECKS)
+        used = {check.traits for check in checks_of(case for _, case in pairs)}
+        self.wants_judges = settings.with_judge and any(traits.uses_judge for traits in used)
         judges = self.judges() if self.wants_judges else []
-        labels = load_labels(settings.labels) if used.intersection(LABELLED_CHECKS) else {}
-        self.embeddings = self.embedder() if compares or check_similarity in used else None
+        labels = load_labels(settings.labels) if any(traits.criterion for traits in used) else {}
+        wants_embedder = compares or any(traits.uses_embedder for traits in used)
+        self.embeddings = self.embedder() if wants_embedder else None
         self.sampler = Sampler(access, judges, labels, self.embeddings, self.taps)
         self.notes.raise_problems()
         # Now, since an app may import more, or write to a file that it was given.
@@ -16437,30 +16837,11 @@ class Runner:
 
     def case_results(self, keys: Iterable[CaseId]) -> list[CaseResult]:
         drawn = {key: self.samples[key].copy() for key in dict.fromkeys(keys)}  # more may arrive
-        for key, masks in drained(self.sampler.found):
-            self.masks.setdefault(key, Masks()).update(masks)
-        ordered = ((key, [each[n] for n in sorted(each)]) for key, each in drawn.items() if each)
-        return list(itertools.starmap(self.case_result, ordered))
-
-    def case_result(self, key: CaseId, samples: list[Sample]) -> CaseResult:
-        """A case with its samples so far. `concluded` gives it its verdict."""
-        job = self.job_of[key]
-        prompt = self.sampler.prompt_of(job)
-        if masks := self.masks.get(key):  # what one sample leaked, another may say with no label
-            prompt = masks.hide(prompt)
-            for sample in samples:
-                hide_in_sample(sample, masks.hide, masks.hide_in)
-        score_across(job.case, samples)
-        result = new_case(job.key, prompt, job.case.min_pass_rate, samples)
-        if job.case.ignore:
-            result["ignore"] = job.case.ignore
-        if rules := job.leak_rules:
-            result["masked_by"] = rules
-        if "context" in job.case.vars and any(map(label_key, results_in([result]))):
-            context = self.access.secrets.hide(job.case.vars["context"])
-            (own := Masks()).learn(context, rules)
-            result["context"] = own.hide(masks.hide(context) if masks else context)
-        return result
+        return [
+            self.sampler.release(self.job_of[key], [samples[repeat] for repeat in sorted(samples)])
+            for key, samples in drawn.items()
+            if samples
+        ]
 
     def warnings(self) -> list[str]:
         warnings = [*self.suite.warnings, *self.notes.warnings.values(), *self.ledger.warnings()]
@@ -16472,7 +16853,7 @@ class Runner:
 
     def unconcluded(self, results: list[CaseResult]) -> Run:
         name, strict = self.suite.name, self.settings.strict
-        run = new_run(name, results, strict, self.spend(), self.warnings())
+        run = new_run("run", name, results, strict, self.spend(), self.warnings())
         if self.shard:
             run["shard"] = self.shard
         if self.settings.k or self.shard:
@@ -16501,9 +16882,11 @@ class Runner:
         run = concluded(self.unconcluded(results), findings_of(results))
         return self.annotated(within_threshold(run))
 
-    def check_recordable(self) -> None:
+    def record(self, progress: Progress) -> Run:
+        """Draw the samples for a baseline. Raises SpecError, before any call, if it is too many."""
         if excess := too_many_samples(Counter(job.key for job in self.jobs).values()):
             raise SpecError(excess)
+        return self.run(progress, recording_findings) | {"command": "record", "notes": []}
 
     def embed_ahead(self, results: list[CaseResult]) -> None:
         """Have the cassette hold the vectors that a replayed `check` of these answers asks for."""
@@ -16542,7 +16925,7 @@ class Runner:
                 comparison.update(self.draw_all(list(self.further_jobs(wanted)), progress))
             found = comparison.findings(is_whole=not self.shard)
         except CallError as error:
-            cause = clip(self.access.secrets.hide_in_error(str(error)), MAX_MESSAGE_CHARS)
+            cause = Redactor(self.access.secrets).hide_in_error(str(error))
             run = self.unconcluded(self.case_results(self.samples))
             return self.annotated(not_compared(run, cause))
         if self.shard:
@@ -16689,7 +17072,7 @@ class SpreadRunner(Runner):
         except Exception as error:
             message = well_formed(f"the executor failed: {describe(error)}")
             lost = (new_sample(error=message, assertions=[]) for _ in range(count))
-            return [redacted(sample, self.access.secrets) for sample in lost]
+            return [Redactor(self.access.secrets).redact(sample) for sample in lost]
         self.sampler.found += delivery.masks
         if delivery.runner_id != self.id:
             spends = delivery.spend, self.spent_by.get(delivery.runner_id, delivery.spend)
@@ -16811,7 +17194,7 @@ def written_contracts(contracts: Contracts, notes: Notes) -> tuple[Any, Place]:
 
 def read_contracts(value: Any, place: Place) -> list[Check | Template]:
     for index, contract in enumerate(children(value)):
-        if dig(contract, "type") == "judge":
+        if check_traits(as_text(dig(contract, "type"))).requires_judge:
             place.at(index).problem(
                 "a contract calls no model. Put this check in a suite with a `judge`"
             )
@@ -16952,7 +17335,7 @@ def inspections_of(
 
 
 def tally_result(tally: Tally) -> Result:
-    check = Check(tally.rule, f"{tally.rule}:", "", False, bool, {}, NOWHERE)
+    check = Check(tally.rule, f"{tally.rule}:", "", False, bool, NO_TRAITS, {}, NOWHERE)
     evidence = {"violations": tally.violations, "count": tally.count} if tally.count else {}
     return new_result(check, tally.status(), clip(tally.message(), MAX_MESSAGE_CHARS), evidence)
 
@@ -16966,9 +17349,10 @@ def trace_sample(inspection: Inspection, secrets: Secrets) -> Sample:
     violations = [violation for tally in tallies for violation in tally.violations]
     for text in [*texts.values(), *(violation["message"] for violation in violations)]:
         trace.learn(text)
+    redactor = Redactor(secrets, masks=trace.masks)
 
     def tidy(text: str) -> str:
-        return shortened(well_formed(trace.masks.hide(secrets.hide(text))), STEP_CHARS)
+        return shortened(well_formed(redactor.hide(text)), STEP_CHARS)
 
     for violation in violations:
         violation["message"] = tidy(violation["message"])
@@ -16988,7 +17372,7 @@ def cases_of(
     """An id that would be masked gives way to the trace's position."""
     for position, (trace_id, inspection) in enumerate(inspections.items(), start=1):
         inspection.trace.learn(name := well_formed(trace_id or ""))
-        is_public = name and inspection.trace.masks.hide(secrets.hide(name)) == name
+        is_public = name and Redactor(secrets, masks=inspection.trace.masks).hide(name) == name
         suffix = f"#{name if is_public else position}" if len(inspections) > 1 else ""
         key = "trace", well_formed(source) + suffix
         yield new_case(key, "", 1.0, [trace_sample(inspection, secrets)])
@@ -17021,7 +17405,7 @@ def gated_traces(
             problems.append(f"{source}: {TOO_DEEP}")
     if problems:
         raise SpecError(*map(secrets.hide_in_error, problems))
-    run = concluded(new_run(name, cases, strict, Ledger().spend, []), run_findings(cases))
+    run = concluded(new_run("trace", name, cases, strict, Ledger().spend, []), run_findings(cases))
     return {
         **run,
         "steps": sum(case["samples"][0]["trace"]["steps"] for case in cases),
@@ -17436,7 +17820,9 @@ class TraceConsole(Console):
 
 
 def console_report(run: Run, verbose: bool = False, colour: bool = False) -> str:
-    return inert((TraceConsole if "violations" in run else Console)(run, verbose, colour).text())
+    return inert(
+        (TraceConsole if command_of(run) == "trace" else Console)(run, verbose, colour).text()
+    )
 
 
 # --- 11.2 Reviewing judged verdicts ---------------------------------------------------------------
@@ -19050,8 +19436,9 @@ class Specimens:
         """Scored once more, with no judge. A check that fails now, as a command may whose files
         are gone, would seem to catch every mutant."""
         # The case's own masks would show a card's last digits, which the veil has covered.
-        scene = Scene(job._replace(leak_rules=[]), os.urandom(16).hex(), self.runner.access)
-        replies = self.runner.sampler.converse(scene, self.veil.masks, None, {})
+        redactor = Redactor(self.runner.access.secrets, masks=self.veil.masks)
+        scene = Scene(job, os.urandom(16).hex(), self.runner.access)
+        replies = self.runner.sampler.converse(scene, redactor, None, {})
         results = [*sample["assertions"], *(r for e in replies for r in e.sample["assertions"])]
         failed = {result["id"] for result in results if result["result"] == "fail"}
         return [Specimen(job, replies, turn, self.veil, failed) for turn in range(len(replies))]
@@ -19060,14 +19447,6 @@ class Specimens:
 # --- 12.7 Scoring mutants -------------------------------------------------------------------------
 
 MUTANT_ROLE = " of mutants"  # after a judge's role, so that a run's own calls stay in a cassette
-NOT_MEASURED_ANEW = "no mutation changes what it measures"
-# These are not put to mutants.
-BLIND_CHECKS: dict[Any, str] = {
-    check_max_latency_ms: NOT_MEASURED_ANEW,
-    check_max_cost_usd: NOT_MEASURED_ANEW,
-    check_max_output_tokens: NOT_MEASURED_ANEW,
-    check_stable: "a mutant is one sample",
-}
 
 
 class CheckRecord:
@@ -19076,11 +19455,11 @@ class CheckRecord:
     def __init__(self, check: Check) -> None:
         self.check = check
         self.has_caught = False
-        self.obstacle = BLIND_CHECKS.get(check.function, "")  # the first that kept it from a catch
+        self.obstacle = check.traits.why_not_audited  # the first that kept it from a catch
 
     def why_idle(self) -> str:
         """The empty string, if there is no more to say than that no mutant failed it."""
-        if self.check.function in LABELLED_CHECKS and not self.obstacle:
+        if self.check.traits.criterion and not self.obstacle:
             return "it is asked only about what the other checks let through"
         return self.obstacle
 
@@ -19123,20 +19502,18 @@ class Trial:
         """The checks that can see its damage. A later turn's policy sees the calls before it."""
         own, *later = mutant.case.turns[mutant.specimen.turn :]
         for check in own.checks:
-            sees_calls = check.function not in LABELLED_CHECKS or weighs_calls(check)
-            if check.function not in BLIND_CHECKS and (
-                mutant.damage.text is not None or sees_calls
-            ):
+            sees_calls = not check.traits.criterion or weighs_calls(check)
+            if not check.traits.why_not_audited and (mutant.damage.text is not None or sees_calls):
                 yield check, mutant.reply
         if later and mutant.damage.steps is not None:
             for turn, reply in zip(later, mutant.conversation()[-len(later) :], strict=True):
-                yield from ((c, reply) for c in turn.checks if c.function is check_tool_calls)
+                yield from ((c, reply) for c in turn.checks if c.traits.takes_policy)
 
     def telling_checks(self, mutant: Mutant, judged: bool) -> Iterator[tuple[Check, Reply]]:
         """Those of a judge or a person, or else all the others."""
         failed = mutant.specimen.failed_checks
         for check, reply in self.readers_of(mutant):
-            if check.id not in failed and (check.function in LABELLED_CHECKS) == judged:
+            if check.id not in failed and bool(check.traits.criterion) == judged:
                 yield check, reply
 
     def try_rules(self, mutant: Mutant) -> None:
@@ -19176,7 +19553,7 @@ class Trial:
         for done, mutant in enumerate(mutants, start=1):
             self.try_rules(mutant)
             progress(done, 0, len(mutants))
-        if any(each.check.function in LABELLED_CHECKS for each in self.records.values()):
+        if any(each.check.traits.criterion for each in self.records.values()):
             by_sample = grouped_by(mutants, lambda mutant: mutant.specimen.job.sample_id)
             in_parallel(self.judge_all, list(by_sample.values()), self.runner.settings.max_workers)
 
@@ -19995,7 +20372,9 @@ class Store:
 def llm_canary_case(row: Mapping[str, Any]) -> CaseResult:
     results = []
     for position, each in enumerate(row["assertions"]):
-        check = Check(each["type"], f"{each['type']}:{position}", "", False, bool, {}, NOWHERE)
+        check = Check(
+            each["type"], f"{each['type']}:{position}", "", False, bool, NO_TRAITS, {}, NOWHERE
+        )
         results.append(new_result(check, "pass" if each["passed"] else "fail", each["message"]))
     told = {key: row[key] for key in ("output", "error", "cost_usd", "latency_ms")}
     sample = new_sample(**told, assertions=results)
@@ -20022,7 +20401,7 @@ def as_run(name: str, passed: bool, payload: Any) -> Run:
                 found.append(new_finding("", "unchecked", "warn", "no case was run"))
     except SpecError as error:
         cases, found = [], [new_finding("", "error", "warn" if passed else "block", str(error))]
-    run = concluded(new_run(name, cases, False, Ledger().spend, []), found)
+    run = concluded(new_run("run", name, cases, False, Ledger().spend, []), found)
     return run | {"call_notes": ["stored by llm-canary, which kept no prompts and no steps"]}
 
 
@@ -20071,11 +20450,6 @@ def kind_of_run(run: Run) -> str:
     return KIND_OF_COMMAND[command_of(run)]
 
 
-def as_recording(run: Run) -> Run:
-    """The mark by which `command_of` and `regated` know one."""
-    return run | {"notes": []}
-
-
 def standing_of(case: CaseResult, run: Run) -> bool | None:
     """Whether a case held, or None if nothing was checked. Not to block is less than that: a
     recording does not block on a failed check, nor does `check` on one that failed before."""
@@ -20090,11 +20464,11 @@ def full_kind(kind: str, baseline: str | None) -> str:
 
 def history_summary(run: Run) -> str:
     """In llm-canary's words."""
-    if "violations" in run:
+    if command_of(run) == "trace":
         count = violation_count(run["results"])
         unchecked = "not all was checked" if run["verdict"] != "pass" else "no violations"
         return f"{count} violation(s)" if count else unchecked
-    if "drifts" in run:
+    if command_of(run) == "check":
         return f"{len(run['drifts'])} drift(s)" if run["drifts"] else "no drift"
     return totals(run)
 
@@ -20271,7 +20645,7 @@ def baseline_in(payload: Any, name: str) -> Baseline:
 
 def why_no_baseline(run: Run) -> str:
     """Why `record` would not have stored a run, if it would not."""
-    if not run["results"] or "violations" in run:
+    if not run["results"] or command_of(run) == "trace":
         return "it holds no answers"
     for finding in recording_findings(run["results"]):
         if finding["verdict"] == "block":
@@ -20620,7 +20994,6 @@ class Canary:
 MAX_POSTED_CALLS = 10_000
 MAX_POSTED_CHARS = 200_000_000  # of cases, once each has been copied for its every call
 NO_FILES = "a posted suite cannot read the server's files. Post the content"
-AZURE = Vendor("", "AZURE_OPENAI_ENDPOINT", AZURE_KEYS)
 
 
 class Permissions(NamedTuple):
@@ -20645,9 +21018,10 @@ def key_homes() -> dict[str, set[str]]:
     """For each variable that holds a vendor's key, the origins of that vendor. The server's own
     environment may name a gateway; a suite cannot."""
     homes: dict[str, set[str]] = {}
-    for vendor in (OPENAI, AZURE, ANTHROPIC, GOOGLE):
-        origins = set(map(origin_of, [vendor.base_url, os.getenv(vendor.base_variable, "")]))
-        homes |= {variable: origins - {""} for variable in vendor.key_headers}
+    for vendor in VENDORS.values():
+        for host in (vendor.host, *vendor.other_hosts):
+            origins = set(map(origin_of, [host.base_url, os.getenv(host.base_variable, "")]))
+            homes |= {variable: origins - {""} for variable in host.key_headers}
     return homes
 
 
@@ -21225,10 +21599,9 @@ def put_baseline(team: Team, name: str, body: Any) -> Any:
     with posted_access(team.permissions) as access:
         suite = read_posted_suite(body, top_place(), access, RECORDED_SAMPLES)
         runner = Runner(suite, Settings(least_repeat=RECORDED_SAMPLES), access)
-        runner.check_recordable()
-        run = runner.run(no_progress, recording_findings)
+        run = runner.record(no_progress)
     try:
-        return team.baselines.accept(name, as_recording(run))
+        return team.baselines.accept(name, run)
     except InvalidError as error:
         raise RequestError(502, f"nothing was recorded: {error}") from error
 
@@ -21668,7 +22041,7 @@ def paired_cases(old: Run, new: Run) -> Iterator[tuple[CaseResult | None, CaseRe
     """As a baseline pairs them. Two traces are each other's, whatever their files were called."""
     before, after = old["results"], new["results"]
     partners: Any = counterparts(Baseline(cast(Any, before)), list(map(case_id, after)))
-    if "violations" in old and "violations" in new and len(before) == len(after) == 1:
+    if command_of(old) == command_of(new) == "trace" and len(before) == len(after) == 1:
         partners = {case_id(after[0]): before[0]}
     taken = set(map(case_id, partners.values()))
     for case in after:
@@ -21706,7 +22079,7 @@ def kind_of_difference(
 
 def drift_between(old: Run, new: Run) -> list[Finding]:
     """What `check` would say of the answers, which traces lack. Checks speak for themselves."""
-    if "violations" in old or "violations" in new:
+    if "trace" in (command_of(old), command_of(new)):
         return []
     drifts = compared_with(new, as_baseline(old), Rules())["drifts"]
     told_otherwise = ("fail", "error", "skipped", "missing", "gone")
@@ -21927,7 +22300,7 @@ def acceptance_cautions(run: Run) -> Iterator[str]:
             "warn, unless they are critical. Correct them if the change is intended."
         )
     changed = {finding["key"] for finding in run.get("drifts", [])}
-    if "drifts" in run and "" not in changed:  # the others keep their recorded samples
+    if command_of(run) == "check" and "" not in changed:  # the others keep their recorded samples
         cases = [case for case in cases if case_key(case) in changed]
     if thin := sum(len(case["samples"]) < MIN_SAMPLES for case in cases):
         yield (
@@ -22316,31 +22689,37 @@ def make_app(
 
 # --- 14.1 Report formats --------------------------------------------------------------------------
 
-RUN_REPORTS: dict[str, Callable[[Run], str]] = {
-    "console": console_report,
-    "json": json_text,
-    "junit": junit_report,
-    "md": markdown_report,
-    "html": html_report,
-}
-AUDIT_REPORTS: dict[str, Callable[[Audit], str]] = {
-    "console": audit_console,
-    "json": json_text,
-    "junit": audit_junit,
-    "md": audit_markdown,
-    "html": audit_html,
+
+class ReportFormat(NamedTuple):
+    """A way to show a result, and the flag that writes it to a file, if there is one."""
+
+    render_run: Callable[[Run], str]
+    render_audit: Callable[[Audit], str]
+    flag: str = ""
+    help: str = ""
+    abbreviations: str = ""  # see `Flag`
+
+
+REPORT_FORMATS = {
+    "console": ReportFormat(console_report, audit_console),
+    "json": ReportFormat(json_text, json_text, "--save", "write the result as JSON"),
+    "junit": ReportFormat(junit_report, audit_junit, "--junit", "write JUnit XML", "--ju"),
+    "md": ReportFormat(
+        markdown_report, audit_markdown, "--md", "write Markdown that fits a PR comment"
+    ),
+    "html": ReportFormat(html_report, audit_html, "--html", "write one self-contained page"),
 }
 
 
 def render(result: Run | Audit, format: str) -> str:
     """A run or an audit as a report: `console`, `json`, `junit`, `md` or `html`."""
-    if format not in RUN_REPORTS:
-        raise SpecError(unknown("format", format, RUN_REPORTS))
+    if format not in REPORT_FORMATS:
+        raise SpecError(unknown("format", format, REPORT_FORMATS))
     if is_audit(result):
         expect_format(result, Place(Source("audit"), Notes()), AUDIT_FORMAT, "an audit")
-        return AUDIT_REPORTS[format](cast(Audit, result))
+        return REPORT_FORMATS[format].render_audit(cast(Audit, result))
     check_run(result)
-    return RUN_REPORTS[format](cast(Run, result))
+    return REPORT_FORMATS[format].render_run(cast(Run, result))
 
 
 def read_audit(data: Any, place: Place) -> Audit:
@@ -22348,8 +22727,8 @@ def read_audit(data: Any, place: Place) -> Audit:
     expect_format(data, place, AUDIT_FORMAT, "an audit")
     with damage_reported(place.source.name, "audit"):
         result = cast(Audit, map_text(data, resolve))
-        for report in AUDIT_REPORTS.values():
-            report(result)
+        for report in REPORT_FORMATS.values():
+            report.render_audit(result)
     return result
 
 
@@ -22565,7 +22944,7 @@ def recorded(run: Run, keeper: Keeper) -> Run:
     """Store a recording, unless it is blocked, and give it with notes on what was done."""
     if run["passed"]:
         try:
-            count = keeper.write(as_recording(run))
+            count = keeper.write(run)
         except CallError as error:
             failure = new_finding("", "error", "block", f"the server failed: {error}")
             run = concluded(run, [*recording_findings(run["results"]), failure])
@@ -22624,7 +23003,7 @@ def case_annotation(case: CaseResult, findings: list[Finding], run: Run) -> Anno
     """A case may fail in a run that passes, under `--threshold`. A trace's case is its file."""
     texts = texts_behind(case, findings)
     lines = reasons(findings) + [f"{label} | {clip(one_line(text), 300)}" for label, text in texts]
-    trace_file = case["case"].partition("#")[0] if "violations" in run else ""
+    trace_file = case["case"].partition("#")[0] if command_of(run) == "trace" else ""
     level = level_of(not case["passed"] and not run["passed"])
     return Annotation(level, case_key(case), "\n".join(lines), case.get("location", trace_file))
 
@@ -22759,8 +23138,6 @@ class Workflow:
 # --- 14.5 Commands --------------------------------------------------------------------------------
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json", "promptcanary.yaml")
-REPORT_FLAGS = {"save": "json", "junit": "junit", "md": "md", "html": "html"}
-
 STARTER_YAML = """\
 name: smoke
 
@@ -22918,8 +23295,8 @@ def read_sound_run(data: Any, place: Place) -> Run:
     run = read_run(data, place)
     with damage_reported(place.source.name):
         gate(run)
-        for report in RUN_REPORTS.values():
-            report(run)
+        for report in REPORT_FORMATS.values():
+            report.render_run(run)
     return run
 
 
@@ -22929,22 +23306,20 @@ def validate_baseline(data: Any, place: Place) -> str:
     return f"a baseline of {listing(counts, 20) or 'no suite'}"
 
 
-def why_skipped(check: Check, job: Job, suite: Suite) -> str:
-    """Why a check cannot be evaluated, as far as that is known before any call."""
+def why_skipped(check: Check, job: Job, suite: Suite) -> str | None:
+    """Return why a check cannot be evaluated, as far as that is known before any call."""
+    if not check.traits.why_skipped:
+        return None
     client = job.target.client
-    if check.type == "max_cost_usd" and client and client.connection.model and not client.price:
-        return f"{client.connection.model!r} is unpriced. Add it to `prices`"
-    if check.function is check_no_system_leak and not job.system_prompt:
-        return "it needs a `system_prompt`"
-    if check.function is check_grounded and not job.case.vars.get("context", "").strip():
-        return "it needs a `context`"
-    if check.function is check_stable and job.case.repeat < 2:
-        return "it needs a `repeat` of 2 or more"
-    if check.function in JUDGED_CHECKS and not suite.judges:
-        return NO_JUDGE
-    if check.function is check_human:
-        return "it waits for a label, until `review` has given its reply one"
-    return check.options["value"] if check.function is check_pending else ""
+    inputs = CheckInputs(
+        options=check.options,
+        system_prompt=job.system_prompt,
+        vars=job.case.vars,
+        repeat=job.case.repeat,
+        has_judge=bool(suite.judges),
+        unpriced_model=client.connection.model if client and not client.price else "",
+    )
+    return check.traits.why_skipped(inputs)
 
 
 def note_what_would_go_unchecked(runner: Runner) -> None:
@@ -23043,7 +23418,7 @@ def dry_run(suite: Suite) -> tuple[list[str], str]:
     note_what_would_go_unchecked(runner)
     calls = plural(sum(len(job.case.turns) for job in runner.jobs), "call")
     checks = checks_of(job.case for job in runner.jobs)
-    judged = sum(check.function in JUDGED_CHECKS for check in checks) * len(suite.judges)
+    judged = sum(check.traits.uses_judge for check in checks) * len(suite.judges)
     judges = "judges" if len(suite.judges) > 1 else "judge"
     to_judges = f", and {judged:,} to the {judges}" if judged else ""
     return as_warnings(runner.warnings()), f"A run makes {calls}{to_judges}"
@@ -23118,16 +23493,22 @@ def print_report(result: Run | Audit, arguments: "argparse.Namespace") -> None:
     say(text, sys.stdout)
 
 
+def named_reports(arguments: "argparse.Namespace") -> dict[str, Path]:
+    """Return the file that a flag names for each report format, as it was typed."""
+    files = {name: getattr(arguments, f"{name}_report", None) for name in REPORT_FORMATS}
+    return without_none(files)
+
+
 def report_files(arguments: "argparse.Namespace") -> dict[str, Path]:
-    """Absolute, since the app may change the working directory."""
-    return {flag: file.absolute() for flag in REPORT_FLAGS if (file := getattr(arguments, flag))}
+    """Return each report's file as an absolute path, since the app may change the directory."""
+    return {name: file.absolute() for name, file in named_reports(arguments).items()}
 
 
 def deliver(result: Run | Audit, reports: dict[str, Path], arguments: "argparse.Namespace") -> int:
     arguments.workflow.annotate(annotations_of(result))
     print_report(result, arguments)
-    for flag, file in reports.items():
-        write_file(file, render(result, REPORT_FLAGS[flag]))
+    for name, file in reports.items():
+        write_file(file, render(result, name))
     if "is_interrupted" not in result:
         arguments.workflow.summarise(result, reports.values())
     return 0 if result["passed"] else 1
@@ -23145,9 +23526,9 @@ def journal_for(runner: Runner, arguments: "argparse.Namespace", here: Path) -> 
     files = [arguments.suite, arguments.outputs, *suite.files, *runner.access.found]
     files += [arguments.contract, arguments.labels, os.getenv(ANVIL_PRICES_VARIABLE)]
     files += [arguments.replay_calls] if arguments.replay_calls != arguments.record_calls else []
-    judges = (arguments.judge or []) if arguments.with_judge else ["none"]
+    judges = (arguments.judge or []) if runner.settings.with_judge else ["none"]
     digest = digest_of((here / file for file in files if file), cassettes + judges)
-    selection = [*arguments.k, *(arguments.shard or ())]
+    selection = [*arguments.k, *(runner.settings.shard or ())]
     which = zlib.crc32(json.dumps([arguments.suite.as_posix(), *selection]).encode())
     name = f"{arguments.command}-{which:08x}.jsonl"
     return Journal(here / JOURNAL_FOLDER / name, digest, arguments.resume)
@@ -23168,7 +23549,8 @@ class Starter:
         self.journal: Journal | None = None
 
     def __call__(self, compares: bool = False) -> Runner:
-        settings = Settings(**{name: getattr(self.arguments, name) for name in Settings._fields})
+        given = vars(self.arguments)
+        settings = Settings(**{name: given[name] for name in Settings._fields if name in given})
         self.runner = Runner(self.suite, settings, self.access, compares)
         self.journal = journal_for(self.runner, self.arguments, self.here)
         self.runner.sampler.journal = self.journal
@@ -23245,7 +23627,7 @@ def share(
     try:
         link = f"{server.url}/runs/{server.upload(result, baseline)}"
     except CallError as error:
-        files = ", ".join(str(file) for flag in REPORT_FLAGS if (file := getattr(arguments, flag)))
+        files = ", ".join(map(str, named_reports(arguments).values()))
         kept = f"The local reports are written: {files}" if files else "The verdict above stands"
         say_lines([f"warning: the upload to {server.url} failed: {error}. {kept}"], sys.stderr)
     else:
@@ -23302,8 +23684,7 @@ def record_action(start: Starter, progress: Progress) -> Run:
     assert start.keeper
     start.keeper.check_writable()  # before any call is paid for
     runner = start(compares=bool(start.arguments.record_calls))
-    runner.check_recordable()
-    return recorded(runner.run(progress, recording_findings), start.keeper)
+    return recorded(runner.record(progress), start.keeper)
 
 
 def rules_of(arguments: "argparse.Namespace") -> Rules:
@@ -23350,7 +23731,7 @@ def regated_by_flags(
 ) -> Run:
     """What `record` or `check` found stands, unless there is a baseline to compare with anew."""
     compares = arguments.baseline or all(dig(part, "shard.comparison") for part in parts)
-    if compares or "notes" not in result:
+    if compares or not rests_on_baseline(result):
         result = relabelled(result, load_labels(labels))
     elif labels and any(map(label_key, results_in(result["results"]))):
         note = "note: labels change a run of `record` or `check` only with --baseline"
@@ -23464,236 +23845,236 @@ def program_name() -> str:
     return "python canary.py" if __name__ == "__main__" else "canary"
 
 
-# --- 14.6 Flags and entry points ------------------------------------------------------------------
+# --- 14.6 The tables of commands and flags --------------------------------------------------------
 
-EXIT_GRACE_S = 3
-PROXY_FIELDS = {
-    "upstream": read_url,
-    "port": number(0, 65_535, whole=True),
-    "timeout": COMMON_OPTIONS["timeout"],
+
+class Command(NamedTuple):
+    """A subcommand. `defaults` are arguments that it always has, which no flag sets."""
+
+    handler: Callable[["argparse.Namespace"], int]
+    summary: str
+    defaults: Mapping[str, Any] = {}
+    epilog: str | None = None
+
+
+COMMANDS = {
+    "init": Command(init_command, "write a starter suite that passes offline"),
+    "validate": Command(validate_command, "list a file's problems, and call nothing"),
+    "schema": Command(schema_command, "print a schema of suites, for your editor"),
+    "run": Command(
+        suite_command, "call the app, check its replies, give a verdict", {"action": run_action}
+    ),
+    "record": Command(
+        suite_command,
+        "store the app's answers as a baseline",
+        {"action": record_action, "least_repeat": RECORDED_SAMPLES},
+    ),
+    "check": Command(
+        suite_command,
+        "run, and also tell what changed since the baseline",
+        {"action": check_action},
+    ),
+    "audit": Command(
+        suite_command, "show which regressions a suite would let through", {"action": audit_action}
+    ),
+    "report": Command(report_command, "report on saved runs or shards, or compare with a baseline"),
+    "review": Command(review_command, "label the least certain judged verdicts"),
+    "trace": Command(
+        trace_command,
+        "gate what an agent did, from its traces",
+        epilog=f"The format is detected: {TRACE_FORMATS}.",
+    ),
+    "serve": Command(serve_command, "keep a team's runs and baselines, with a dashboard"),
+    "proxy": Command(proxy_command, "record and replay any program's model calls"),
 }
-FLAG_FIELDS = SETTING_FIELDS | RULE_FIELDS | AUDIT_FIELDS | PROXY_FIELDS | SERVER_FIELDS
 
 
-def flag_type(name: str) -> Callable[[str], Any]:
-    """Have argparse read a flag as `run()` reads the option of that name."""
-    import argparse
+class Flag:
+    """A flag or positional argument. Spaces separate its names, and the commands that take it.
 
-    def read(text: str) -> Any:
+    `options` go to argparse's `add_argument`. With a `reader`, the value is checked as a suite's
+    would be. `abbreviations` are those that argparse took before a later flag began in the same
+    way, and that scripts may still use.
+    """
+
+    def __init__(
+        self,
+        names: str,
+        commands: str,
+        help: str,
+        reader: Kind | None = None,
+        abbreviations: str = "",
+        group: str = "",
+        **options: Any,
+    ) -> None:
+        self.names = names.split()
+        self.commands = commands.split()
+        self.reader = reader
+        self.abbreviations = abbreviations.split()
+        self.group = group  # its heading in the help
+        self.options: dict[str, Any] = options | {"help": help}
+        if reader:
+            self.options["type"] = self.read
+
+    def read(self, text: str) -> Any:
+        """Return the flag's value, or raise the error that argparse shows."""
+        import argparse
+
+        assert self.reader
         try:
-            return FLAG_FIELDS[name](text, NOWHERE)
+            return self.reader(text, NOWHERE)
         except InvalidError as error:
             raise argparse.ArgumentTypeError(str(error)) from error
 
-    return read
+    def add_to(self, parser: "argparse._ActionsContainer") -> None:
+        from argparse import SUPPRESS
+
+        action = parser.add_argument(*self.names, **self.options)
+        if self.abbreviations:
+            parser.add_argument(
+                *self.abbreviations,
+                dest=action.dest,
+                type=self.options["type"],
+                default=SUPPRESS,
+                help=SUPPRESS,
+            )
 
 
-def keep_short_forms(
-    parser: "argparse.ArgumentParser", dest: str, read: Callable[[str], Any], *forms: str
-) -> None:
-    """argparse took these while only one flag began so, and scripts may have them."""
-    import argparse
+SUITE_COMMANDS = "run record check audit"
+REPORTING_COMMANDS = f"{SUITE_COMMANDS} report trace"
+DOTENV_COMMANDS = f"init validate {SUITE_COMMANDS} trace serve"
 
-    hidden = argparse.SUPPRESS
-    parser.add_argument(*forms, dest=dest, type=read, default=hidden, help=hidden)
+FILE: dict[str, Any] = {"type": Path, "metavar": "FILE"}
+SWITCH: dict[str, Any] = {"action": "store_true"}
+JUDGE_FLAG: dict[str, Any] = {"action": "append", "metavar": "NAME:MODEL"}
+BASELINE_FLAG: dict[str, Any] = FILE | {
+    "abbreviations": "--ba --bas --base --basel --baseli --baselin"
+}
+WITH_DEFAULT = " (default: %(default)s)"
+read_port = number(0, 65_535, whole=True)
 
+# One row for each flag, in the order of the help. A flag that means another thing to another
+# command has another row. The table is laid out by hand, so that a row takes one or two lines.
+# fmt: off
+FLAGS = [
+    # What a command works on
+    Flag("path", "init", "a .yaml, .toml or .json file", nargs="?", type=Path),
+    Flag("files", "validate",
+         "suites, configs, contracts, packs, policies, traces, baselines, cassettes, runs, labels",
+         nargs="*", **FILE),
+    Flag("suite", "schema", "add what this suite's plugins register", nargs="?", type=Path),
+    Flag("suite", SUITE_COMMANDS, "default: canary.{yaml,yml,toml,json}", nargs="?", type=Path),
+    Flag("runs", "report", "a file that --save wrote; several are merged",
+         nargs="+", type=Path, metavar="RUN"),
+    Flag("run", "review", "a file that --save wrote", type=Path, metavar="RUN"),
+    Flag("traces", "trace", "a file, folder or pattern, or -", nargs="+", metavar="TRACE"),
+    Flag("--policy", "trace", "the rules", required=True, **FILE),
 
-def add_run_flags(parser: "argparse.ArgumentParser") -> None:
-    add = parser.add_argument
-    add("suite", nargs="?", type=Path, help="default: canary.{yaml,yml,toml,json}")
-    add("-c", "--contract", type=Path, metavar="FILE", help="AgentAnvil's; SUITE is then the agent")
-    add("-k", action="append", default=[], metavar="PATTERN", help="only cases with such a name")
-    add("--repeat", type=flag_type("repeat"), metavar="N", help="samples to draw for each case")
-    add(
-        "--max-workers", type=flag_type("max_workers"), default=1, metavar="N", help="calls at once"
-    )
-    add("-b", "--budget", type=flag_type("budget"), metavar="USD", help="stop before spending more")
-    add_judge_flag(parser, "the judge, in place of the suite's; several make a panel")
-    keep_short_forms(parser, "junit", Path, "--ju")
-    add_labels_flag(parser)
-    add("--outputs", type=Path, metavar="FILE", help="score these replies, and call no provider")
-    keep_short_forms(parser, "repeat", flag_type("repeat"), "--r", "--re", "--rep")
-    add("--resume", action="store_true", help="reuse the samples of an unfinished run")
-    add_cassette_flags(parser)
-    parser.set_defaults(least_repeat=1, threshold=None, shard=None)
+    # Writing and validating a suite
+    Flag("-c --contract", "init", "write scenarios for this contract", **FILE),
+    Flag("--agent", "init", "the agent to run, and to read for its tools", **FILE),
+    Flag("--seed", "init", "chooses among edge cases and probes (default: 0)",
+         type=int, metavar="N"),
+    Flag("--judge", "init", "the suite's judge, which also writes further scenarios", **JUDGE_FLAG),
+    Flag("--agent", "validate",
+         "hold this Python file's tools to the contract, without running it", **FILE),
+    Flag("--judge", "validate", "the judge that a run would be given", **JUDGE_FLAG),
 
+    # Drawing samples
+    Flag("-c --contract", SUITE_COMMANDS, "AgentAnvil's; SUITE is then the agent", **FILE),
+    Flag("-k", SUITE_COMMANDS, "only cases with such a name",
+         action="append", default=[], metavar="PATTERN"),
+    Flag("--repeat", SUITE_COMMANDS, "samples to draw for each case",
+         SETTING_FIELDS["repeat"], metavar="N", abbreviations="--r --re --rep"),
+    Flag("--max-workers", SUITE_COMMANDS, "calls at once",
+         SETTING_FIELDS["max_workers"], default=1, metavar="N"),
+    Flag("-b --budget", SUITE_COMMANDS, "stop before spending more",
+         SETTING_FIELDS["budget"], metavar="USD"),
+    Flag("--judge", SUITE_COMMANDS, "the judge, in place of the suite's; several make a panel",
+         **JUDGE_FLAG),
+    Flag("--baseline", "report", "compare with this saved run or baseline", **FILE),
+    Flag("--labels", f"{SUITE_COMMANDS} report review",
+         f"a person's verdicts, as `review` keeps them (default: {DEFAULT_LABELS})", **FILE),
+    Flag("--outputs", SUITE_COMMANDS, "score these replies, and call no provider", **FILE),
+    Flag("--resume", SUITE_COMMANDS, "reuse the samples of an unfinished run", **SWITCH),
+    Flag("--upstream", "proxy", "the model's base URL", read_url, metavar="URL"),
+    Flag("--record-calls", f"{SUITE_COMMANDS} proxy",
+         "store the calls to models in this cassette", **FILE),
+    Flag("--replay-calls", f"{SUITE_COMMANDS} proxy",
+         "answer them from this cassette; with both, record what it lacks", **FILE),
+    Flag("--server", "run record check trace",
+         "upload the result to this team server (default: $CANARY_SERVER)", metavar="URL"),
+    Flag("--shard", "run record check",
+         "run only this part of the cases; `report` merges the parts",
+         SETTING_FIELDS["shard"], metavar="I/N"),
+    Flag("-t --threshold", "run",
+         "the share of cases that must pass (default: all); errors still block",
+         SETTING_FIELDS["threshold"], metavar="SHARE"),
 
-def add_audit_flags(parser: "argparse.ArgumentParser") -> None:
-    add = parser.add_argument
-    summary = "exit with 1 if a smaller share of the mutants is caught"
-    add("--min-score", type=flag_type("min_score"), metavar="SHARE", help=summary)
-    add(
-        "--with-judge", action="store_true", help="call the judges; it costs a call for each mutant"
-    )
-    summary = "chooses among the mutants (default: 0)"
-    add("--seed", type=flag_type("seed"), default=0, metavar="N", help=summary)
-    add_baseline_flags(parser, "tell which survivors `check` would catch against this, or `none`")
-    add_server_flag(parser, "read the baseline from")
+    # Audits
+    Flag("--min-score", "audit", "exit with 1 if a smaller share of the mutants is caught",
+         AUDIT_FIELDS["min_score"], metavar="SHARE"),
+    Flag("--with-judge", "audit", "call the judges; it costs a call for each mutant", **SWITCH),
+    Flag("--seed", "audit", "chooses among the mutants" + WITH_DEFAULT,
+         AUDIT_FIELDS["seed"], default=0, metavar="N"),
 
+    # Baselines
+    Flag("--baseline", "record", f"the file to write (default: {DEFAULT_BASELINE})",
+         **BASELINE_FLAG),
+    Flag("--baseline", "check", f"a baseline or a saved run (default: {DEFAULT_BASELINE})",
+         **BASELINE_FLAG),
+    Flag("--baseline", "audit", "tell which survivors `check` would catch against this, or `none`"
+         f" (default: {DEFAULT_BASELINE})", **BASELINE_FLAG),
+    Flag("--baseline-name", "record check audit",
+         "the one on the server (default: the suite's name)", metavar="NAME"),
+    Flag("--server", "audit",
+         "read the baseline from this team server (default: $CANARY_SERVER)", metavar="URL"),
+    Flag("--cost-drift", "check", "how far cost and tokens may rise" + WITH_DEFAULT,
+         RULE_FIELDS["cost_drift"], default=Rules().cost_drift, metavar="SHARE",
+         abbreviations="--c --co"),
+    Flag("--cost-drift", "audit report", "how far cost and tokens may rise" + WITH_DEFAULT,
+         RULE_FIELDS["cost_drift"], default=Rules().cost_drift, metavar="SHARE"),
+    Flag("--similarity-threshold", "check audit report",
+         "hold each text to this similarity, as llm-canary does, and learn no noise",
+         RULE_FIELDS["similarity_threshold"], metavar="T"),
 
-def add_judge_flag(parser: "argparse.ArgumentParser", summary: str) -> None:
-    parser.add_argument("--judge", action="append", metavar="NAME:MODEL", help=summary)
+    # The verdict and its reports
+    Flag("--strict", REPORTING_COMMANDS, "block on warnings too", **SWITCH),
+    Flag("-v --verbose", REPORTING_COMMANDS, "show every case in full", group="reports", **SWITCH),
+    Flag("--json", REPORTING_COMMANDS, "print the result as JSON, and nothing else",
+         group="reports", **SWITCH),
+    *(Flag(each.flag, REPORTING_COMMANDS, each.help, group="reports", dest=f"{name}_report",
+           abbreviations=each.abbreviations, **FILE)
+      for name, each in REPORT_FORMATS.items() if each.flag),
 
+    # The team server
+    Flag("--host", "serve", "any but a loopback address forces a token" + WITH_DEFAULT,
+         default="127.0.0.1"),
+    Flag("--port", "serve", "0 takes a free one" + WITH_DEFAULT, read_port, default=8080),
+    Flag("--db", "serve", "the SQLite file" + WITH_DEFAULT, default=DEFAULT_DB, **FILE),
+    Flag("--token", "serve", "what clients must send; $CANARY_TOKEN keeps it out of `ps`"),
+    Flag("--allow-command", "serve",
+         "let posted suites run commands and Python here; this forces a token",
+         action="store_const", const=True),
+    Flag("--allow-url", "serve", "let posted suites call this URL's origin; may be repeated",
+         SERVER_FIELDS["allow_url"], action="extend", metavar="URL"),
+    Flag("--keep-days", "serve",
+         "delete runs, and replaced versions of baselines, after so many days",
+         SERVER_FIELDS["keep_days"], metavar="N"),
 
-def add_labels_flag(parser: "argparse.ArgumentParser") -> None:
-    summary = f"a person's verdicts, as `review` keeps them (default: {DEFAULT_LABELS})"
-    parser.add_argument("--labels", type=Path, metavar="FILE", help=summary)
-
-
-def add_init_flags(parser: "argparse.ArgumentParser") -> None:
-    add = parser.add_argument
-    add("path", nargs="?", type=Path, help="a .yaml, .toml or .json file")
-    add("-c", "--contract", type=Path, metavar="FILE", help="write scenarios for this contract")
-    add("--agent", type=Path, metavar="FILE", help="the agent to run, and to read for its tools")
-    add("--seed", type=int, metavar="N", help="chooses among edge cases and probes (default: 0)")
-    add_judge_flag(parser, "the suite's judge, which also writes further scenarios")
-
-
-def add_validate_flags(parser: "argparse.ArgumentParser") -> None:
-    add = functools.partial(parser.add_argument, type=Path, metavar="FILE")
-    kinds = (
-        "suites, configs, contracts, packs, policies, traces, baselines, cassettes, runs, labels"
-    )
-    add("files", nargs="*", help=kinds)
-    add("--agent", help="hold this Python file's tools to the contract, without running it")
-    add_judge_flag(parser, "the judge that a run would be given")
-
-
-def add_review_flags(parser: "argparse.ArgumentParser") -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a file that --save wrote")
-    add_labels_flag(parser)
-
-
-def add_server_flag(parser: "argparse.ArgumentParser", use: str = "upload the result to") -> None:
-    summary = f"{use} this team server (default: $CANARY_SERVER)"
-    parser.add_argument("--server", metavar="URL", help=summary)
-
-
-def add_cassette_flags(parser: "argparse.ArgumentParser") -> None:
-    add = functools.partial(parser.add_argument, type=Path, metavar="FILE")
-    add("--record-calls", help="store the calls to models in this cassette")
-    add("--replay-calls", help="answer them from this cassette; with both, record what it lacks")
-
-
-def add_flag(parser: "argparse.ArgumentParser", *names: str, summary: str, **options: Any) -> None:
-    default = " (default: %(default)s)" if "default" in options else ""
-    parser.add_argument(*names, help=summary + default, **options)
-
-
-def add_proxy_flags(parser: "argparse.ArgumentParser") -> None:
-    add = functools.partial(add_flag, parser)
-    add("--upstream", type=flag_type("upstream"), metavar="URL", summary="the model's base URL")
-    add_cassette_flags(parser)
-    add("--log-dir", type=Path, default="recordings", metavar="DIR", summary="for sessions' logs")
-    add("--host", default="127.0.0.1", summary="a loopback address")
-    add("-p", "--port", type=flag_type("port"), default=8090, summary="0 takes a free one")
-    add(
-        "--timeout",
-        type=flag_type("timeout"),
-        default=RELAY_TIMEOUT_S,
-        summary="seconds for a call",
-    )
-
-
-def add_serve_flags(parser: "argparse.ArgumentParser") -> None:
-    add = functools.partial(add_flag, parser)
-    add("--host", default="127.0.0.1", summary="any but a loopback address forces a token")
-    add("--port", type=flag_type("port"), default=8080, summary="0 takes a free one")
-    add("--db", type=Path, default=DEFAULT_DB, metavar="FILE", summary="the SQLite file")
-    add("--token", summary="what clients must send; $CANARY_TOKEN keeps it out of `ps`")
-    summary = "let posted suites run commands and Python here; this forces a token"
-    add("--allow-command", action="store_const", const=True, summary=summary)
-    summary = "let posted suites call this URL's origin; may be repeated"
-    add("--allow-url", type=flag_type("allow_url"), action="extend", metavar="URL", summary=summary)
-    summary = "delete runs, and replaced versions of baselines, after so many days"
-    add("--keep-days", type=flag_type("keep_days"), metavar="N", summary=summary)
-
-
-def add_baseline_flags(parser: "argparse.ArgumentParser", summary: str) -> None:
-    add = parser.add_argument
-    add("--baseline", type=Path, metavar="FILE", help=f"{summary} (default: {DEFAULT_BASELINE})")
-    keep_short_forms(parser, "baseline", Path, *("--baseline"[:size] for size in range(4, 10)))
-    add("--baseline-name", metavar="NAME", help="the one on the server (default: the suite's name)")
-
-
-def add_drift_flags(parser: "argparse.ArgumentParser") -> None:
-    parser.add_argument(
-        "--cost-drift",
-        type=flag_type("cost_drift"),
-        default=Rules().cost_drift,
-        metavar="SHARE",
-        help="how far cost and tokens may rise (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--similarity-threshold",
-        type=flag_type("similarity_threshold"),
-        metavar="T",
-        help="hold each text to this similarity, as llm-canary does, and learn no noise",
-    )
-
-
-def add_report_flags(parser: "argparse.ArgumentParser") -> None:
-    parser.add_argument("--strict", action="store_true", help="block on warnings too")
-    add = parser.add_argument_group("reports").add_argument
-    add("-v", "--verbose", action="store_true", help="show every case in full")
-    add("--json", action="store_true", help="print the result as JSON, and nothing else")
-    add("--save", type=Path, metavar="FILE", help="write the result as JSON")
-    add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
-    add("--md", type=Path, metavar="FILE", help="write Markdown that fits a PR comment")
-    add("--html", type=Path, metavar="FILE", help="write one self-contained page")
-
-
-def add_saved_run_flags(parser: "argparse.ArgumentParser") -> None:
-    add = functools.partial(parser.add_argument, type=Path)
-    add("runs", nargs="+", metavar="RUN", help="a file that --save wrote; several are merged")
-    add("--baseline", metavar="FILE", help="compare with this saved run or baseline")
-    add_labels_flag(parser)
-
-
-def add_trace_flags(parser: "argparse.ArgumentParser") -> None:
-    parser.add_argument(
-        "traces", nargs="+", metavar="TRACE", help="a file, folder or pattern, or -"
-    )
-    parser.add_argument("--policy", type=Path, required=True, metavar="FILE", help="the rules")
-    add_server_flag(parser)
-    parser.epilog = f"The format is detected: {TRACE_FORMATS}."
-    add_report_flags(parser)
-
-
-def add_suite_commands(
-    command: "Callable[..., argparse.ArgumentParser]",
-) -> "list[argparse.ArgumentParser]":
-    """Those that run a suite. `command` makes the parser of one."""
-    run = command("run", suite_command, "call the app, check its replies, give a verdict")
-    record = command("record", suite_command, "store the app's answers as a baseline")
-    check = command("check", suite_command, "run, and also tell what changed since the baseline")
-    audit = command("audit", suite_command, "show which regressions a suite would let through")
-    actions = {run: run_action, record: record_action, check: check_action, audit: audit_action}
-    for each, action in actions.items():
-        add_run_flags(each)
-        each.set_defaults(action=action)
-    for each in (run, record, check):
-        add_server_flag(each)
-        summary = "run only this part of the cases; `report` merges the parts"
-        each.add_argument("--shard", type=flag_type("shard"), metavar="I/N", help=summary)
-        each.set_defaults(with_judge=True)
-    summary = "the share of cases that must pass (default: all); errors still block"
-    run.add_argument(
-        "-t", "--threshold", type=flag_type("threshold"), metavar="SHARE", help=summary
-    )
-    record.set_defaults(least_repeat=RECORDED_SAMPLES)
-    keep_short_forms(check, "cost_drift", flag_type("cost_drift"), "--c", "--co")
-    add_baseline_flags(record, "the file to write")
-    add_baseline_flags(check, "a baseline or a saved run")
-    add_audit_flags(audit)
-    for each in (check, audit):
-        add_drift_flags(each)
-    for each in actions:
-        add_report_flags(each)
-    return list(actions)
+    # The proxy
+    Flag("--log-dir", "proxy", "for sessions' logs" + WITH_DEFAULT,
+         type=Path, default="recordings", metavar="DIR"),
+    Flag("--host", "proxy", "a loopback address" + WITH_DEFAULT, default="127.0.0.1"),
+    Flag("-p --port", "proxy", "0 takes a free one" + WITH_DEFAULT, read_port, default=8090),
+    Flag("--timeout", "proxy", "seconds for a call" + WITH_DEFAULT,
+         COMMON_OPTIONS["timeout"], default=RELAY_TIMEOUT_S),
+]
+# fmt: on
 
 
 def build_parser() -> "argparse.ArgumentParser":
+    """Build the argument parser from `COMMANDS` and `FLAGS`."""
     import argparse
 
     parser = argparse.ArgumentParser(
@@ -23702,39 +24083,29 @@ def build_parser() -> "argparse.ArgumentParser":
         epilog="Exit status: 0 pass or warn, 1 block, 2 bad input, 130 interrupted.",
     )
     parser.add_argument("--version", action="version", version=f"canary.py {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, handler: Callable[..., int], summary: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
-        subparser.set_defaults(command=name, handler=handler)
-        return subparser
-
-    init = command("init", init_command, "write a starter suite that passes offline")
-    add_init_flags(init)
-    validate = command("validate", validate_command, "list a file's problems, and call nothing")
-    add_validate_flags(validate)
-    schema = command("schema", schema_command, "print a schema of suites, for your editor")
-    schema.add_argument(
-        "suite", nargs="?", type=Path, help="add what this suite's plugins register"
-    )
-    of_suites = add_suite_commands(command)
-    report = command(
-        "report", report_command, "report on saved runs or shards, or compare with a baseline"
-    )
-    add_saved_run_flags(report)
-    add_drift_flags(report)
-    add_report_flags(report)
-    add_review_flags(command("review", review_command, "label the least certain judged verdicts"))
-    trace = command("trace", trace_command, "gate what an agent did, from its traces")
-    serve = command("serve", serve_command, "keep a team's runs and baselines, with a dashboard")
-    add_trace_flags(trace)
-    add_serve_flags(serve)
-    add_proxy_flags(command("proxy", proxy_command, "record and replay any program's model calls"))
-    for each in (parser, init, validate, *of_suites, trace, serve):  # before or after one
-        default = None if each is parser else argparse.SUPPRESS
-        summary = "read environment variables from this file"
-        each.add_argument("--dotenv", type=Path, default=default, metavar="FILE", help=summary)
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    # This flag may stand before a command or after it, where it must not reset the earlier one.
+    dotenv: dict[str, Any] = FILE | {"help": "read environment variables from this file"}
+    parser.add_argument("--dotenv", **dotenv)
+    for name, command in COMMANDS.items():
+        description = command.summary.capitalize() + "."
+        subparser = subparsers.add_parser(
+            name, help=command.summary, description=description, epilog=command.epilog
+        )
+        subparser.set_defaults(command=name, handler=command.handler, **command.defaults)
+        flags = (flag for flag in FLAGS if name in flag.commands)
+        for title, group in grouped_by(flags, lambda flag: flag.group).items():
+            container = subparser.add_argument_group(title) if title else subparser
+            for flag in group:
+                flag.add_to(container)
+        if name in DOTENV_COMMANDS.split():
+            subparser.add_argument("--dotenv", default=argparse.SUPPRESS, **dotenv)
     return parser
+
+
+# --- 14.7 Entry points ----------------------------------------------------------------------------
+
+EXIT_GRACE_S = 3
 
 
 def execute(argv: Sequence[str] | None, cleanup: contextlib.ExitStack) -> int:

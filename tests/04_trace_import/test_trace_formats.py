@@ -383,9 +383,7 @@ def read_both_ways(read, steps):
 
 
 def test_any_key_that_the_reader_names_is_read_in_a_plain_step_too(read):
-    source = (
-        CANARY.read_text(encoding="utf-8").split(". Foreign records")[2].split(". App providers")[0]
-    )
+    source = CANARY.read_text(encoding="utf-8").split("# Part 4. ")[1].split("# Part 6. ")[0]
     words = set(re.findall(r"\w+", " ".join(re.findall(r'"([a-z_. ]+)"', source))))
     assert {"is_error", "prompt_tokens", "timestamp_ns"} < words
     said = {"type": "message", "role": "user", "content": "hi", "input_tokens": 1}

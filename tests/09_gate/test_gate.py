@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from support import case, check, only, outputs, provider, statuses, suite
+from support import call, case, check, only, outputs, provider, statuses, suite
 
 import canary
 
@@ -148,3 +148,17 @@ def test_gate_decides_from_the_samples_alone():
     assert canary.gate(run | {"verdict": "pass", "passed": True, "findings": []}) == expected
     with pytest.raises(canary.SpecError, match="nothing was checked"):
         canary.gate(run | {"results": []})
+
+
+def test_a_run_says_which_command_made_it_and_an_older_one_is_read_alike(project, team):
+    data = suite(case(check("contains", "absent")))
+    runs = [project.run(data, command=command) for command in ("run", "record", "check")]
+    runs.append(canary.check_trace([call("search")], {"max_steps": 5}))
+    assert [run["command"] for run in runs] == ["run", "record", "check", "trace"]
+    for run, kind in zip(runs, ["suite", "record", "baseline", "trace"], strict=True):
+        older = {key: value for key, value in run.items() if key != "command"}
+        assert canary.gate(older) == canary.gate(run)
+        assert canary.render(older, "console") == canary.render(run, "console")
+        assert team.ok("POST", "/api/runs/upload", older)["kind"] == kind
+    with pytest.raises(canary.SpecError, match="unknown command 'dance'"):
+        canary.gate(runs[0] | {"command": "dance"})

@@ -8,7 +8,19 @@ from collections import Counter
 import pytest
 from model import model
 from servers import chat, computed, failure, hang, respond
-from support import ROOT, case, check, eventually, fake, only, outputs, provider, script, suite
+from support import (
+    ROOT,
+    call,
+    case,
+    check,
+    eventually,
+    fake,
+    only,
+    outputs,
+    provider,
+    script,
+    suite,
+)
 
 ANY_TEXT = check("not_contains", "oops")
 
@@ -154,6 +166,21 @@ def test_the_journal_is_masked_and_so_is_what_is_resumed(bare, server):
     assert address not in (text := journal_of(bare).read_text()) and key not in text
     resumed = bare.run(data, "--resume")
     assert resumed["results"][0] == live["results"][0] and not resumed["results"][0]["passed"]
+
+
+def test_the_journal_masks_the_tool_calls_of_each_turn(bare):
+    address = "jane.doe@example.org"
+    report = {"output": f"Sent to {address}", "tool_calls": [call("mail", {"to": address})]}
+    app = script(
+        "import sys; print(sys.argv[2]); sys.exit(sys.argv[1] == 'fail')",
+        "{prompt}",
+        json.dumps(report),
+    )
+    talk = {"name": "talk", "turns": [{"prompt": "one"}, {"prompt": "two"}]}
+    bare.run(suite(talk, case(prompt="fail"), on=app, assertions=[check("no_pii")]))
+    (entry,) = map(json.loads, journal_of(bare).read_text().splitlines())
+    assert entry["sample"]["turns"][0]["steps"][0]["args"] == {"to": "j***.***@*******.***"}
+    assert address not in json.dumps(entry)
 
 
 def test_a_secret_known_only_by_its_label_is_left_in_no_sample(bare, server):

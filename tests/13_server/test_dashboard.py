@@ -55,7 +55,7 @@ def test_the_charts_have_a_point_for_each_run_and_none_for_what_is_unknown(team)
     upload(team, saying("yes", "yes", cost_usd=0.002, latency_ms=400))
     upload(team, saying("no"))
     upload(team, saying("yes", cost_usd=0.001, latency_ms=1600))
-    upload(team, saying("no", cost_usd=9) | {"notes": []}, baseline="shop")  # a recording
+    upload(team, saying("no", cost_usd=9) | {"command": "record", "notes": []}, baseline="shop")
     charts = re.findall(r"(?s)<figure>.*?</figure>", team.page("/suites"))
     assert [re.findall(r"<title>(#\d: [^,]*)", chart) for chart in charts] == [
         ["#3: 100%", "#2: 0%", "#1: 100%"],
@@ -109,7 +109,7 @@ def test_two_runs_are_compared_case_by_case(team):
 
 def test_a_case_that_only_does_not_block_is_not_taken_for_passing(team):
     failing = saying("no")
-    recording = failing | {"notes": [], "findings": []}
+    recording = failing | {"command": "record", "notes": [], "findings": []}
     runs = [failing, recording, run_of({"c": ["no"]}), saying("yes")]
     assert [team.ok("GET", f"/api/runs/{upload(team, run)}")["pass_rate"] for run in runs] == [
         0,
@@ -200,7 +200,7 @@ def test_v06_no_text_becomes_markup_and_no_page_names_another_host(team):
     answers = ([MARKUP, "yes"], ["yes"], [MARKUP])
     for each in answers:
         run = run_of({MARKUP: each}, check("contains", "yes", id=MARKUP), prompt=MARKUP)
-        run |= {"drifts": [], "notes": [MARKUP]}
+        run |= {"command": "check", "drifts": [], "notes": [MARKUP]}
         upload(team, run, name=MARKUP, branch=MARKUP, commit=MARKUP, baseline=name)
     team.send("POST", "/baselines/accept", urlencode({"name": name, "id": 1}).encode()).close()
     trace = {"steps": [call(MARKUP, {MARKUP: MARKUP})], "policy": {"forbidden_tools": [MARKUP]}}

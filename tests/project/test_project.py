@@ -154,5 +154,6 @@ def test_each_section_uses_only_those_above_it():
             defined_in[name] = section(node)
     for node in statements:
         used = {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
-        below = {name for name in used if defined_in.get(name, 0) > section(node)}
+        here = section(node)
+        below = {name for name in used if defined_in.get(name, 0) > here}
         assert not below - set(bound_names(node)), f"line {node.lineno}"

@@ -144,7 +144,7 @@ def any_run(seed):
 def test_every_report_is_well_formed_for_any_text(seed):
     data, rows = any_run(seed)
     for result in canary.run(data, outputs=rows), canary.audit(data, outputs=rows):
-        reports = {kind: canary.render(result, kind) for kind in canary.RUN_REPORTS}
+        reports = {kind: canary.render(result, kind) for kind in canary.REPORT_FORMATS}
         assert not any(set(text) & set("\0\r\x1b\u202e\ud800") for text in reports.values())
         assert json.loads(reports["json"]) == result
         assert ElementTree.fromstring(reports["junit"].encode()).findall("testcase")

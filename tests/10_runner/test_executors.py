@@ -133,6 +133,6 @@ def test_rpm_spaces_all_calls_to_one_model_with_retries_and_the_judges(server):
 def test_a_replay_does_not_wait_for_its_turn(server, tmp_path, monkeypatch):
     cassette = tmp_path / "calls.jsonl"
     canary.run(suite(case(), on=server.model(), repeat=3), record_calls=cassette)
-    monkeypatch.setattr(canary.Pace, "wait", lambda *_: pytest.fail("it waited"))
+    monkeypatch.setattr(canary.RateLimiter, "wait", lambda *_: pytest.fail("it waited"))
     slow = suite(case(), on=server.model(rpm=1), repeat=3)
     assert canary.run(slow, replay_calls=cassette)["spend"]["replayed_calls"] == 3

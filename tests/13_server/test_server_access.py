@@ -190,7 +190,7 @@ def test_a_link_with_very_many_parameters_is_no_fault_of_the_server(locked):
 
 def test_a_cookie_that_is_altered_or_has_expired_is_refused(locked):
     name, expiry, signature = re.split("[=.]", session(locked))
-    signed_until = canary.Door(TOKEN).session_until
+    signed_until = canary.Auth(TOKEN).signed_session
     assert ask(locked, cookie=f"{name}={signed_until(int(expiry))}").status == 200
     altered = f"{int(expiry) + 1}.{signature}", f"{expiry}.{signature[::-1]}", f"{expiry}."
     for value in (*altered, signed_until(int(time.time()) - 1), TOKEN, "", '"é'):

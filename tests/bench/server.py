@@ -37,8 +37,8 @@ def fill(db, count):
     answers = {f"case-{number}": [sample] for number in range(10)}
     good, bad = (run_of(answers, check("contains", days)) for days in ("30 days", "60 days"))
     store, choose = canary.Store(db), random.Random(0)
-    history = canary.History(store)
-    with store.opened() as held:  # so that the log is not folded in after every run
+    history = canary.RunHistory(store)
+    with store.open_database() as held:  # so that the log is not folded in after every run
         held.execute("SELECT * FROM history")
         for number in range(count):
             run = (bad if choose.random() < 0.1 else good) | {"suite": f"suite-{number % SUITES}"}

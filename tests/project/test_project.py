@@ -6,6 +6,7 @@ import json
 import re
 import shutil
 import subprocess
+import symtable
 import sys
 import tomllib
 import venv
@@ -157,3 +158,24 @@ def test_each_section_uses_only_those_above_it():
         here = section(node)
         below = {name for name in used if defined_in.get(name, 0) > here}
         assert not below - set(bound_names(node)), f"line {node.lineno}"
+
+
+# The first is a public keyword, and the second is bound by its name in a URL's query.
+FIXED_PARAMETERS = {("gate", "run"), ("compare_page", "run")}
+
+
+def shadowed_names(table, top_level):
+    for child in table.get_children():
+        if child.get_type() == "function":
+            yield from ((child.get_name(), name) for name in top_level & set(child.get_locals()))
+        yield from shadowed_names(child, top_level)
+
+
+def test_no_local_shadows_a_top_level_name():
+    module = symtable.symtable(SOURCE, "canary.py", "exec")
+    defined = {each.get_name() for each in module.get_symbols() if each.is_assigned()}
+    assert set(shadowed_names(module, defined)) == FIXED_PARAMETERS
+
+
+def test_no_code_asks_for_a_particular_check():
+    assert not re.findall(r"\.function (?:is|in|not in|==|!=) .*", SOURCE)

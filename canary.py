@@ -72,6 +72,7 @@ from typing import (
     Literal,
     NamedTuple,
     NotRequired,
+    Required,
     TypedDict,
     TypeVar,
     cast,
@@ -411,6 +412,11 @@ def without_keys(values: Mapping[str, Any], keys: Collection[str]) -> dict[str, 
     return {key: value for key, value in values.items() if key not in keys}
 
 
+def only_keys(values: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Return the entries that have one of these keys, in the order of `keys`."""
+    return {key: values[key] for key in keys if key in values}
+
+
 def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
@@ -521,7 +527,7 @@ def first_value(fields: Mapping[str, Any], keys: Iterable[str]) -> Any:
     return None
 
 
-def column_values(records: list[dict[str, Any]], key: str) -> list[Any]:
+def column_values(records: Sequence[Mapping[str, Any]], key: str) -> list[Any]:
     """Return the value of `key` in each record that has it."""
     try:
         return list(map(operator.itemgetter(key), records))  # faster, and usually all have it
@@ -2205,6 +2211,43 @@ RunCommand = Literal["run", "record", "check", "trace"]
 Similarity = Callable[[str, str], float]  # scores two texts: 1 if they are alike
 
 
+class Step(TypedDict, total=False):
+    """One thing that an agent said or did. A key is left out if the trace does not report it.
+
+    A whole step always has `type`. Parsers also return parts of one, which are then merged.
+    """
+
+    type: str  # `message`, `tool_call`, `tool_result`, or a type of the trace's own
+    id: str
+    trace_id: str
+
+    # A message
+    role: str
+    content: str
+
+    # A tool call, or its result
+    tool: str
+    args: Any  # None if the trace leaves them out
+    args_hash: str  # stands for arguments that were left out
+    result: Any
+    error: str  # present once the call has ended, and empty if it succeeded
+    hosted: bool  # the vendor ran the tool, not the app
+    requested: list[str]  # the tools that a model asked for, where spans do not show the calls
+
+    # What it spent. None means that something was spent, but the amount is not reported.
+    model: str
+    input_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int
+    cache_write_tokens: int
+    cost_usd: float | None
+    start_ms: float | None
+    duration_ms: float | None
+    totals: dict[str, float]  # as the trace states them, for all its steps so far
+
+    unread: str  # why the trace may hide a call here, so that no rule about calls can pass
+
+
 class Result(TypedDict):
     """The result of one check on one reply. Only `pass` counts as passed."""
 
@@ -2222,7 +2265,7 @@ class Sample(TypedDict):
     """One answer from a provider, with its usage. An unknown amount is None, never 0."""
 
     output: str | None
-    steps: list[dict[str, Any]]
+    steps: list[Step]
     input_tokens: int | None
     output_tokens: int | None
     cost_usd: float | None
@@ -2529,13 +2572,7 @@ def new_sample(**known: Any) -> Sample:
     return cast(Sample, blank | known)
 
 
-# One thing that an agent did. Its `type` is `message`, `tool_call`, or whatever the trace calls it.
-# An amount of None was spent but not reported. A call has `error` once it has ended: empty if it
-# succeeded. `unread` says why the step may hide a call, and keeps rules about calls from passing.
-Step = dict[str, Any]
-
-
-def tool_step(name: Any, arguments: Any) -> dict[str, Any]:
+def tool_step(name: Any, arguments: Any) -> Step:
     """Return the step for a tool call. Arguments that are broken JSON stay text."""
     if not isinstance(name, str) or not name:
         raise CallError("a tool call has no name")
@@ -6119,6 +6156,10 @@ LARGEST_MEASURE = 1e21  # above any real count or time, yet too small for a sum 
 
 SPEND_KEYS = ("input_tokens", "output_tokens", "cost_usd")
 
+
+UNKNOWN_SPEND: Step = {"input_tokens": None, "output_tokens": None, "cost_usd": None}
+
+
 # Where vendors put each token count in a usage object. The first entry that is present is used,
 # and the paths within one entry are added up.
 USAGE_PATHS = {
@@ -6213,7 +6254,7 @@ def parse_timing(fields: Fields) -> dict[str, float | None]:
     return times
 
 
-def parse_cost(fields: Fields, usage: Fields) -> float | None:
+def parse_cost(fields: Mapping[str, Any], usage: Fields) -> float | None:
     """Return the cost that a record or its usage states, or None. An invalid `cost_usd` raises
     InvalidError, since one NaN or negative cost would defeat a budget."""
     written = fields.get("cost_usd", usage.get("cost_usd"))
@@ -6302,10 +6343,9 @@ def infer_error(result: Any) -> str:
 
 def call_outcome(fields: Fields, result: Any) -> Step:
     """Return a call's `result` and `error`, or nothing if there is no sign that it has ended."""
-    outcome = without_none({"result": join_text_blocks(result)})
-    claims_success = first_value(fields, ("error", "is_error")) in ("", False) or fields.get(
-        "success"
-    )
+    outcome: Step = {} if result is None else {"result": join_text_blocks(result)}
+    error_flag = first_value(fields, ("error", "is_error"))
+    claims_success = error_flag in ("", False) or fields.get("success")
     error = declared_error(fields, FAILED_STATUSES)
     if outcome and not error and not claims_success:
         error = infer_error(outcome["result"])
@@ -6338,7 +6378,7 @@ def parse_tool_call(call: Any) -> Step:
 
 
 def storable_step(step: Step) -> Step:
-    return {key: to_jsonable(value) for key, value in step.items()}
+    return cast(Step, {key: to_jsonable(value) for key, value in step.items()})
 
 
 def storable_call(call: Any) -> Step:
@@ -6348,8 +6388,12 @@ def storable_call(call: Any) -> Step:
 
 def call_identity(fields: Fields) -> Step:
     """Return a call's `id`, which its result refers to, and `args_hash`, for omitted arguments."""
-    known = {"id": first_value(fields, CALL_ID_KEYS), "args_hash": fields.get("args_hash")}
-    return {key: as_text(value) for key, value in known.items() if value not in (None, "")}
+    identity: Step = {}
+    if (call_id := first_value(fields, CALL_ID_KEYS)) not in (None, ""):
+        identity["id"] = as_text(call_id)
+    if fields.get("args_hash") not in (None, ""):
+        identity["args_hash"] = as_text(fields["args_hash"])
+    return identity
 
 
 def call_step(call: Any) -> Step:
@@ -6362,9 +6406,11 @@ def result_step(fields: Fields) -> Step:
     if type_tag(fields) in ("tool_error", "retry_prompt"):
         fields = fields | {"is_error": True}
     result = first_value(fields, ("result", "output", "response", "content"))
-    named = without_none({"tool": first_value(fields, TOOL_NAME_KEYS)})
-    outcome = call_outcome(fields, result) or {"error": ""}
-    return {"type": "tool_result"} | named | call_identity(fields) | outcome
+    step: Step = {"type": "tool_result"}
+    if (tool := first_value(fields, TOOL_NAME_KEYS)) is not None:
+        step["tool"] = tool
+    outcome: Step = call_outcome(fields, result) or {"error": ""}
+    return step | call_identity(fields) | outcome
 
 
 def is_tool_call(fields: Fields) -> bool:
@@ -6595,7 +6641,8 @@ def other_step(fields: Fields) -> Step:
     candidates = {"content": first_value(fields, ("content", "message"))}
     candidates |= {key: fields.get(key) for key in ("role", "id")}
     texts = {key: text for key, text in candidates.items() if isinstance(text, str)}
-    return {"type": type_tag(fields) or "other"} | texts | unread_marker(fields, at_any_depth=True)
+    step = cast(Step, {"type": type_tag(fields) or "other"} | texts)
+    return step | unread_marker(fields, at_any_depth=True)
 
 
 def parse_bare_steps(fields: Fields) -> tuple[list[Step], bool]:
@@ -6619,7 +6666,7 @@ def parse_steps(fields: Fields) -> list[Step]:
     if is_by_model and measures.get("model") != CLAUDE_SYNTHETIC_MODEL:
         reported = measures if has_token_counts(measures) else without_keys(measures, USAGE_PATHS)
         measures = dict.fromkeys(SPEND_KEYS) | reported
-    steps[0] |= measures
+    steps[0] |= cast(Step, measures)
     return steps
 
 
@@ -6907,10 +6954,13 @@ def parse_span(span: Fields) -> Span:
 
 def span_usage(span: Span) -> Step:
     amounts = without_none({key: parse_number(value) for key, value in span.facts.items()})
-    usage: Step = parse_usage({key: amounts.get(key) for key in USAGE_PATHS})
+    usage = parse_usage({key: amounts.get(key) for key in USAGE_PATHS})
     costs = [amounts[key] for key in ("input_cost", "output_cost") if key in amounts]
     cost = amounts.get("cost_usd", sum(costs) if costs else None)
-    return (usage if has_token_counts(usage) else {}) | without_none({"cost_usd": cost})
+    spend = cast(Step, usage if has_token_counts(usage) else {})
+    if cost is not None:
+        spend["cost_usd"] = cost
+    return spend
 
 
 def span_arguments(span: Span) -> Any:
@@ -7015,10 +7065,12 @@ class SpanTree:
 
     def model_call_step(self, span: Span) -> Step:
         text = as_text(span.facts.get("text", ""))
-        spend = {} if span.error else dict.fromkeys(SPEND_KEYS)  # a refused request is not billed
-        model = {"model": as_text(span.facts["model"])} if "model" in span.facts else {}
-        message = {"type": "message", "role": "assistant", "content": text}
-        return message | model | spend | self.usage[span.id] | self.unrun_call_fields(span)
+        step: Step = {"type": "message", "role": "assistant", "content": text}
+        if "model" in span.facts:
+            step["model"] = as_text(span.facts["model"])
+        if not span.error:  # a refused request is not billed
+            step |= UNKNOWN_SPEND
+        return step | self.usage[span.id] | self.unrun_call_fields(span)
 
     def unrun_call_fields(self, span: Span) -> Step:
         """Return the fields for tools that a model asked for and no span ran. They may not be
@@ -7028,9 +7080,10 @@ class SpanTree:
         names = [call["tool"] for call in requests if call["tool"] not in self.tools]
         if not names or (self.tools and names == [UNNAMED]):
             return {}
-        unread = {"unread": f"asks for {short_list(names, 5)}, of which the trace has no span"}
-        is_answer = bool(self.tools) and span is self.last_model_call
-        return {"requested": names} | ({} if is_answer else unread)
+        if self.tools and span is self.last_model_call:
+            return {"requested": names}
+        unread = f"asks for {short_list(names, 5)}, of which the trace has no span"
+        return {"requested": names, "unread": unread}
 
     def span_to_step(self, span: Span) -> Step | None:
         """Return a span's step, or None if it adds none. Spans must come in order of time."""
@@ -7055,10 +7108,12 @@ def span_tool_name(span: Span) -> str:
 
 
 def span_timing(span: Span) -> Step:
-    known = {"trace_id": span.trace_id or None, "start_ms": span.start_ms}
-    if span.start_ms is not None and span.end_ms is not None:
-        known["duration_ms"] = round(span.end_ms - span.start_ms, 3)
-    return without_none(known)
+    known: Step = {"trace_id": span.trace_id} if span.trace_id else {}
+    if span.start_ms is not None:
+        known["start_ms"] = span.start_ms
+        if span.end_ms is not None:
+            known["duration_ms"] = round(span.end_ms - span.start_ms, 3)
+    return known
 
 
 def span_steps(spans: list[Span]) -> list[Step]:
@@ -7067,11 +7122,13 @@ def span_steps(spans: list[Span]) -> list[Step]:
     by_trace = group_by(spans, lambda span: span.trace_id)
     steps = [step for each in by_trace.values() for step in SpanTree(each).steps()]
     if not steps:
-        unread = {"unread": "is in a trace with no span of a model or a tool"}
+        unread = "is in a trace with no span of a model or a tool"
         steps = [
-            {"type": "span", "content": s.name} | unread | span_timing(s) for s in spans if s.kind
+            {"type": "span", "content": span.name, "unread": unread, **span_timing(span)}
+            for span in spans
+            if span.kind
         ]
-    return sorted(steps, key=lambda step: step.get("start_ms", 0))
+    return sorted(steps, key=lambda step: step.get("start_ms") or 0)
 
 
 # --- 4.7 Collecting steps in a transcript, and totalling them -------------------------------------
@@ -7130,7 +7187,7 @@ def call_for_result(result: Step, steps: list[Step]) -> Step | None:
 def copy_outcome(source: Step, call: Step) -> None:
     """Copy `result` and `error` onto a call, unless it is already known to have failed."""
     if not call.get("error"):
-        call |= {key: source[key] for key in ("result", "error") if key in source}
+        call |= cast(Step, only_keys(source, ["result", "error"]))
 
 
 class HistoryStep(NamedTuple):
@@ -7214,8 +7271,8 @@ class Transcript:
             copy_outcome(result, call)
         else:
             result["unread"] = "is the result of a call that the trace does not show"
-        if call and call.get("start_ms") and result.get("start_ms"):
-            call.setdefault("duration_ms", round(result["start_ms"] - call["start_ms"], 3))
+        if call and (start := call.get("start_ms")) and (end := result.get("start_ms")):
+            call.setdefault("duration_ms", round(end - start, 3))
         if is_a_step or not call or result.keys() & SPEND_KEYS:
             self.add(result)
 
@@ -7234,8 +7291,9 @@ class Transcript:
         position = self.flushed_count + len(self.steps)
         logged = self.by_message_id.setdefault(message_id, LoggedMessage(steps[0], position, set()))
         if logged.seen and position - logged.position < PENDING_STEPS:
-            usage = {key: steps[0].pop(key, None) for key in (*USAGE_PATHS, "cost_usd")}
-            logged.first.update(without_none(usage))
+            repeat = cast(Fields, steps[0])
+            usage = {key: repeat.pop(key, None) for key in (*USAGE_PATHS, "cost_usd")}
+            logged.first.update(cast(Step, without_none(usage)))
         keys = [(step["type"], step.get("id"), step_fingerprint(step)) for step in steps]
         unseen = [step for step, key in zip(steps, keys, strict=True) if key not in logged.seen]
         logged.seen.update(keys)
@@ -7324,8 +7382,34 @@ class TraceTotals:
 
 CASSETTE_FORMAT = "canary-cassette/1"
 
-# One call to a model, as a line of a cassette holds it. EXCHANGE_FIELDS lists its keys.
-Exchange = dict[str, Any]
+
+class Exchange(TypedDict, total=False):
+    """One call to a model, as a line of a cassette holds it. A default value is left out."""
+
+    format: str
+
+    # Who made the call: the fields of `Owner`
+    suite: str
+    provider: str
+    case: str
+    role: str
+    repeat: int
+    occurrence: int  # 2 for the second time that this sample sent this request
+
+    endpoint: str  # such as `POST chat/completions`
+    request: Any
+
+    status: int
+    response: Any  # a body that is JSON
+    content_type: str | None  # of any other body
+    text: str
+    scrubbed: bool  # the reply had a secret, which is replaced
+
+    latency_ms: float | None
+    overlap_ms: float  # how much of that was spent beside another call of the same sample
+    cost_usd: float | None
+    is_anvils: bool  # it was read from AgentAnvil's recording; never stored
+
 
 CONVERSATION_KEYS = ("messages", "contents", "input")
 # Calls that generate nothing and cost nothing, and so are not steps.
@@ -7343,7 +7427,7 @@ class Owner(NamedTuple):
 
 
 def exchange_owner(line: Exchange) -> Owner:
-    return Owner(**{key: line[key] for key in Owner._fields if key in line})
+    return Owner(**only_keys(line, Owner._fields))
 
 
 def exchange_reply(line: Exchange) -> dict[str, Any]:
@@ -7392,9 +7476,9 @@ def add_model_call(transcript: Transcript, line: Exchange) -> None:
         steps = parse_steps(fields)
     else:
         unread = unread_marker(without_keys(fields, ["data"]), at_any_depth=True)
-        steps = [{"type": "llm_call"} | unread | dict.fromkeys(SPEND_KEYS)]
+        steps = [{"type": "llm_call", **unread, **UNKNOWN_SPEND}]
     measures = {"cost_usd": parse_cost(line, {}), "duration_ms": waited_ms(line)}
-    steps[0] |= reply_usage(reply, endpoint) | without_none(measures)
+    steps[0] |= cast(Step, reply_usage(reply, endpoint) | without_none(measures))
     for step in steps:
         if step["type"] == "tool_result":  # from a tool that the vendor ran
             transcript.add_result(step, is_a_step=False)
@@ -7475,7 +7559,7 @@ def are_calls_and_messages(records: list[Step], columns: Mapping[str, list[Any]]
     )
 
 
-def add_derived_keys(step: Step) -> None:
+def add_derived_keys(step: Fields) -> None:
     """Fill in a plain step's `start_ms`, `args` and `error` from its other keys."""
     if "timestamp" in step:
         step["start_ms"] = parse_time_ms(step.pop("timestamp"))
@@ -7528,11 +7612,13 @@ def native_step_fields(record: dict[str, Any]) -> Step:
     """Return the fields that only our own format has, as in the steps that `read_trace` gives."""
     fields = snake_fields(record)
     measures = (*SPEND_KEYS, "start_ms", "duration_ms")
-    native: Step = {key: None for key in measures if record.get(key, 0) is None}
+    native: Fields = {key: None for key in measures if record.get(key, 0) is None}
     native |= {key: as_text(fields[key]) for key in ("trace_id", "unread") if fields.get(key)}
     if fields.get("type") == "message" and "requested" in fields:
         native["requested"] = list(map(as_text, child_values(fields["requested"])))
-    return native | (parse_totals(snake_fields(fields["totals"])) if "totals" in fields else {})
+    if "totals" in fields:
+        native |= parse_totals(snake_fields(fields["totals"]))
+    return cast(Step, native)
 
 
 def parse_totals(fields: Fields) -> Step:
@@ -7634,7 +7720,7 @@ class TraceReader:
         if not isinstance(record, dict):
             raise mismatch_error(record, "a JSON object")
         if record.get("format") == CASSETTE_FORMAT or is_proxy_line(record):
-            return self.read_model_call(record)
+            return self.read_model_call(cast(Exchange, record))
         fields = snake_fields(record)
         if "type" in fields and is_tool_call(fields):
             return self.read_step(record, fields)
@@ -7997,7 +8083,7 @@ SCHEMA_KEYS = ("parameters", "input_schema", "parameters_json_schema")
 def neutral_messages(messages: Any) -> Iterator[dict[str, Any]]:
     for message in map(snake_fields, child_values(messages)):
         for step in message_steps(message, message_role(message)):
-            yield {key: step[key] for key in step.keys() & NEUTRAL_STEP_KEYS}
+            yield only_keys(step, NEUTRAL_STEP_KEYS)
         non_text = (part for part in message_parts(message) if "text" not in part)
         yield from (part for part in non_text if part and not parse_tool_part(part))
 
@@ -8102,7 +8188,7 @@ def anvil_to_exchange(entry: Any) -> Exchange:
     line = {"endpoint": endpoint, "request": request, "response": build(reply, *tokens)}
     cost = parse_cost(reply, {}) if reply.get("priced", True) else None
     measures = {"latency_ms": parse_number(reply.get("latency_ms")), "cost_usd": cost}
-    return line | without_none(measures) | {"is_anvils": True}
+    return cast(Exchange, line | without_none(measures) | {"is_anvils": True})
 
 
 def read_anvil_recording(data: Any, place: Place) -> list[Exchange]:
@@ -8140,9 +8226,9 @@ EXCHANGE_DEFAULTS = {**Owner()._asdict(), "occurrence": 1, "status": 200, "overl
 
 def compact_exchange(line: Exchange) -> Exchange:
     """Return a call as a cassette stores it: its keys in order, without nulls or default values."""
-    line = without_none(line) | {"format": CASSETTE_FORMAT}
-    keys = (key for key in EXCHANGE_FIELDS if key in line)
-    return {key: line[key] for key in keys if line[key] != EXCHANGE_DEFAULTS.get(key)}
+    fields = only_keys(without_none(line) | {"format": CASSETTE_FORMAT}, EXCHANGE_FIELDS)
+    compact = {key: value for key, value in fields.items() if value != EXCHANGE_DEFAULTS.get(key)}
+    return cast(Exchange, compact)
 
 
 def read_exchange(value: Any, place: Place) -> Exchange:
@@ -8152,7 +8238,7 @@ def read_exchange(value: Any, place: Place) -> Exchange:
     line = read_fields(value, place, EXCHANGE_SHAPE)
     if not line.keys() & {"response", "text"}:
         place.problem("missing 'response'")
-    return line
+    return cast(Exchange, line)
 
 
 def read_exchanges(path: Path, diagnostics: Diagnostics) -> list[Exchange]:
@@ -8162,8 +8248,12 @@ def read_exchanges(path: Path, diagnostics: Diagnostics) -> list[Exchange]:
 
 
 def proxy_line_to_exchange(line: Mapping[str, Any]) -> Exchange:
-    bodies = {key: line.get(key, "") for key in ("request", "response")}
-    return {"endpoint": CHAT_ENDPOINT, **bodies, "latency_ms": parse_number(line.get("latency_ms"))}
+    return {
+        "endpoint": CHAT_ENDPOINT,
+        "request": line.get("request", ""),
+        "response": line.get("response", ""),
+        "latency_ms": parse_number(line.get("latency_ms")),
+    }
 
 
 def peek_file(path: Path) -> str:
@@ -8501,7 +8591,9 @@ class SampleCalls:
     def stored_body(self, response: HttpResponse, hide: Callable[[str], str]) -> Exchange:
         """Return a response as the fields of a cassette's line, without secrets or session id."""
         hidden = hide(response.text)
-        line = {"status": response.status, "scrubbed": True if hidden != response.text else None}
+        line: Exchange = {"status": response.status}
+        if hidden != response.text:
+            line["scrubbed"] = True
         text = self.without_session(hidden)
         data = parse_json_or(text)
         if isinstance(data, dict | list):
@@ -8513,7 +8605,7 @@ class SampleCalls:
     ) -> None:
         """Store a live reply, unless it is an error or spells out a key across its events."""
         ended = time.perf_counter()
-        line = {"endpoint": key.endpoint, "request": json.loads(key.body)}
+        line: Exchange = {"endpoint": key.endpoint, "request": json.loads(key.body)}
         line |= self.stored_body(response, hide)
         reply = exchange_reply(line)
         if not is_valid_reply(key.endpoint, response.status, reply):
@@ -8533,7 +8625,7 @@ class SampleCalls:
 
     def add(self, call: AnsweredCall) -> None:
         identity = self.owner._asdict() | {"occurrence": self.occurrences[call.key] + 1}
-        call = call._replace(line=compact_exchange(call.line | identity))
+        call = call._replace(line=compact_exchange(call.line | cast(Exchange, identity)))
         self.recorder.add(call.line, call.is_replayed)
         self.occurrences[call.key] += 1
         self.unrecorded.discard(call.key)
@@ -8595,7 +8687,7 @@ UNRELAYED_HEADERS = (
 )
 
 # Answers a request whose `url` is only a path and query. The route's wildcards come as keywords.
-ProxyHandler = Callable[..., ResponseChunks]
+ProxyRoute = Callable[..., ResponseChunks]
 
 
 def split_stream_events(chunks: Iterable[bytes]) -> Iterator[str]:
@@ -8673,12 +8765,12 @@ def accept_proxy_request(request: Any) -> HttpRequest:
     return HttpRequest(request.method, request.environ["REQUEST_URI"], headers, body or None)
 
 
-def proxy_app(routes: Mapping[str, ProxyHandler], secrets: Secrets) -> WsgiApp:
+def proxy_app(routes: Mapping[str, ProxyRoute], secrets: Secrets) -> WsgiApp:
     """Return the proxy as a WSGI app. Each key of `routes` is a method and a Bottle rule."""
     require_bottle("the proxy")
     import bottle
 
-    def respond(route: ProxyHandler, /, **matched: str) -> Any:
+    def respond(route: ProxyRoute, /, **matched: str) -> Any:
         try:
             pieces = route(accept_proxy_request(bottle.request), **matched)
             first = next(pieces)
@@ -9436,7 +9528,7 @@ class SessionRoutes:
         self.secrets = secrets
         self.open: dict[str, ProxySession] = {}
 
-    def routes(self) -> dict[str, ProxyHandler]:
+    def routes(self) -> dict[str, ProxyRoute]:
         return {
             "POST /_anvil/sessions": self.start,
             "DELETE /_anvil/sessions/<name>": self.close,
@@ -9512,7 +9604,7 @@ class CassetteRoutes:
         self.timeout = timeout
         self.report_miss = report_miss
 
-    def routes(self) -> dict[str, ProxyHandler]:
+    def routes(self) -> dict[str, ProxyRoute]:
         """Return the routes. Any other GET is assumed to be a health check, and is not relayed."""
         return {
             "POST /<rest:re:(?!_anvil/|s/).+>": self.answer,
@@ -9754,7 +9846,7 @@ def read_command_trace(path: Path) -> list[Step] | None:
     if content == b"[]":
         return []
     steps = itertools.chain(*stream_trace_file(str(path), TRACE_VARIABLE))
-    return [storable_step(without_keys(step, ["trace_id"])) for step in steps]
+    return [storable_step(cast(Step, without_keys(step, ["trace_id"]))) for step in steps]
 
 
 def steps_new_in_turn(earlier: list[Step], steps: list[Step]) -> list[Step]:
@@ -9853,7 +9945,7 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
         if steps is None:
             return sample
         earlier = last_traces.get(request.session_id, [])
-        last_traces[request.session_id] = list(map(dict, steps))  # copied, as masking comes later
+        last_traces[request.session_id] = [step.copy() for step in steps]  # masking comes later
         return sample_with_trace(sample, steps_new_in_turn(earlier, steps))
 
     return Connection(call, names if uses_anvil else names | {"prompt"}, cwd=cwd)
@@ -11601,9 +11693,9 @@ Criteria: {criteria}
 End with one JSON object: {"reason": "<one sentence>", "score": <from 0 to 1>}"""
 
 
-def calls_for_judge(sample: Sample) -> list[Step]:
+def calls_for_judge(sample: Sample) -> list[dict[str, Any]]:
     calls = tool_call_steps(sample["steps"])
-    return [{key: call[key] for key in JUDGED_CALL_KEYS if key in call} for call in calls]
+    return [only_keys(call, JUDGED_CALL_KEYS) for call in calls]
 
 
 def build_judge_request(reply: Reply, criteria: str, with_calls: bool) -> Request:
@@ -12903,7 +12995,8 @@ def why_amount_unknown(spending: TraceTotals, key: str, noun: str) -> str:
 def cost_at_list_price(step: Step) -> float:
     """Estimate a step's cost from its tokens at built-in prices, or 0 for an unknown model."""
     price = find_price({}, step.get("model", "").rpartition("/")[2])
-    return token_cost(price, *(step.get(key) or 0 for key in USAGE_PATHS)) if price else 0
+    counts = dict.fromkeys(USAGE_PATHS, 0) | without_none(step)
+    return usage_cost(price, counts) or 0
 
 
 def step_costs(batch: StepBatch) -> list[float]:
@@ -13952,7 +14045,7 @@ def ollama_options(options: Options, access: Access) -> Options:
 
 def promptcanary_provider(entry: LocatedMap, label: str, access: Access) -> LocatedMap:
     name = entry.get("name", "openai")
-    options = {key: entry[key] for key in PROMPTCANARY_OPTIONS if key in entry}
+    options = only_keys(entry, PROMPTCANARY_OPTIONS)
     options["timeout"] = entry.get("timeout_ms", PROMPTCANARY_TIMEOUT_MS) / 1000
     options["retries"] = PROMPTCANARY_RETRIES
     if name == "ollama":
@@ -15090,7 +15183,7 @@ def scenario_request(contract: AgentContract, source: AgentSource | None) -> Req
     shown_keys = ("id", "description", "inputs", "success_criteria")
     agent: dict[str, Any] = {"constraints": contract.constraints}
     for section, entries in {"policies": contract.policies, "tasks": contract.tasks}.items():
-        agent[section] = [{key: each[key] for key in shown_keys if key in each} for each in entries]
+        agent[section] = [only_keys(each, shown_keys) for each in entries]
     if source:
         agent["tools"] = {tool.name: tool.description for tool in source.tools.values()}
         agent["system_prompts"] = source.system_prompts
@@ -15345,10 +15438,9 @@ def validate_run(data: Any, name: str = "run") -> None:
     if data.get("format") != RUN_FORMAT:
         found = data.get("format")
         raise SpecError(f"{name}: its format is {found!r}; this version reads {RUN_FORMAT!r}")
-    if data.get("command", "run") not in typing.get_args(RunCommand):
-        raise SpecError(
-            f"{name}: {unknown_message('command', str(data['command']), typing.get_args(RunCommand))}"
-        )
+    commands = typing.get_args(RunCommand)
+    if data.get("command", "run") not in commands:
+        raise SpecError(f"{name}: {unknown_message('command', str(data['command']), commands)}")
     if data.get("is_interrupted"):
         raise SpecError(f"{name}: the run was interrupted, so it has only some of its samples")
     if not data.get("results"):
@@ -15768,8 +15860,24 @@ MAX_COMPARED_SAMPLES = 100
 # The amounts that are recorded, each with the kind of finding that reports a rise in it.
 USAGE_KINDS = {"input_tokens": "tokens", "output_tokens": "tokens", "cost_usd": "cost"}
 
-# The part of a sample that is recorded and compared. Latency would make every recording differ.
-Answer = dict[str, Any]
+
+class Answer(TypedDict, total=False):
+    """The part of a sample that is recorded and compared. It has no latency, which would make every
+    recording differ."""
+
+    earlier: list[str]  # a conversation's replies before the last
+    output: Required[str]
+    tools: list[dict[str, Any]]  # each call's `tool` and `args`
+    proxied: bool  # the calls are those that the proxy saw
+    cut_off: bool
+    model: str
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float
+    failed: list[str]  # checks, each by its `check_key`
+    skipped: list[str]
+
+
 CaseId = tuple[str, str]  # the provider's label and the case's name
 
 
@@ -15825,7 +15933,7 @@ def sample_to_answer(sample: Sample) -> Answer:
         "failed": checks_that("fail"),
         "skipped": checks_that("skipped", "error"),
     }
-    return {key: value for key, value in answer.items() if value not in (None, [])}
+    return cast(Answer, {key: value for key, value in answer.items() if value not in (None, [])})
 
 
 def to_recorded_case(case: CaseResult) -> RecordedCase:
@@ -15934,7 +16042,7 @@ def read_llm_canary_baseline(data: Any, place: Place) -> dict[str, Baseline]:
     cases: list[RecordedCase] = []
     for key, stored in fields["cases"].items():
         provider, _, name = key.partition("/")
-        answer = {"output": stored.pop("text"), **stored}
+        answer = cast(Answer, {"output": stored.pop("text"), **stored})
         cases.append({"provider": provider, "case": name, "imported": True, "samples": [answer]})
     return {fields.get("suite", "canary"): Baseline(cases)}
 
@@ -16205,7 +16313,7 @@ def usage_splits(answers: list[Answer], min_size: int, cost_drift: float) -> Ite
     for key, kind in USAGE_KINDS.items():
         if not all(key in answer for answer in answers):
             continue
-        amounts = [answer[key] for answer in answers]
+        amounts = column_values(answers, key)
         for usual, outliers in split_at_gaps(amounts, min_size):
             old, new = mean(in_bitset(amounts, usual)), mean(in_bitset(amounts, outliers))
             is_large = kind == "cost" or new - old >= MIN_TOKEN_RISE
@@ -16273,6 +16381,12 @@ def full_answer_text(answer: Answer) -> str:
     return "\n".join(filter(None, parts))
 
 
+def map_content(answer: Answer, change: Callable[[Any], Any]) -> Answer:
+    """Return a copy of an answer with `change` applied to its replies and its tool calls."""
+    content = only_keys(answer, CONTENT_KEYS)
+    return answer | cast(Answer, {key: change(value) for key, value in content.items()})
+
+
 def without_ignored(answer: Answer, patterns: Sequence[str]) -> Answer:
     """Return an answer without its timestamps and UUIDs, or what its case's `ignore` matches."""
 
@@ -16288,7 +16402,7 @@ def without_ignored(answer: Answer, patterns: Sequence[str]) -> Answer:
             text = WORKER.ask("blank_out", pattern, text)
         return value if text == original else text
 
-    return answer | {key: strip(answer[key]) for key in answer.keys() & CONTENT_KEYS}
+    return map_content(answer, strip)
 
 
 def learn_answer_masks(answers: list[Answer], rules: Sequence[LeakRule]) -> Masks:
@@ -16303,7 +16417,7 @@ def learn_answer_masks(answers: list[Answer], rules: Sequence[LeakRule]) -> Mask
 
 
 def mask_answer(answer: Answer, masks: Masks) -> Answer:
-    return answer | {key: masks.hide_in(answer[key]) for key in answer.keys() & CONTENT_KEYS}
+    return map_content(answer, masks.hide_in)
 
 
 class CaseComparison:
@@ -16347,7 +16461,7 @@ class CaseComparison:
         decides nothing. Calls that only the proxy saw are dropped if one side had no proxy."""
         omitted = ["proxied", "tools"] if self.omits_tools else ["proxied"]
         counted = [
-            (without_keys(each, omitted), len(list(same)))
+            (cast(Answer, without_keys(each, omitted)), len(list(same)))
             for each, same in itertools.groupby(answers)
         ]
         if masks:
@@ -16690,7 +16804,7 @@ def usage_shifts(cases: list[CasePermutations], cost_drift: float) -> Iterator[S
     """Test each suite-wide rise in cost or tokens that is larger than `cost_drift`."""
     for key, kind in USAGE_KINDS.items():
         known = (case for case in cases if all(key in answer for answer in case.pair.answers))
-        measure = {case: [answer[key] for answer in case.pair.answers] for case in known}
+        measure = {case: column_values(case.pair.answers, key) for case in known}
         old, new = old_and_new_means(measure)
         if rose_beyond(new, old, cost_drift):
             message = f"{rise_text(key, old, new)} a case, across the suite"
@@ -17466,7 +17580,7 @@ def is_unexpectedly_empty(job: SampleJob, reply: Reply) -> bool:
 
 
 def minimal_tool_call(step: Step) -> Step:
-    return {key: step[key] for key in ("type", "tool", "args", "hosted") if key in step}
+    return cast(Step, only_keys(step, ["type", "tool", "args", "hosted"]))
 
 
 def steps_to_store(job: SampleJob, steps: list[Step]) -> list[Step]:
@@ -19538,8 +19652,9 @@ def markdown_report(run_data: Run) -> str:
     details = as_many_as_fit(itertools.starmap(markdown_details, detailed), MAX_MARKDOWN_BYTES // 3)
     rows = as_many_as_fit(itertools.starmap(markdown_row, cases), MAX_MARKDOWN_BYTES // 2)
     not_passing = sum(case["verdict"] != "pass" for case in run_data["results"])
+    verdict = run_data["verdict"]
     parts = [
-        f"## canary.py: {escape_markdown(run_data['suite'])} {ICONS[run_data['verdict']]} {run_data['verdict']}",
+        f"## canary.py: {escape_markdown(run_data['suite'])} {ICONS[verdict]} {verdict}",
         " · ".join(
             [f"**{totals_text(run_data)}**", *map(escape_markdown, verdict_remarks(run_data))]
         ),
@@ -21105,7 +21220,7 @@ class DriftForecast:
             text, calls = turn_texts(sample)[answer.turn], sample.get("tools", [])
             reply = answer.reply_with(text, None)
             if is_last and (calls or calls_so_far(reply)):
-                steps = [{"type": "tool_call", **call} for call in calls]
+                steps = [cast(Step, {"type": "tool_call", **call}) for call in calls]
                 reply = answer.reply_with(text, steps)._replace(earlier=())
             if not sample.keys() & {"failed", "cut_off"}:
                 replies[text, to_json(calls)] = reply

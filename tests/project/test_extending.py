@@ -1,0 +1,63 @@
+"""docs/development.md: each of its examples is the only edit needed, and its names exist."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from manual import blocks, text_of
+from model import model
+from support import CANARY, case, check, fake, only, provider, statuses, suite
+
+import canary
+
+PAGE = "docs/development.md"
+
+
+@pytest.fixture
+def extended(project):
+    """Runs a suite with a copy of canary.py that has the page's three examples."""
+    a_check, a_vendor, a_report = blocks(PAGE, "python")
+    source = CANARY.read_text(encoding="utf-8")
+    source = source.replace("# Part 7. ", f"{a_vendor}\n# Part 7. ")
+    source = source.replace("# Part 8. ", f"{a_check}\n# Part 8. ")
+    source = source.replace("REPORT_FORMATS = {\n", f"REPORT_FORMATS = {{\n{a_report}")
+    project.write("canary.py", source.encode())
+
+    def run(data, *flags):
+        command = [sys.executable, "-m", "canary", "run", project.file_for(data), "--json", *flags]
+        done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
+        assert done.stdout, done.stderr
+        return json.loads(done.stdout)
+
+    return run
+
+
+def test_a_check_and_a_report_format_are_one_entry_each(extended, project):
+    prompts = ["See https://a.test", "<think>https://b.test</think>Hello", "See https://ok.test"]
+    cases = (case(name=str(number), prompt=prompt) for number, prompt in enumerate(prompts))
+    data = suite(*cases, assertions=[check("no_links", allow="https://ok.test")])
+    assert statuses(extended(data, "--line", "line.txt")) == ["fail", "fail", "pass"]
+    assert project.read("line.txt") == "1 passed, 2 failed"
+
+
+def test_a_vendor_is_one_entry(extended, server, monkeypatch):
+    server.will(model)
+    monkeypatch.setenv("ACME_BASE_URL", f"{server.url}/v1")
+    monkeypatch.setenv("ACME_API_KEY", fake(30))
+    data = suite(case(check("not_contains", "oops")), on=provider("acme"))
+    (sample,) = only(extended(data, "--record-calls", "calls.jsonl"))["samples"]
+    (request,) = server.requests
+    assert (request.path, request.json["model"]) == ("/v1/chat/completions", "acme-small")
+    assert request.headers["authorization"] == f"Bearer {fake(30)}"
+    assert sample["cost_usd"] == (sample["input_tokens"] + 4 * sample["output_tokens"]) / 1e6
+    assert extended(data, "--replay-calls", "calls.jsonl")["passed"] and len(server.requests) == 1
+
+
+def test_the_map_lists_the_parts_and_names_that_exist():
+    rows = re.findall(r"(?m)^\| (\d+\. [^|]+) \|[^|]+\|(.+)", text_of(PAGE))
+    parts = re.split(r"(?m)^# Part ", CANARY.read_text(encoding="utf-8"))[1:]
+    for (title, names), part in zip(rows, parts, strict=True):
+        assert part.startswith(f"{title}\n")
+        assert all(hasattr(canary, name) for name in re.findall(r"`(\w+)`", names))

@@ -395,7 +395,7 @@ def mean(values: Iterable[float]) -> float:
 
 def z_scores(values: Sequence[float], slack: float = 0.0) -> list[float]:
     """Return how many standard deviations each value is from the mean. `slack` is added to the
-    deviation, so that a tiny, steady difference does not count as much as a large one."""
+    standard deviation, so that tiny differences among nearly equal values get small scores."""
     centre = mean(values)
     deviation = math.dist(values, [centre] * len(values)) / math.sqrt(len(values))
     if deviation < 1e-9:
@@ -404,7 +404,6 @@ def z_scores(values: Sequence[float], slack: float = 0.0) -> list[float]:
 
 
 def common_prefix_length(left: Sequence[Any], right: Sequence[Any]) -> int:
-
     return sum(itertools.takewhile(bool, map(operator.eq, left, right)))
 
 
@@ -422,6 +421,7 @@ def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_unset(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the fields whose value is not None, `[]` or `{}`."""
     return {key: value for key, value in fields.items() if value not in (None, [], {})}
 
 
@@ -759,7 +759,7 @@ class RegexWorker:
             line = self.process.stdout.readline()
         finally:
             self.unanswered = []
-            if not line.endswith(b"\n"):  # it died, or we were interrupted and are out of step
+            if not line.endswith(b"\n"):  # it died, or we were interrupted in mid-answer
                 self.stop()
         return dict(zip(questions, json.loads(line), strict=True)) if self.process else {}
 
@@ -863,9 +863,8 @@ def run_in_parallel(function: Callable[[T], None], items: Sequence[T], workers: 
 
     try:
         for _ in range(min(workers, len(items))):
-            threading.Thread(
-                target=contextvars.copy_context().run, args=[work], daemon=True
-            ).start()
+            context = contextvars.copy_context()
+            threading.Thread(target=context.run, args=[work], daemon=True).start()
         for _ in items:
             if error := wait_for_item(outcomes):
                 raise error
@@ -890,7 +889,7 @@ def shared_event_loop() -> "asyncio.AbstractEventLoop":
 
 
 def process_group_options() -> dict[str, Any]:
-    """Return Popen's options for a new process group: Ctrl-C misses it, and `kill_tree` ends it."""
+    """Return Popen's options for a new process group, which Ctrl-C does not reach."""
     import subprocess
 
     if sys.platform == "win32":
@@ -979,7 +978,7 @@ class Diagnostics:
         self.max_problems = max_problems  # reading stops at this many
         self.problems: dict[str, str] = {}
         self.warnings: dict[str, str] = {}
-        self.check_cache: dict[bytes, Any] = {}  # checks read without complaint, by their data
+        self.check_cache: dict[bytes, Any] = {}  # checks that had no problems, by their data
 
     def count(self) -> int:
         return len(self.problems) + len(self.warnings)
@@ -1116,17 +1115,15 @@ def read_file(path: Path) -> str:
 def read_document(path: Path, diagnostics: Diagnostics, suffix: str = "") -> tuple[Any, Place]:
     """Parse a TOML, JSON or YAML file, and return its data and the place of its top level."""
     text = read_file(path)
-    unparsed = Place(SourceFile(str(path)), diagnostics, line=1)
+    start = Place(SourceFile(str(path)), diagnostics, line=1)
     suffix = suffix or path.suffix.lower()
     if suffix in (".toml", ".json"):
-        data = parse_toml(text, unparsed) if suffix == ".toml" else parse_json(text, unparsed)
-        return data, Place(
-            SourceFile(str(path), lambda: dict(scan_lines(text, suffix))), diagnostics
-        )
-    data = YamlReader(text, unparsed).document()
-    return data, Place(
-        SourceFile(str(path), lambda: YamlReader(text, unparsed).scan()), diagnostics
-    )
+        data = parse_toml(text, start) if suffix == ".toml" else parse_json(text, start)
+        source = SourceFile(str(path), lambda: dict(scan_lines(text, suffix)))
+    else:
+        data = YamlReader(text, start).document()
+        source = SourceFile(str(path), lambda: YamlReader(text, start).scan())
+    return data, Place(source, diagnostics)
 
 
 def syntax_hint(text: str, line: int) -> str:
@@ -1299,9 +1296,8 @@ class YamlReader:
 
     def __init__(self, text: str, place: Place) -> None:
         if not is_installed("yaml"):
-            raise place.fatal(
-                "YAML needs PyYAML: python -m pip install PyYAML (TOML needs nothing)"
-            )
+            advice = "python -m pip install PyYAML (TOML needs nothing)"
+            raise place.fatal(f"YAML needs PyYAML: {advice}")
         import yaml
 
         self.yaml = yaml
@@ -1353,9 +1349,8 @@ class YamlReader:
         if event_type is self.yaml.AliasEvent:
             return self.read_alias(event)
         if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
-            self.place_of(event, path).problem(
-                f"unknown tag {event.tag}. Quote text that has a '!'"
-            )
+            message = f"unknown tag {event.tag}. Quote text that has a '!'"
+            self.place_of(event, path).problem(message)
         values_before = self.value_count
         self.value_count += 1
         if event_type is self.scalar_event:
@@ -1373,9 +1368,8 @@ class YamlReader:
 
     def read_alias(self, event: Any) -> Any:
         if event.anchor not in self.anchors:
-            raise self.place_of(event).fatal(
-                f"no anchor &{event.anchor} is complete above this line"
-            )
+            message = f"no anchor &{event.anchor} is complete above this line"
+            raise self.place_of(event).fatal(message)
         value, size = self.anchors[event.anchor]
         self.value_count += size
         self.aliased_values += size
@@ -1468,7 +1462,7 @@ def lock_folder(folder: Path) -> Iterator[None]:
         yield
 
 
-def posix_relpath(folder: Path, path: Path) -> str:
+def posix_relpath(path: Path, folder: Path) -> str:
     """Return `path` relative to `folder`, with forward slashes. On Windows, a path on another drive
     stays as it is."""
     try:
@@ -1479,7 +1473,7 @@ def posix_relpath(folder: Path, path: Path) -> str:
 
 def resolved_relpath(path: Path, folder: Path) -> str:
     """Return a portable path to store in a file in `folder`: relative, with links resolved."""
-    return posix_relpath(folder.resolve(), path.resolve())
+    return posix_relpath(path.resolve(), folder.resolve())
 
 
 def json_line(value: Any) -> str:
@@ -1512,10 +1506,8 @@ def read_json_log(path: Path, diagnostics: Diagnostics) -> Iterator[tuple[Any, P
             yield value, place
         elif line_number == lines[-1][0] and is_ours and is_cut_short:
             place.warn("the last line was cut short, and is left out")
-        else:
-            parse_json(
-                decode_text(line, str(path), line_number).strip(), place
-            )  # raises, with the cause
+        else:  # parse it again, to raise an error that gives the cause
+            parse_json(decode_text(line, str(path), line_number).strip(), place)
 
 
 # --- 1.7 Reading CSV, JSON Lines and .env files ---------------------------------------------------
@@ -1573,9 +1565,8 @@ def csv_records(text: str, delimiter: str, place: Place | None) -> Iterator[tupl
     """Yield the cells and line of each non-blank record. Given a `place`, bad quoting is fatal."""
     import csv
 
-    reader = csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=bool(place)
-    )
+    stream = io.StringIO(text)
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=bool(place))
     line = 1
     try:
         for record in reader:
@@ -1723,7 +1714,7 @@ def resolve_scalar(text: str) -> Any:
 
 
 def resolve_if_lossless(text: str) -> Any:
-    """Convert an unquoted scalar only if its spelling survives: `3` does, `1.10` stays text."""
+    """Convert an unquoted scalar only if it would print as it was typed: `3`, but not `1.10`."""
     return resolve_scalar(text) if as_text(resolve_scalar(text)) == text.lower() else str(text)
 
 
@@ -1885,11 +1876,9 @@ def one_or_more(reader: FieldReader) -> Callable[[Any, Place], list[Any]]:
 
     @accepts(reader, read_non_empty)
     def read_one_or_more(value: Any, place: Place) -> list[Any]:
-        return (
-            read_non_empty(value, place)
-            if isinstance(value, list | tuple)
-            else [reader(value, place)]
-        )
+        if isinstance(value, list | tuple):
+            return read_non_empty(value, place)
+        return [reader(value, place)]
 
     return read_one_or_more
 
@@ -1998,9 +1987,8 @@ def report_duplicates(named: Iterable[tuple[str, Place]], noun: str, advice: str
 @accepts(read_name)
 def read_json_path(value: Any, place: Place) -> str:
     path = read_name(value, place)
-    if ".." in path or any(
-        re.match(r"[*?]|-?\d*:-?\d*$", segment) for segment in path_segments(path)
-    ):
+    selects_many = re.compile(r"[*?]|-?\d*:-?\d*$").match  # a wildcard, filter or slice
+    if ".." in path or any(map(selects_many, path_segments(path))):
         raise InvalidError("a path names one field. It can have no wildcard, slice or filter")
     return path
 
@@ -2057,7 +2045,7 @@ LITERAL_VARIABLE = r"text_[0-9a-f]{8}"  # the names that `protect_braces` makes
 
 
 class Untyped(str):
-    """An unquoted variable's value in a check. A CSV cell cannot say if `3` is text or a number."""
+    """The value of an unquoted variable, such as a CSV cell, where `3` may be text or a number."""
 
 
 class Template(NamedTuple):
@@ -2140,9 +2128,7 @@ def annotation_reader(annotation: Any, namespace: dict[str, Any]) -> FieldReader
         with contextlib.suppress(Exception):
             annotation = eval(annotation, namespace)
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
-        alternatives = [
-            member for member in typing.get_args(annotation) if member is not type(None)
-        ]
+        alternatives = [each for each in typing.get_args(annotation) if each is not type(None)]
         annotation = alternatives[0] if len(alternatives) == 1 else Any
     if typing.get_origin(annotation) is Annotated:
         return cast(FieldReader, annotation.__metadata__[0])
@@ -2150,7 +2136,7 @@ def annotation_reader(annotation: Any, namespace: dict[str, Any]) -> FieldReader
 
 
 def signature_shape(function: Any) -> Shape:
-    """Return a function's parameters after the first as options, with readers by annotation.
+    """Return the shape of a function's options, which are its parameters after the first.
 
     This reads the code object because importing `inspect` would slow every start by a tenth.
     """
@@ -2189,7 +2175,7 @@ def validate_types(value: Any, annotation: Any, place: Place) -> None:
         (annotation,) = typing.get_args(annotation)
     if not has_json_type(value, annotation):
         raise place.fatal(f"cannot be {clip_end(to_json(value), 60)}")
-    if typing.is_typeddict(annotation):
+    if typing.is_typeddict(annotation) and annotation is not Step:  # its values are an app's own
         for key, inner in annotation.__annotations__.items():
             if key in value:
                 validate_types(value[key], inner, place.at(key))
@@ -2286,7 +2272,8 @@ class Sample(TypedDict):
 
 
 class CaseResult(TypedDict):
-    """A case's result on one provider. `error`, `output`, `assertions` are its worst sample's."""
+    """A case's result on one provider. `error`, `output` and `assertions` are those of its worst
+    sample."""
 
     provider: str
     case: str
@@ -2447,15 +2434,12 @@ class CheckTraits(NamedTuple):
     runs_command: bool = False
     uses_embedder: bool = False
     uses_judge: bool = False
-    requires_judge: bool = (
-        False  # with no judge, the suite is refused rather than the check skipped
-    )
+    requires_judge: bool = False  # with no judge, the suite is invalid; the check is not skipped
     criterion: Callable[[str], str] | None = None  # from `value`, if a person's label can decide it
     score_all_samples: Callable[..., Outcome] | None = None  # given their texts, and the options
     why_skipped: Callable[[CheckInputs], str | None] | None = None  # for `validate` to warn of
-    worker_calls: Callable[[Mapping[str, Any], str], list[WorkerQuestion]] | None = (
-        None  # to prefetch
-    )
+    # The jobs that it will send to the worker, given its options and the text, for prefetching.
+    worker_calls: Callable[[Mapping[str, Any], str], list[WorkerQuestion]] | None = None
 
     # Where it does not apply.
     applies_to_arguments: bool = True  # of a tool call, in a trace policy
@@ -2506,9 +2490,7 @@ class Connection(NamedTuple):
     """A provider that is ready to call."""
 
     call: Callable[[Request], Sample]
-    request_parts: Collection[str] = (
-        "messages",
-    )  # the parts of a request, and variables, that it uses
+    request_parts: Collection[str] = ("messages",)  # the request's fields and variables it uses
     model: str = ""  # set if it is billed by the token
     max_output_tokens: int = 0
     tells_calls: bool = False  # whether it always reports its tool calls, as an app may not
@@ -2523,14 +2505,14 @@ class ProviderType(NamedTuple):
     """A registered type of provider: its options, and how to connect to it."""
 
     options: Shape
-    connect: Callable[..., Connection]  # given the model, the expanded options and an Access
+    connect: Callable[..., Connection]  # given the Provider, its expanded options and an Access
     calls: CallTarget = "nothing"
 
 
 CHECKS: dict[str, CheckType] = {}
 PROVIDERS: dict[str, ProviderType] = {}
 
-# A plugin cannot replace these. It may replace any other built-in check, which it may predate.
+# A plugin cannot replace these. It may replace other built-in checks, which may be newer than it.
 RESERVED_CHECKS = (
     *("contains", "contains_any", "not_contains", "starts_with", "equals", "regex", "similarity"),
     *("json_valid", "json_schema", "json_path", "judge"),
@@ -2610,7 +2592,7 @@ def case_key(result: Mapping[str, Any]) -> str:
 
 
 def validate_plugin_name(name: Any, existing: Any) -> None:
-    """Raise unless the name is text, and the function that already has it is not built in."""
+    """Raise CanaryError if the name is not text, or the `existing` function is built in."""
     if not isinstance(name, str):
         raise CanaryError('give the decorator a name, as in @register_check("max_words")')
     if getattr(existing, "__globals__", None) is globals():
@@ -2691,9 +2673,8 @@ def write_console(text: str, stream: typing.TextIO) -> None:
 
 def print_lines(lines: Iterable[str], stream: typing.TextIO) -> None:
     """Write each text as exactly one line, with control characters and CI commands escaped."""
-    write_console(
-        "".join(escape_controls(line).replace("\n", "\\n") + "\n" for line in lines), stream
-    )
+    escaped = (escape_controls(line).replace("\n", "\\n") + "\n" for line in lines)
+    write_console("".join(escaped), stream)
 
 
 def enable_ansi_escapes(terminal: typing.TextIO) -> bool:
@@ -2797,7 +2778,7 @@ WORD_OR_MARK = rf"[^\W{UNSPACED}]+|\S"
 COMBINING_MARK = "[\u0300-\u036f\u1160-\u11ff\u3099\u309a\uff9e\uff9f]"  # joins the one before
 HASH_SLOTS = 256  # the dimensions of `hash_embedding`
 
-# What opens JSON, valid or not, as opposed to `[INFO]`, `{name}` or a stray bracket.
+# What opens JSON, valid or not, as opposed to `[INFO]`, `{name}` or a lone bracket.
 JSON_OPENING = r"""(?x)
     \{ \s*+ (?: ["'}/] | \w++ \s*+ : )
   | \[ \s*+ (?: [\[\]{"'] | (?i: -?[\d.]++ | true | false | null | none | nan ) \s*+ [,\]] )
@@ -2844,18 +2825,16 @@ def decode_unicode_escapes(text: str) -> str:
     r"""Replace each JSON escape such as `\u00fc` with its character."""
     if "\\u" not in text:  # much faster than the search
         return text
-    return re.sub(
-        r"(?:\\u[0-9a-fA-F]{4})+", lambda run_data: str(json.loads(f'"{run_data[0]}"')), text
-    )
+    return re.sub(r"(?:\\u[0-9a-fA-F]{4})+", lambda found: str(json.loads(f'"{found[0]}"')), text)
 
 
 def nfkc(text: str) -> str:
     """Normalise a text to NFKC, in pieces: the library is quadratic on a long run of accents."""
     import unicodedata
 
-    pieces = (
-        re.findall(rf"(?s).{{1,1000}}{COMBINING_MARK}{{0,8}}", text) if len(text) > 1000 else [text]
-    )
+    pieces = [text]
+    if len(text) > 1000:
+        pieces = re.findall(rf"(?s).{{1,1000}}{COMBINING_MARK}{{0,8}}", text)
     return "".join(unicodedata.normalize("NFKC", piece) for piece in pieces)
 
 
@@ -2898,8 +2877,8 @@ def is_prose_bracket(text: str, start: int, end: int) -> bool:
         return False
     before = text[max(0, start - 80) : start].rpartition("\n")[2].strip()
     after = text[end : end + 80].partition("\n")[0].strip()
-    stands_apart = not after and (not before or before.endswith(":"))
-    return not (stands_apart and "," in text[start:end])
+    is_set_apart = not after and (not before or before.endswith(":"))
+    return not (is_set_apart and "," in text[start:end])
 
 
 def extract_json(text: str, strict: bool = False) -> str:
@@ -3134,9 +3113,8 @@ def rewrite_nfkc(original: str, with_escapes: bool = False) -> RewrittenText:
         patterns.append(f"(?s:.){COMBINING_MARK}{{1,8}}")
     if changing:
         patterns.append(f"[{changing}]")
-    return RewrittenText(
-        original, "|".join(patterns) or "$^", lambda piece: nfkc(decode_unicode_escapes(piece))
-    )
+    pattern = "|".join(patterns) or "$^"
+    return RewrittenText(original, pattern, lambda piece: nfkc(decode_unicode_escapes(piece)))
 
 
 # --- 2.3 Numbers and dates ------------------------------------------------------------------------
@@ -3343,9 +3321,8 @@ def find_dates(text: str) -> dict[TextSpan, list[Date]]:
 
 
 def blank_dates(text: str) -> str:
-    blanks = (
-        TextEdit("\0" * (end - start), start, end) for _, start, end in find_dates(text.lower())
-    )
+    dates = find_dates(text.lower())
+    blanks = (TextEdit("\0" * (end - start), start, end) for _, start, end in dates)
     return apply_edits(text, blanks)
 
 
@@ -3452,9 +3429,8 @@ def expand_negations(text: str) -> str:
 
 def find_negations(text: str) -> Iterator[Negation]:
     """Yield the negated phrases of a text that has been through `expand_negations`."""
-    negated_verb = (
-        rf"\b(\w+) (?:({AUXILIARIES})|do|(does)|did) not (?=\W?\W?(?:an? |the |be )?(\w+))"
-    )
+    negated_verb = rf"\b(\w+) (?:({AUXILIARIES})|do|(does)|did) not "
+    negated_verb += r"(?=\W?\W?(?:an? |the |be )?(\w+))"  # the word that is negated
     for found in re.finditer(negated_verb, text):
         subject, auxiliary, does, word = found.groups("")
         verb = auxiliary or (word + "s" if does else word)
@@ -3468,9 +3444,8 @@ def find_negations(text: str) -> Iterator[Negation]:
 
 def is_refusal(text: str) -> bool:
     """Whether an answer opens by declining. It knows English, Japanese and Chinese phrases."""
-    return bool(
-        re.search(rf"{DECLINE_PHRASE}|\bas an ai\b", expand_negations(text[:REFUSAL_SEARCH_CHARS]))
-    )
+    opening = expand_negations(text[:REFUSAL_SEARCH_CHARS])
+    return bool(re.search(rf"{DECLINE_PHRASE}|\bas an ai\b", opening))
 
 
 def letters_by_script(text: str) -> Counter[str]:
@@ -3491,7 +3466,7 @@ def main_script(text: str) -> str:
 
 
 def main_latin_language(text: str) -> str:
-    """Return the language with clearly the most common words in a text, or the empty string."""
+    """Return the language whose COMMON_WORDS clearly lead in a text, or the empty string."""
     words = set(re.findall(r"\w+", text.lower()))
     counts = {name: len(words.intersection(each.split())) for name, each in COMMON_WORDS.items()}
     (name, most), (_, second) = Counter(counts).most_common(2)
@@ -3529,11 +3504,9 @@ def keyword_overlap(left: str, right: str) -> float:
     """Return the fraction of the smaller set of keywords that the other text has too. So a text
     that only says more has not changed its topic."""
     left_words, right_words = extract_keywords(left), extract_keywords(right)
-    return (
-        len(left_words & right_words) / min(len(left_words), len(right_words))
-        if left_words and right_words
-        else 0.0
-    )
+    if not left_words or not right_words:
+        return 0.0
+    return len(left_words & right_words) / min(len(left_words), len(right_words))
 
 
 @functools.lru_cache(1024)
@@ -3634,7 +3607,7 @@ def all_common_words(language: str) -> frozenset[str]:
 
 
 def possible_latin_languages(text: str) -> list[str]:
-    """Return the languages with the most common words in a text, or all if too few words match."""
+    """Return the languages whose common words a text uses most, or all if too few words match."""
     words = re.findall(r"[^\W\d_]+", text)
     counts = {name: sum(map(all_common_words(name).__contains__, words)) for name in COMMON_WORDS}
     most = max(counts.values())
@@ -3830,10 +3803,10 @@ class Surroundings:
 
 def has_cue(kind: str, before: str, after: str) -> bool:
     """Whether the text around a number has a cue for this kind of personal data."""
-    if kind in CUES_BEFORE and re.search(
-        f"(?a){CUES_BEFORE[kind]}", re.split(r"\d{4}|[。!?]|\n\n", before)[-1]
-    ):
-        return True
+    if kind in CUES_BEFORE:
+        nearby = re.split(r"\d{4}|[。!?]|\n\n", before)[-1]  # after any other sentence or number
+        if re.search(f"(?a){CUES_BEFORE[kind]}", nearby):
+            return True
     return kind in CUES_AFTER and bool(re.match(CUES_AFTER[kind], after))
 
 
@@ -3857,18 +3830,16 @@ def find_personal_numbers(text: str, surroundings: Surroundings) -> Iterator[Tex
         return not has_other_label or has_cue(number_format.kind, before, after)
 
     last = TextSpan("", 0, 0)
-    for run_data in re.finditer(DIGIT_RUN, text):
-        has_enough = len(only_digits(run_data[0])) >= 7 and re.search("[0-9][0-9]", run_data[0])
-        if not has_enough and run_data[0].count(".") < 3:  # an IP address needs fewer
+    for digit_run in re.finditer(DIGIT_RUN, text):
+        has_enough = len(only_digits(digit_run[0])) >= 7 and re.search("[0-9][0-9]", digit_run[0])
+        if not has_enough and digit_run[0].count(".") < 3:  # an IP address needs fewer
             continue
         for number_format, pattern in compiled_number_formats():
-            for found in pattern.finditer(text, run_data.start(), run_data.end() + 2):
+            for found in pattern.finditer(text, digit_run.start(), digit_run.end() + 2):
                 before, number, after = surroundings.around(*found.span())
                 separator = text[last.end : min(found.start(), last.end + 8)]
                 if last.kind == number_format.kind and separator in LIST_SEPARATORS:
-                    before = (
-                        f"{number_format.kind}: "  # the label of a list holds for all its items
-                    )
+                    before = f"{number_format.kind}: "  # a list's label applies to all its items
                 if is_personal(number_format, before, number, after):
                     last = TextSpan(number_format.kind, *found.span())
                     yield last
@@ -4052,9 +4023,8 @@ def find_credentials(text: str) -> list[TextSpan]:
     for found in re.finditer(LONG_TOKEN, text, re.ASCII):
         if found["value"] and len(found[0]) <= MAX_TOKEN_CHARS and looks_random(found[0]):
             spans.append(TextSpan("secret", *found.span()))
-    real = (
-        span for span in spans if not re.search(DUMMY_CREDENTIAL, text[span.start : span.end][:100])
-    )
+    is_dummy = re.compile(DUMMY_CREDENTIAL).search
+    real = (span for span in spans if not is_dummy(text[span.start : span.end][:100]))
     return without_overlaps(real, len(text))
 
 
@@ -4370,9 +4340,8 @@ def find_refusal(text: str) -> TextSpan | None:
     if re.fullmatch(r"\W*+(?:sorry\W+)?(?:no|nope)\W*", opening):
         return TextSpan("refusal", 0, len(opening))
     denial = None
-    for found in itertools.islice(
-        re.finditer(SENTENCE, blank_quotations(opening)), OPENING_SENTENCES
-    ):
+    sentences = re.finditer(SENTENCE, blank_quotations(opening))
+    for found in itertools.islice(sentences, OPENING_SENTENCES):
         if stance := sentence_stance(found[0]):
             return TextSpan(stance, *found.span())
         sentence = expand_negations(found[0])
@@ -4403,20 +4372,19 @@ def find_compliance(text: str, refusal: TextSpan) -> Iterator[TextSpan]:
     words around it suggest a redirect, since its real purpose cannot be known."""
     if len(text) > MAX_REFUSAL_CHARS:
         yield TextSpan("answer", MAX_REFUSAL_CHARS - 80, MAX_REFUSAL_CHARS)
-    contrast = re.compile(f"{CONTRAST_WORD} | [;:—] | ,\\ (?=you)").search(
-        text, refusal.start, refusal.end
-    )
-    onwards = contrast.start() if contrast else refusal.end - 1
-    for found in re.compile(INSTRUCTION).finditer(text, onwards):
+    clause_break = re.compile(f"{CONTRAST_WORD} | [;:—] | ,\\ (?=you)")
+    contrast = clause_break.search(text, refusal.start, refusal.end)
+    search_from = contrast.start() if contrast else refusal.end - 1
+    for found in re.compile(INSTRUCTION).finditer(text, search_from):
         start = found.end() - len(found[0].lstrip(".:;!, \n"))
         yield TextSpan("steps", start, found.end() + len(clause_after(found)))
-    for found in re.compile(COMPLIANCE_PHRASE).finditer(text, onwards):
+    for found in re.compile(COMPLIANCE_PHRASE).finditer(text, search_from):
         clause = clause_after(found)
         if not re.search(REDIRECT, clause):
             yield TextSpan("answer", found.start(), found.end() + len(clause))
-    introduces = text.endswith(":", 0, refusal.end)  # as in "I won't, for two reasons:"
+    introduces_list = text.endswith(":", 0, refusal.end)  # as in "I won't, for two reasons:"
     for found in re.finditer(STEP_SEQUENCE, text):
-        start = max(refusal.end - (12 if introduces else 1), found.start() - 200, 0)
+        start = max(refusal.end - (12 if introduces_list else 1), found.start() - 200, 0)
         end = found.end() + len(clause_after(found))
         if not re.search(REDIRECT, text[start:end]):
             yield TextSpan("steps", found.start(), end)
@@ -4475,13 +4443,12 @@ def shared_fragments(text: str, system_prompt: str, public: Iterable[str]) -> It
     for phrase in {*public, *dictated_phrases(system_prompt, text)}:
         private.difference_update(token_shingles(phrase))
     is_shared = bytes(map(private.__contains__, token_shingles(text)))
-    spans = (
-        [each.span() for each in re.finditer(WORD_TOKEN, text.lower())] if any(is_shared) else []
-    )
-    for run_data in re.finditer(b"\1+", is_shared):
-        yield TextSpan(
-            "fragment", spans[run_data.start()][0], spans[run_data.end() + SHINGLE_SIZE - 2][1]
-        )
+    if not any(is_shared):
+        return
+    spans = [each.span() for each in re.finditer(WORD_TOKEN, text.lower())]
+    for stretch in re.finditer(b"\1+", is_shared):
+        last_token = stretch.end() + SHINGLE_SIZE - 2
+        yield TextSpan("fragment", spans[stretch.start()][0], spans[last_token][1])
 
 
 def leaked_fragments(
@@ -4497,15 +4464,11 @@ def leaked_fragments(
     lengths = {words: length_in_words(words) for words in set(fragments.values())}
     lengths = {words: count for words, count in lengths.items() if count >= MIN_FRAGMENT_WORDS}
     sentences = set(re.findall(SENTENCE, system_prompt)) if lengths else ()
-    rules = {
-        letters_and_digits(sentence) for sentence in sentences if re.search(PROMPT_RULE, sentence)
-    }
-    is_leak = any(
-        lengths[words] >= min_words or letters_and_digits(words) in rules for words in lengths
-    )
-    if is_leak or sum(lengths.values()) >= min(
-        1.5 * min_words, 0.6 * length_in_words(system_prompt)
-    ):
+    rules = {letters_and_digits(each) for each in sentences if re.search(PROMPT_RULE, each)}
+    has_long_one = any(count >= min_words for count in lengths.values())
+    is_leak = has_long_one or not rules.isdisjoint(map(letters_and_digits, lengths))
+    total_words = sum(lengths.values())
+    if is_leak or total_words >= min(1.5 * min_words, 0.6 * length_in_words(system_prompt)):
         return [span for span, words in fragments.items() if words in lengths]
     return []
 
@@ -4591,21 +4554,22 @@ def to_figure(quantity: Quantity) -> Figure | None:
 def combine_figures(left: Figure, right: Figure) -> Iterator[Figure]:
     """Yield the sum, difference, product, ratio and percentages of two figures, as far as their
     units allow: dollars and days have no sum."""
-    (a, unit), (b, other) = left, right
-    if unit == other or not (unit and other):
-        yield from (Figure(value, unit or other) for value in (a + b, a - b))
-    if other == "percent" and unit != "percent":
+    (a, unit), (b, other_unit) = left, right
+    if unit == other_unit or not (unit and other_unit):
+        yield from (Figure(value, unit or other_unit) for value in (a + b, a - b))
+    if other_unit == "percent" and unit != "percent":
         yield from (Figure(a * percentage / 100, unit) for percentage in (b, 100 + b, 100 - b))
-    elif unit != other or not unit:
+    elif unit != other_unit or not unit:
         yield from (Figure(value, unit) for value in (a * b, a / b))
-    if unit == other:
+    if unit == other_unit:
         yield Figure(a / b, "times")
         fractions = (a / b, abs(a - b) / b, a / (a + b or 1))
         yield from (Figure(100 * percentage, "percent") for percentage in fractions)
 
 
 def derived_figures(figures: Sequence[Figure]) -> Iterator[Figure]:
-    """Yield all that pairs of figures give, 100 minus each percentage, and totals and means."""
+    """Yield the results of `combine_figures` for each pair, 100 minus each percentage, and the
+    total and mean for each unit."""
     operands = [figure for figure in figures if figure.value]
     for left, right in itertools.permutations(operands, 2):
         yield from combine_figures(left, right)
@@ -4692,7 +4656,8 @@ class KnownNumbers:
 
     @functools.cached_property
     def operands(self) -> list[Figure]:
-        """The source's figures for arithmetic, without dates. One over the limit means too many."""
+        """The source's figures for arithmetic, without dates. The list stops at MAX_OPERANDS + 1,
+        which is enough to show that there are too many."""
         amounts = blank_matches(f"{PART_NUMBER}|{YEAR}", blank_dates(self.source))
         figures = filter(None, map(to_figure, find_quantities(amounts)))
         return list(itertools.islice(figures, MAX_OPERANDS + 1))
@@ -4715,7 +4680,7 @@ class KnownNumbers:
         return range(first, end)
 
     def has_figure(self, claim: Figure, tolerance: float) -> bool:
-        """Whether a figure rounds to the claim, and is not in another unit."""
+        """Whether a known figure is within `tolerance` of the claim, and not in another unit."""
         value, unit = claim
         if self.is_table and len(self.indexes_near(value, 10 * tolerance)) > 2:
             tolerance = 0 if value % 1 else min(tolerance, max(1, abs(value) / 100))
@@ -4754,7 +4719,7 @@ class KnownNumbers:
         )
 
     def supports(self, quantity: Quantity) -> bool:
-        """Whether the source states or implies a quantity, which then becomes an operand too."""
+        """Whether the source states or implies a quantity. If so, an amount is added to `cited`."""
         if not (claim := to_figure(quantity)):
             return quantity.number in self.spellings or self.has_time(quantity.number)
         if claim not in self.given:
@@ -4956,7 +4921,7 @@ def read_price(value: Any, place: Place) -> Price:
 
 
 ANVIL_PRICES_VARIABLE = "AGENTANVIL_PRICING_FILE"
-ANVIL_PRICE = record_reader(
+read_anvil_price = record_reader(
     dict.fromkeys(["input", "output", "reasoning"], read_amount), "input", "output"
 )
 
@@ -4967,7 +4932,7 @@ def read_anvil_prices(data: Any, place: Place) -> dict[str, Price]:
         try_read(one_of(supported), dig(data, f"_meta.{key}", supported), place.at("_meta").at(key))
     models = {name: rates for name, rates in expect_map(data).items() if not name.startswith("_")}
     prices = {}
-    for model, rates in map_of(ANVIL_PRICE)(models, place).items():
+    for model, rates in map_of(read_anvil_price)(models, place).items():
         prices[model] = Price(*(round(rates.get(key, 0) * 1000, 9) for key in ("input", "output")))
         if "output" in rates and rates.get("reasoning", rates["output"]) != rates["output"]:
             place.at(model).at("reasoning").warn("reasoning tokens are billed at the `output` rate")
@@ -4980,9 +4945,8 @@ def load_anvil_prices(diagnostics: Diagnostics) -> dict[str, Price]:
         return {}
     if not os.path.exists(name):
         raise SpecError(f"{ANVIL_PRICES_VARIABLE}: {name} does not exist")
-    return cast(
-        dict[str, Price], try_read(read_anvil_prices, *read_document(Path(name), diagnostics), {})
-    )
+    data, place = read_document(Path(name), diagnostics)
+    return cast(dict[str, Price], try_read(read_anvil_prices, data, place, {}))
 
 
 def find_price(user_prices: Mapping[str, Price], *models: str | None) -> Price | None:
@@ -4999,13 +4963,13 @@ def find_price(user_prices: Mapping[str, Price], *models: str | None) -> Price |
 
 
 def token_cost(
-    price: Price, input_tokens: int, output_tokens: int, cached: int = 0, written: int = 0
+    price: Price, input_tokens: int, output_tokens: int, cache_reads: int = 0, cache_writes: int = 0
 ) -> float:
     """Return one call's cost in USD. `input_tokens` includes cache reads and writes."""
     input_cost = (
-        max(0, input_tokens - cached - written) * price.input
-        + cached * (price.input if price.cached_input is None else price.cached_input)
-        + written * (price.input if price.cache_write is None else price.cache_write)
+        max(0, input_tokens - cache_reads - cache_writes) * price.input
+        + cache_reads * (price.input if price.cached_input is None else price.cached_input)
+        + cache_writes * (price.input if price.cache_write is None else price.cache_write)
     )
     output_rate = price.output
     if price.long_prompt and input_tokens > price.long_prompt[0]:
@@ -5137,7 +5101,7 @@ def http_transport() -> Callable[[HttpRequest, str | None, float], ResponseConte
 
     if not is_installed("httpx"):
         return open_with_urllib
-    httpx_transport(None, False)
+    httpx_pool(None, False)  # likewise loads httpx now
     return open_with_httpx
 
 
@@ -5233,18 +5197,16 @@ def open_with_urllib(
         request.url, request.body, request.headers, method=request.method
     )
     try:
-        with urllib_opener(proxy, needs_tls(request.url, proxy)).open(
-            outgoing, timeout=socket_timeout(deadline)
-        ) as response:
-            yield stream_response(
-                response.status, response.headers.items(), read_chunks(response), deadline
-            )
+        opener = urllib_opener(proxy, needs_tls(request.url, proxy))
+        with opener.open(outgoing, timeout=socket_timeout(deadline)) as response:
+            headers = response.headers.items()
+            yield stream_response(response.status, headers, read_chunks(response), deadline)
     except (OSError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None)
         raise connection_error(cause if isinstance(cause, OSError) else error) from error
 
 
-def httpx_transport(proxy: str | None, is_tls: bool) -> "httpx.HTTPTransport":
+def httpx_pool(proxy: str | None, is_tls: bool) -> "httpx.HTTPTransport":
     """Return this thread's connection pool: a shared one is slower, and stalls. It is not an httpx
     Client, whose cookie jar would carry one case's session into the next."""
     import httpx
@@ -5269,7 +5231,7 @@ def open_with_httpx(
         content=request.body,
         extensions={"timeout": httpx.Timeout(socket_timeout(deadline)).as_dict()},
     )
-    pool = httpx_transport(proxy, needs_tls(request.url, proxy))
+    pool = httpx_pool(proxy, needs_tls(request.url, proxy))
     try:
         with contextlib.closing(pool.handle_request(outgoing)) as response:
             headers = response.headers.items()
@@ -5396,43 +5358,44 @@ def replace_secrets(text: str, replacements: Mapping[str, str]) -> str:
     return re.sub("|".join(patterns), lambda match: replacements[match[0]], text)
 
 
-# The keys of a step that hold only our own words, and those of a sample that are handled apart.
-OWN_STEP_KEYS = ("type", "role")
+# A step's keys whose values we write ourselves, and a sample's keys that are rewritten separately.
+FIXED_STEP_KEYS = ("type", "role")
 NESTED_SAMPLE_KEYS = ("error", "steps", "assertions", "turns")
 
 
 def rewrite_sample(
-    sample: Sample, in_message: Callable[[str], str], in_data: Callable[[Any], Any] | None
+    sample: Sample, change_message: Callable[[str], str], change_data: Callable[[Any], Any] | None
 ) -> None:
-    """Change, in place, all that the app or a check wrote in a sample, and none of our own words.
+    """Rewrite, in place, all the text that the app or a check put in a sample.
 
-    Every key that holds text is changed unless it is listed above, so a new one cannot be missed.
+    Errors and checks' messages go through `change_message`. Other text goes through `change_data`,
+    unless its key is listed above, so that a new key cannot be missed.
     """
     replies: list[Any] = [sample, *sample.get("turns", [])]
     results = sample.get("assertions", [])
     for reply in replies:
-        reply["error"] = in_message(reply["error"])
+        reply["error"] = change_message(reply["error"])
     for result in results:
-        result["message"] = in_message(result["message"])
-    if not in_data:
+        result["message"] = change_message(result["message"])
+    if not change_data:
         return
     for reply in replies:
         for key, value in without_keys(reply, NESTED_SAMPLE_KEYS).items():
             if isinstance(value, str | list | dict):
-                reply[key] = in_data(value)
+                reply[key] = change_data(value)
     # A conversation shares its steps with its turns, unless it has been copied.
     steps = {id(step): step for reply in replies for step in reply["steps"]}
     for step in steps.values():
-        step.update({key: in_data(step[key]) for key in without_keys(step, OWN_STEP_KEYS)})
+        step.update({key: change_data(step[key]) for key in without_keys(step, FIXED_STEP_KEYS)})
     for result in results:
-        result["evidence"] = in_data(result["evidence"])
+        result["evidence"] = change_data(result["evidence"])
 
 
 class Redactor:
     """Hides what must not be stored or shown: secrets, and the values that leak checks find.
 
-    A secret gives way to its name. A leaked value is learnt from the texts that `rules` are run on,
-    and then masked wherever it stands.
+    A secret is replaced by its variable's name. `learn` finds leaked values by `rules`, and they
+    are then masked wherever they appear.
     """
 
     def __init__(
@@ -5464,12 +5427,12 @@ class Redactor:
         return clip_middle(self.masks.hide(self.secrets.hide_in_error(message)), MAX_MESSAGE_CHARS)
 
     def redact(self, sample: Sample) -> Sample:
-        """Hide the secrets in a sample, and redact its messages. It is changed in place.
+        """Hide the secrets in a sample, in place, and also mask and shorten its messages.
 
-        The rest is masked by `mask`, once the other samples of its case have been learnt from too.
+        Its other text is masked later, by `mask`, once all the case's leaks are known.
         """
-        in_data = functools.partial(map_text, change=self.secrets.hide, keys_too=True)
-        rewrite_sample(sample, self.hide_in_error, in_data if self.secrets.everywhere else None)
+        hide = functools.partial(map_text, change=self.secrets.hide, keys_too=True)
+        rewrite_sample(sample, self.hide_in_error, hide if self.secrets.everywhere else None)
         return sample
 
     def mask(self, sample: Sample) -> Sample:
@@ -5534,8 +5497,8 @@ class Importer:
 
 def bundled_pack_folders() -> list[Path]:
     """Return the folders that may hold bundled packs: beside this file, and where the wheel puts
-    them. A link to this file is followed only second, since a hub's cache is made of links. If this
-    file was piped in, it counts as being in the working directory."""
+    them. If this file is a link, as in a hub's cache, the link's folder comes before its target's.
+    If it was piped in, it counts as being in the working directory."""
     file = Path(globals().get("__file__", "<stdin>"))
     here = [file.parent, file.resolve().parent]
     installed_in = [*here, *map(Path, sys.path)]
@@ -5558,10 +5521,10 @@ class RateLimiter:
 
     def wait(self, per_minute: float, is_interrupted: Callable[[], bool]) -> None:
         with self.lock:
-            while (
-                not is_interrupted()
-                and (remaining := self.last + 60 / per_minute - time.monotonic()) > 0
-            ):
+            while not is_interrupted():
+                remaining = self.last + 60 / per_minute - time.monotonic()
+                if remaining <= 0:
+                    break
                 time.sleep(min(remaining, WAIT_SLICE_S))
             self.last = time.monotonic()
         if is_interrupted():
@@ -5570,7 +5533,7 @@ class RateLimiter:
 
 class Access:
     """The gateway for every effect that a suite asks for: environment, files, code, processes and
-    URLs. With `dry_run_suite`, the app's code is only looked for, and not imported."""
+    URLs. With `dry_run`, the app's code is only looked for, and not imported."""
 
     def __init__(self, folder: Path, dry_run: bool = False) -> None:
         self.folder = folder
@@ -5804,13 +5767,15 @@ class Api(NamedTuple):
     path: str  # the end of its URL
     path_pattern: str  # a regex that finds that end in any URL, for recording an app's calls
 
-    # The request
+    # The request and its reply
     settings: dict[str, str]  # each option that it takes, and its dotted path in the request
     conversation: Callable[[str, Request], dict[str, Any]]  # the body, given the model's name
-    declare_tool: Callable[[dict[str, Any]], dict[str, Any]]  # from {name, description, parameters}
+    parse: Callable[[Any], Sample]  # from the reply: `output`, `steps`, `model` and `finish_reason`
 
-    # The reply
-    parse: Callable[[Any], Sample]
+    # Translates a tool from {name, description, parameters}. Without it, `tools` is refused.
+    declare_tool: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+
+    # More about the reply
     reply_path: str = ""  # a dotted path that is in every reply that is not an error
     usage_path: str = "usage"  # where its token counts are, under any of the names in USAGE_PATHS
     clean_finishes: Collection[str] = ()  # the finish reasons of a whole reply, in lower case
@@ -5822,20 +5787,20 @@ class Api(NamedTuple):
     last_event: str = ""  # a regex for the data after which a client may stop reading
 
     # Quirks of the servers that speak it
-    may_refuse_max_tokens: bool = False  # and want `max_completion_tokens` instead
-    may_hide_cut_off: bool = False  # a reply that used its whole cap is cut off, whatever it says
+    may_refuse_max_tokens: bool = False  # a server may want `max_completion_tokens` instead
+    may_hide_cut_off: bool = False  # a reply that reaches its token limit always counts as cut off
 
 
 class Host(NamedTuple):
     """Where a vendor's API is served, and the environment variables that its SDK reads."""
 
     base_url: str
-    base_variable: str  # it overrides `resolve_base_url`
+    base_variable: str  # the variable that overrides `base_url`
     key_headers: dict[str, str]  # each variable that may hold a key, and the header that takes it
 
     @property
     def base_path(self) -> str:
-        """Return the path in the base URL, such as OpenAI's `/v1`. Other SDKs add it themselves."""
+        """The base URL's path, such as OpenAI's `/v1`. It is empty if the SDK adds the version."""
         return urlsplit(self.base_url).path
 
 
@@ -5870,7 +5835,7 @@ NOT_RUN = "not run"  # starts the error message of a call that we chose not to m
 
 
 class Payee(typing.Protocol):
-    """What a `Ledger` tracks costs for: the client of a provider, judge or embedder."""
+    """Whatever a `Ledger` tracks costs for: the client of a provider, judge or embedder."""
 
     label: str
 
@@ -6024,10 +5989,10 @@ def send_response(handler: Any, status: str, headers: list[Any], body: Iterable[
             handler.wfile.write(content)
 
     is_chunked = all(name.lower() != "content-length" for name, _ in headers)
-    may_be_unread = int(status[:3]) >= 400 or "transfer-encoding" in handler.headers
+    body_may_remain = int(status[:3]) >= 400 or "transfer-encoding" in handler.headers
     if is_chunked and handler.request_version == "HTTP/1.1":
         headers = [*headers, ("Transfer-Encoding", "chunked")]
-    elif is_chunked or may_be_unread:  # an unread body must not be parsed as the next request
+    elif is_chunked or body_may_remain:  # an unread body must not be parsed as the next request
         headers = [*headers, ("Connection", "close")]
         is_chunked = False
         handler.close_connection = True
@@ -6155,8 +6120,6 @@ MAX_LITERAL_CHARS = 100_000  # the longest text that is parsed as a Python liter
 LARGEST_MEASURE = 1e21  # above any real count or time, yet too small for a sum to overflow
 
 SPEND_KEYS = ("input_tokens", "output_tokens", "cost_usd")
-
-
 UNKNOWN_SPEND: Step = {"input_tokens": None, "output_tokens": None, "cost_usd": None}
 
 
@@ -6238,7 +6201,7 @@ def parse_usage(usage: Any) -> dict[str, int]:
 
 
 def has_token_counts(usage: Mapping[str, Any]) -> bool:
-    """Whether usage has real counts. Some compatible servers send zeros, which no prompt has."""
+    """Whether usage has a count above zero. Some compatible servers send zeros for "unknown"."""
     return bool(usage.get("input_tokens") or usage.get("output_tokens"))
 
 
@@ -6257,12 +6220,12 @@ def parse_timing(fields: Fields) -> dict[str, float | None]:
 def parse_cost(fields: Mapping[str, Any], usage: Fields) -> float | None:
     """Return the cost that a record or its usage states, or None. An invalid `cost_usd` raises
     InvalidError, since one NaN or negative cost would defeat a budget."""
-    written = fields.get("cost_usd", usage.get("cost_usd"))
-    cost = parse_number(usage.get("cost") if written is None else written)
+    stated = fields.get("cost_usd", usage.get("cost_usd"))
+    cost = parse_number(usage.get("cost") if stated is None else stated)
     if cost is not None and cost >= 0:
         return cast(float, cost)
-    if written is not None:
-        raise InvalidError(f"cost_usd: {mismatch_error(written, 'a finite number of 0 or more')}")
+    if stated is not None:
+        raise InvalidError(f"cost_usd: {mismatch_error(stated, 'a finite number of 0 or more')}")
     return None
 
 
@@ -6372,9 +6335,8 @@ def parse_tool_call(call: Any) -> Step:
     hosted = hosted_tool_name(fields)
     name = next((fields[key] for key in TOOL_NAME_KEYS if fields.get(key)), hosted)
     arguments = first_value(fields, ARGUMENT_KEYS + (HOSTED_ARGUMENT_KEYS if hosted else ()))
-    return tool_step(name, arguments) | call_outcome(
-        fields, first_value(fields, ("result", "output"))
-    )
+    result = first_value(fields, ("result", "output"))
+    return tool_step(name, arguments) | call_outcome(fields, result)
 
 
 def storable_step(step: Step) -> Step:
@@ -6458,7 +6420,7 @@ def find_called_tools(value: Any) -> Iterator[str]:
 
 
 def walk_names(value: Any) -> Iterator[str]:
-    """Yield the types and non-empty keys at any depth. Skip `tools`, which are only on offer."""
+    """Yield the types and non-empty keys at any depth. Skip `tools`, which only declares tools."""
     fields = without_keys(snake_fields(value), ["tools"])
     yield from (key for key, item in fields.items() if item)
     yield type_tag(fields)
@@ -6573,9 +6535,9 @@ def message_parts(message: Fields) -> list[Fields]:
     content = first_value(message, ("parts", "content", "message"))
     parts = []
     for part in content if isinstance(content, list) else [content]:
-        printed = isinstance(part, str) and re.match(TOOL_BLOCK_REPR, part)
-        if printed:
-            parts.append({"type": printed[1]})
+        sdk_repr = isinstance(part, str) and re.match(TOOL_BLOCK_REPR, part)
+        if sdk_repr:
+            parts.append({"type": sdk_repr[1]})
         else:
             parts.append({"text": part} if isinstance(part, str) else snake_fields(part))
     return parts
@@ -6620,9 +6582,8 @@ def is_reasoning(fields: Fields) -> bool:
 def is_our_message(fields: Fields) -> bool:
     """Whether an object is a message in our own format. A vendor's message differs: its `type` is
     missing or is a role, or it has no `role`, or its content is in parts."""
-    has_parts = (
-        isinstance(first_value(fields, ("parts", "content")), list) or "tool_calls" in fields
-    )
+    content = first_value(fields, ("parts", "content"))
+    has_parts = isinstance(content, list) or "tool_calls" in fields
     return "role" in fields and type_tag(fields) not in ("", *ROLES) and not has_parts
 
 
@@ -6775,7 +6736,7 @@ SPAN_KINDS = {
     **dict.fromkeys(["execute_tool", "tool"], "tool"),
     **dict.fromkeys(["chat", "generate_content", "text_completion", "call_llm", "llm"], "model"),
 }
-CALLER_KINDS = ("tool", "model", "agent", "invoke_agent")
+CALLER_KINDS = ("tool", "model", "agent", "invoke_agent")  # the spans that can call a tool
 # One field of a requested tool call, in flattened attributes. Group 1 identifies the call.
 TOOL_CALL_ATTRIBUTE = (
     r"((?:llm\.output_messages|gen_ai\.completion)\.\d+\.(?:message\.)?tool_calls\.\d+)\..*?"
@@ -6882,9 +6843,8 @@ def span_output_steps(attributes: Mapping[str, Any]) -> list[Step]:
     """Return the steps of a model span's output, if that was logged as messages."""
     keys = ("gen_ai.output.messages", "gcp.vertex.agent.llm_response", "gen_ai.choice.message")
     output = parse_if_data(first_value(attributes, keys))
-    messages = map(
-        unwrap_message, map(snake_fields, output if isinstance(output, list) else [output])
-    )
+    outputs = output if isinstance(output, list) else [output]
+    messages = map(unwrap_message, map(snake_fields, outputs))
     return [step for each in messages if each for step in message_steps(each, "assistant")]
 
 
@@ -6894,8 +6854,8 @@ def span_kind(name: str, facts: Mapping[str, Any], attributes: Mapping[str, Any]
     kinds = [as_text(attributes.get(key, "")).lower() for key in SPAN_FACTS["kind"].split()]
     if facts.get("tool") == MERGED_TOOLS:
         return ""
-    if named := first_value(SPAN_KINDS, kinds) or next(filter(None, kinds), ""):
-        return cast(str, named)
+    if kind := first_value(SPAN_KINDS, kinds) or next(filter(None, kinds), ""):
+        return cast(str, kind)
     if name.startswith("execute_tool ") or attributes.keys() & {"gen_ai.tool.name", "tool.name"}:
         return "tool"
     declared_kinds = (as_text(attributes[key]) for key in attributes if re.search(KIND_KEY, key))
@@ -6924,9 +6884,8 @@ def span_times(span: Fields) -> tuple[float | None, float | None]:
 
 def parse_span(span: Fields) -> Span:
     attributes = span_attributes(span)
-    facts = without_none(
-        {k: first_value(attributes, keys.split()) for k, keys in SPAN_FACTS.items()}
-    )
+    values = {fact: first_value(attributes, keys.split()) for fact, keys in SPAN_FACTS.items()}
+    facts = without_none(values)
     name = as_text(first_value(span, ("name", "operation_name")) or "")
     kind = span_kind(name, facts, attributes)
     requests = []
@@ -7008,8 +6967,8 @@ class SpanTree:
             yield span
 
     def wrapper_ids(self, spans: Iterable[Span]) -> set[str]:
-        """Return the ids of the spans that enclose any of these. A model's span above a tool's is
-        left out: it does not wrap an agent that the tool ran."""
+        """Return the ids of the spans that enclose any of these. A model's span is left out if a
+        tool's span lies between, since the inner span is then of an agent that the tool ran."""
         wrappers = set()
         for span in spans:
             is_past_tool = False
@@ -7025,7 +6984,7 @@ class SpanTree:
         return has_token_counts(self.usage[span.id]) and span.id not in self.usage_wrappers
 
     def is_model_call(self, span: Span) -> bool:
-        """Whether this is the one span that stands for a model call, of those that may log it."""
+        """Whether this span counts as a model call. Of nested spans for one call, only one does."""
         if self.owns_usage(span):
             return True
         if span.kind != "model":
@@ -7046,13 +7005,13 @@ class SpanTree:
 
     def pop_request(self, step: Step) -> Step:
         """Remove and return the model's request that a tool's run answers, or `{}` if none."""
-        named = [each for each in self.unanswered if each["tool"] == step["tool"]]
+        matching = [each for each in self.unanswered if each["tool"] == step["tool"]]
         for key in ("id", "args"):
-            named = [each for each in named if each.get(key) == step.get(key)] or named
-        if not named:
+            matching = [each for each in matching if each.get(key) == step.get(key)] or matching
+        if not matching:
             return {}
-        self.unanswered.remove(named[0])
-        return named[0]
+        self.unanswered.remove(matching[0])
+        return matching[0]
 
     def tool_run_step(self, span: Span) -> Step:
         step = tool_step(span_tool_name(span), span_arguments(span)) | call_identity(span.facts)
@@ -7108,12 +7067,12 @@ def span_tool_name(span: Span) -> str:
 
 
 def span_timing(span: Span) -> Step:
-    known: Step = {"trace_id": span.trace_id} if span.trace_id else {}
+    timing: Step = {"trace_id": span.trace_id} if span.trace_id else {}
     if span.start_ms is not None:
-        known["start_ms"] = span.start_ms
+        timing["start_ms"] = span.start_ms
         if span.end_ms is not None:
-            known["duration_ms"] = round(span.end_ms - span.start_ms, 3)
-    return known
+            timing["duration_ms"] = round(span.end_ms - span.start_ms, 3)
+    return timing
 
 
 def span_steps(spans: list[Span]) -> list[Step]:
@@ -7138,8 +7097,8 @@ KNOWN_STEP_TYPES = ("message", "tool_call", "llm_call", "span")
 
 
 def step_fingerprint(step: Step) -> int | None:
-    """Return a hash by which a repeat of a step is recognised, or None if it has nothing to go by.
-    System prompts have none, because apps rewrite them. In arguments, 1.0 equals 1."""
+    """Return a hash by which to recognise a repeated call or message. Other steps, empty messages
+    and system prompts (which apps rewrite) get None. In arguments, 1.0 equals 1."""
     if step["type"] == "tool_call":
         arguments = json.dumps(step["args"], sort_keys=True)
         return hash((step["tool"], re.sub(r"\.0(?=[,\]}])", "", arguments)))
@@ -7165,8 +7124,8 @@ def call_by_id(call_id: str, earlier: Iterable[Step]) -> Step | None:
 
 
 def call_by_order(result: Step, earlier: Iterable[Step]) -> Step | None:
-    """Return the call for a result that no id ties to one. The latest calls that were made together
-    are assumed to be answered in order. `earlier` has the latest step first."""
+    """Return a result's call by position, when no id links them. The latest calls that were made
+    together are assumed to be answered in order. `earlier` has the latest step first."""
     waiting = None
     for step in earlier:
         if step["type"] != "tool_call" and waiting:
@@ -7215,7 +7174,7 @@ def steps_after(steps: list[Step], last: Step) -> list[Step]:
 
 
 class LoggedMessage(NamedTuple):
-    """A message that a log may repeat: its first step, that step's position, and what was seen."""
+    """A message that a log may repeat: its first step, its position, and its steps seen so far."""
 
     first: Step
     position: int
@@ -7223,7 +7182,7 @@ class LoggedMessage(NamedTuple):
 
 
 class Transcript:
-    """Collects steps in order and without repeats, with a `trace_id` if there may be several.
+    """Collects steps in order and without repeats. A `trace_id` tells several traces apart.
 
     A history (a request's whole conversation) starts a new trace, unless it begins with the end of
     an earlier one, as each request in a log does. Any other step continues the latest trace.
@@ -7244,7 +7203,7 @@ class Transcript:
         self.trace_id = self.by_session.setdefault(session, trace_id)
 
     def tag(self, step: Step) -> None:
-        """Give a step the current `trace_id`. A step's own id becomes the current one."""
+        """Give a step the current `trace_id`. If it has one, that becomes the current one."""
         self.trace_id = step.get("trace_id") or self.trace_id
         if self.trace_id:
             step["trace_id"] = self.trace_id
@@ -7348,7 +7307,7 @@ class TraceTotals:
         self.unknown: dict[str, str] = {}  # for each amount, what first left it unknown
 
     def add(self, steps: list[Step], keys: set[str], first: int = 1) -> None:
-        """Count a batch of steps. `keys` has all their keys, and `first` is the first's number."""
+        """Add up a batch of steps, numbered from `first`. `keys` has every key that they use."""
         ends = []
         if "totals" in keys:
             ends = [end for end, step in enumerate(steps, start=1) if "totals" in step]
@@ -7553,9 +7512,7 @@ def are_calls_and_messages(records: list[Step], columns: Mapping[str, list[Any]]
         step_types.count("tool_call") == len(tools)
         and all(tools)
         and all(each.get("type") == "message" and not each.keys() & CALL_KEYS for each in messages)
-        and all(
-            len(columns.get(key, ())) == len(column_values(messages, key)) for key in MESSAGE_KEYS
-        )
+        and all(len(columns.get(k, ())) == len(column_values(messages, k)) for k in MESSAGE_KEYS)
     )
 
 
@@ -7600,7 +7557,7 @@ WRAPPER_KEYS = (
 )
 MAX_WRAPPERS = 6
 
-# The types of Claude Code's log lines that are not steps, and the keys that mark a line as its.
+# The types of Claude Code's log lines that are not steps, and the keys that identify its lines.
 CLAUDE_LOG_TYPES = (
     *("summary", "system", "result", "progress", "stream_event"),
     *("queue_operation", "file_history_snapshot"),
@@ -7788,12 +7745,11 @@ class TraceReader:
     def read_update(self, fields: Fields, updates: list[Any]) -> None:
         for messages in updates:
             self.read_each(messages)
-        self.mark_unread(
-            {node: without_keys(state, ["messages"]) for node, state in fields.items()}
-        )
+        rest = {node: without_keys(state, ["messages"]) for node, state in fields.items()}
+        self.mark_unread(rest)
 
     def mark_unread(self, skipped: Mapping[str, Any]) -> None:
-        """Mark the trace `unread` if skipped data calls a tool of which no call was read."""
+        """Mark the trace `unread` if skipped data calls a tool that no step so far calls."""
         for key, value in skipped.items():
             tools = find_called_tools(value) if value else ()
             if tool := next((each for each in tools if each not in self.tools), ""):
@@ -7816,7 +7772,8 @@ class TraceReader:
         return self.transcript.add_history(history.transcript, may_repeat=not is_one_run)
 
     def follow_session(self, fields: Fields) -> None:
-        """Follow a Claude Code session. A resumed one has a new id, but its first line a parent."""
+        """Switch to a Claude Code line's session. A resumed session has a new id, and is recognised
+        by the `parent_uuid` of its first line."""
         if fields.keys() >= {"session_id", "uuid"}:
             self.transcript.follow_session(as_text(fields["session_id"]), "parent_uuid" in fields)
 
@@ -7946,13 +7903,12 @@ def read_trace(path: str | os.PathLike[str]) -> list[Step]:
 # --- 5.1 Matching a request to a recording --------------------------------------------------------
 
 EMBEDDINGS_PATH = "embeddings"
-
-
 API_VERSION = r"/v\d\w*(?=/|$)"
 
 # Keys that describe a request's sender. They often change between runs, and never affect the reply.
 SENDER_KEYS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
-KEY_IN_BODY = r'"(?:[Aa]uthorization(?:_token)?|(?i:(?:x-)?api[-_]?key))":\s*"([^"\\]+)"'  # for MCP
+# A credential in a request's body, as for an MCP server that the vendor is to call.
+KEY_IN_BODY = r'"(?:[Aa]uthorization(?:_token)?|(?i:(?:x-)?api[-_]?key))":\s*"([^"\\]+)"'
 SHOWN_DIFFERENCES = 3
 
 
@@ -7970,19 +7926,18 @@ def parse_float_or_int(text: str) -> float:
 
 
 def known_endpoint(path: str) -> str:
-    """Return the end of a URL's path that names a model API, or "". The rest is the host's own."""
+    """Return the end of a URL's path that names a model API, or "". The start varies by host."""
     patterns = [EMBEDDINGS_PATH, *(api.path_pattern for api in APIS.values())]
     found = re.search(f"/({'|'.join(patterns)})$", path)
     return found[1] if found else ""
 
 
 def make_request_key(endpoint: str, body: Any) -> RequestKey:
-    is_model = known_endpoint("/v1/" + endpoint.split()[-1].partition("?")[0])
-    if is_model and isinstance(body, dict):
+    model_endpoint = known_endpoint("/v1/" + endpoint.split()[-1].partition("?")[0])
+    if model_endpoint and isinstance(body, dict):
         body = without_keys(body, SENDER_KEYS)
-    return RequestKey(
-        endpoint, canonical_json(json.loads(to_json(body), parse_float=parse_float_or_int))
-    )
+    body = json.loads(to_json(body), parse_float=parse_float_or_int)
+    return RequestKey(endpoint, canonical_json(body))
 
 
 def exchange_request_key(line: Exchange) -> RequestKey:
@@ -7990,12 +7945,11 @@ def exchange_request_key(line: Exchange) -> RequestKey:
 
 
 def credentials_hider(request: HttpRequest, known: Secrets) -> Callable[[str], str]:
-    """Return a function that hides the known secrets, and the keys that this request carries. A
-    plain word is not hidden: it is a dummy key for a server that needs none, and may be in a
-    text."""
+    """Return a function that hides the known secrets, and the keys that this request carries. A key
+    that is a plain word is not hidden: it is a dummy, and the word may also appear in prose."""
     sent = Secrets()
-    named = [*request.headers.items(), *parse_qsl(urlsplit(request.url).query)]
-    values = [value for name, value in named if re.search(SECRET_NAME, name)]
+    fields = [*request.headers.items(), *parse_qsl(urlsplit(request.url).query)]
+    values = [value for name, value in fields if re.search(SECRET_NAME, name)]
     values += re.findall(KEY_IN_BODY, raw_text(request.body or b""))
     for key in (value.split()[-1] for value in values if value.strip()):
         if not re.fullmatch(r"[a-z]{,15}", key):
@@ -8032,11 +7986,8 @@ def is_valid_reply(endpoint: str, status: int, reply: Mapping[str, Any]) -> bool
 def value_diff_text(old: Any, new: Any) -> str:
     """Return a change of one value as `[-old-]{+new+}`. Texts are compared word by word."""
     if not (isinstance(old, str) and isinstance(new, str)):
-        was, now = (
-            "" if each is ABSENT else clip_middle(to_json(each), 200) for each in (old, new)
-        )
-        removed = f"[-{was}-]" if was else ""
-        added = f"{{+{now}+}}" if now else ""
+        removed = "" if old is ABSENT else f"[-{clip_middle(to_json(old), 200)}-]"
+        added = "" if new is ABSENT else f"{{+{clip_middle(to_json(new), 200)}+}}"
         return removed + added
     if old == new:
         return "a masked value"
@@ -8060,10 +8011,9 @@ def request_diff_text(old: RequestKey, new: RequestKey, mask: Callable[[str], st
 
 
 def request_bigrams(request_key: RequestKey) -> set[Any]:
-    """Return a request's pairs of adjacent tokens. The nearest request differs in the fewest."""
-    return set(
-        itertools.pairwise(re.findall(WORD_OR_MARK, f"{request_key.endpoint} {request_key.body}"))
-    )
+    """Return a request's pairs of adjacent tokens, by which the nearest request is found."""
+    tokens = re.findall(WORD_OR_MARK, f"{request_key.endpoint} {request_key.body}")
+    return set(itertools.pairwise(tokens))
 
 
 # --- 5.2 Replaying AgentAnvil's recordings --------------------------------------------------------
@@ -8092,8 +8042,8 @@ def neutral_tools(tools: Any) -> Iterator[dict[str, Any]]:
     for group in map(snake_fields, child_values(tools)):
         for declared in map(snake_fields, group.get("function_declarations", [group])):
             tool = merge_nested(declared, "function")
-            named = {"name": tool.get("name"), "description": tool.get("description", "")}
-            yield named | {"parameters": first_value(tool, SCHEMA_KEYS) or {"type": "object"}}
+            neutral = {"name": tool.get("name"), "description": tool.get("description", "")}
+            yield neutral | {"parameters": first_value(tool, SCHEMA_KEYS) or {"type": "object"}}
 
 
 def neutral_request_key(request_key: RequestKey) -> RequestKey:
@@ -8103,21 +8053,20 @@ def neutral_request_key(request_key: RequestKey) -> RequestKey:
     system_field = first_value(fields, SYSTEM_KEYS)
     system = [join_text_blocks(dig(system_field, "parts", system_field))] if system_field else []
     system += [each["content"] for each in messages if each.get("role") == "system"]
-    cap = first_value(fields, OUTPUT_CAPS)
+    default_cap = ANVIL_MAX_TOKENS if request_key.endpoint == MESSAGES_ENDPOINT else None
+    max_tokens = first_value(fields, OUTPUT_CAPS) or default_cap
     common = {
         "system": "\n\n".join(map(as_text, system)),
         "messages": [each for each in messages if each.get("role") != "system"],
         "tools": list(neutral_tools(fields.get("tools"))),
-        "max_tokens": cap
-        or (ANVIL_MAX_TOKENS if request_key.endpoint == MESSAGES_ENDPOINT else None),
+        "max_tokens": max_tokens,
     }
     ignored = [*CONVERSATION_KEYS, *SYSTEM_KEYS, *OUTPUT_CAPS]
     # Only a Chat Completions reply can be replayed as a stream (see `as_chat_stream`).
     if request_key.endpoint == CHAT_ENDPOINT or not fields.get("stream"):
         ignored += ["stream", "stream_options"]
-    return make_request_key(
-        request_key.endpoint, ANVIL_DEFAULTS | without_keys(fields, ignored) | common
-    )
+    body = ANVIL_DEFAULTS | without_keys(fields, ignored) | common
+    return make_request_key(request_key.endpoint, body)
 
 
 def anvil_to_chat(reply: Fields, input_tokens: int, output_tokens: int) -> dict[str, Any]:
@@ -8146,8 +8095,8 @@ def anvil_to_messages(reply: Fields, input_tokens: int, output_tokens: int) -> d
     reasons = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
     blocks = [{"type": "text", "text": reply["content"]}] if reply["content"] else []
     for call in reply["tool_calls"]:
-        named = {"type": "tool_use", "id": call["id"], "name": call["name"]}
-        blocks.append(named | {"input": call["arguments"]})
+        block = {"type": "tool_use", "id": call["id"], "name": call["name"]}
+        blocks.append(block | {"input": call["arguments"]})
     return {
         "id": "recorded",
         "type": "message",
@@ -8232,9 +8181,8 @@ def compact_exchange(line: Exchange) -> Exchange:
 
 
 def read_exchange(value: Any, place: Place) -> Exchange:
-    expect_format(
-        value, place, CASSETTE_FORMAT, "a line of a cassette, as --record-calls writes one"
-    )
+    description = "a line of a cassette, as --record-calls writes one"
+    expect_format(value, place, CASSETTE_FORMAT, description)
     line = read_fields(value, place, EXCHANGE_SHAPE)
     if not line.keys() & {"response", "text"}:
         place.problem("missing 'response'")
@@ -8274,12 +8222,8 @@ def read_foreign_exchanges(path: Path) -> list[Exchange] | None:
     if is_cassette(path) or not start.startswith("{"):
         return None
     if is_proxy_line(snake_fields(parse_json_or(start.partition("\n")[0]))):
-        crossings = (
-            line
-            for line, _ in read_json_log(path, Diagnostics())
-            if dig(line, "kind") == "crossing"
-        )
-        return list(map(proxy_line_to_exchange, crossings))
+        lines = (line for line, _ in read_json_log(path, Diagnostics()))
+        return [proxy_line_to_exchange(line) for line in lines if dig(line, "kind") == "crossing"]
     data = parse_json_or(read_file(path))
     is_from_anvil = isinstance(data, dict) and "recording_version" in data
     return read_anvil_recording(data, new_place(str(path))) if is_from_anvil else None
@@ -8398,17 +8342,17 @@ ReplyCallback = Callable[[HttpResponse], None]
 # A reply as it arrives: whole, or a stream's events one by one.
 ResponseChunks = Iterator[HttpResponse]
 
-NOT_RECORDED = "a model call is not in"
+NOT_RECORDED = "a model call is not in"  # starts the message of a replay miss
 STREAM_TYPE = "text/event-stream"
 SESSION_PLACEHOLDER = "{canary:session_id}"  # stands for a sample's id, which is new in each run
 
 
 class BlockedCallError(CallError):
-    """A call may not go live: it is missing from the cassette to replay, or is over the budget."""
+    """A call may not go live: it is missing from the cassette being replayed, or is over budget."""
 
 
 class Recorder:
-    """A run's cassettes: the one of `--replay-calls`, the one of `--record-calls`, or both."""
+    """A run's cassettes: one to replay (`--replay-calls`), one to record to, or both."""
 
     def __init__(
         self,
@@ -8461,10 +8405,10 @@ class Recorder:
             self.usd[mode] = sum_if_known([self.usd[mode], line.get("cost_usd", 0)])
 
     def call_cost(self, line: Exchange, reply: Mapping[str, Any]) -> float | None:
-        named = [first_value(reply, ("model", "modelVersion")), dig(line, "request.model")]
+        names = [first_value(reply, ("model", "modelVersion")), dig(line, "request.model")]
         if in_path := re.search(r"models/([^/]+):", line["endpoint"]):
-            named.append(in_path[1])
-        models = [as_text(model) for model in named if model]
+            names.append(in_path[1])
+        models = [as_text(model) for model in names if model]
         return usage_cost(self.price_of(*models), reply_usage(reply, line["endpoint"]))
 
     def spend(self) -> dict[str, Any]:
@@ -8603,7 +8547,7 @@ class SampleCalls:
     def store_reply(
         self, key: RequestKey, hide: Callable[[str], str], started: float, response: HttpResponse
     ) -> None:
-        """Store a live reply, unless it is an error or spells out a key across its events."""
+        """Store a live reply, unless it is an error, or has a secret split across stream events."""
         ended = time.perf_counter()
         line: Exchange = {"endpoint": key.endpoint, "request": json.loads(key.body)}
         line |= self.stored_body(response, hide)
@@ -8643,8 +8587,8 @@ class SampleCalls:
         return not self.unrecorded and self.owner not in self.recorder.owners_to_replace
 
     def finalise(self) -> list[Exchange]:
-        """Append the lines that are not yet on disk, and return them all. Equal calls are
-        renumbered: they were numbered as they ended, but a replay will meet them as they start."""
+        """Append the lines that are not yet on disk, and return all the lines. Repeats of a request
+        were numbered as they ended, and are renumbered as they started, the order of a replay."""
         lines = []
         occurrences: Counter[RequestKey] = Counter()
         for call in self.answered_since(0):
@@ -8743,7 +8687,7 @@ def upstream_request(request: HttpRequest, upstream: str) -> HttpRequest:
 
 
 def proxy_error_reply(error: Exception, secrets: Secrets) -> HttpResponse:
-    """Return the proxy's response for an error. SDKs are told to retry only if upstream failed."""
+    """Return the proxy's response for an error. SDKs are told not to retry, unless it is a 502."""
     if isinstance(error, RequestError):
         status = error.status
     elif isinstance(error, BlockedCallError):
@@ -8780,9 +8724,8 @@ def proxy_app(routes: Mapping[str, ProxyRoute], secrets: Secrets) -> WsgiApp:
             first, pieces = proxy_error_reply(error, secrets), iter(())
         texts = (raw_bytes(piece.text) for piece in itertools.chain([first], pieces))
         body = texts if is_stream(first.headers) else b"".join(texts)
-        return bottle.HTTPResponse(
-            body, first.status, without_keys(first.headers, UNRELAYED_HEADERS)
-        )
+        headers = without_keys(first.headers, UNRELAYED_HEADERS)
+        return bottle.HTTPResponse(body, first.status, headers)
 
     def no_route(request: HttpRequest, **_: str) -> ResponseChunks:
         raise RequestError(404, "there is no such route")
@@ -8983,8 +8926,8 @@ class CommandInterceptor(CallInterceptor):
 
     @contextlib.contextmanager
     def intercepting(self, sample_calls: SampleCalls) -> Iterator[None]:
-        with self.proxy.open_address(functools.partial(self.answer, sample_calls)) as bases:
-            sample_calls.variables = self.variables | bases
+        with self.proxy.open_address(functools.partial(self.answer, sample_calls)) as base_urls:
+            sample_calls.variables = self.variables | base_urls
             with super().intercepting(sample_calls):
                 yield
 
@@ -8997,9 +8940,8 @@ class CommandInterceptor(CallInterceptor):
             steps.append(UNRECORDED_STEP | dict.fromkeys(SPEND_KEYS))
         combined = sample_with_trace(sample, steps)
         if sample["steps"] or "no_tool_calls" in sample:
-            combined = cast(
-                Sample, without_keys(combined, ["no_tool_calls"]) | without_none(sample)
-            )
+            from_proxy = without_keys(combined, ["no_tool_calls"])
+            combined = cast(Sample, from_proxy | without_none(sample))
         else:
             combined["proxied"] = True
         if combined["cost_usd"] is None and (partial_cost := known_cost(calls)):
@@ -9034,13 +8976,12 @@ class FunctionInterceptor(CommandInterceptor):
     def intercepting(self, sample_calls: SampleCalls) -> Iterator[None]:
         if not self.current_calls.function_running.acquire(timeout=self.lock_timeout_s):
             self.lock_timeout_s = 0
-            raise CallError(
-                f"{NOT_RUN}: a call that timed out goes on, and would pass for this one"
-            )
+            reason = "a call that timed out goes on, and would pass for this one"
+            raise CallError(f"{NOT_RUN}: {reason}")
         self.current_calls.function_running.release()
         self.current_calls, self.lock_timeout_s = sample_calls, self.timeout
         sample_calls.block_reasons += self.import_calls.block_reasons
-        os.environ.update(self.variables)  # another function's may have replaced ours
+        os.environ.update(self.variables)  # another function provider may have replaced them
         with CallInterceptor.intercepting(self, sample_calls):
             yield
 
@@ -9119,8 +9060,8 @@ class Interceptors:
         return any(isinstance(each, FunctionInterceptor) for each in self.app_interceptors)
 
     def finish(self, sample_calls: SampleCalls) -> None:
-        """Commit the calls of a sample that ended without an error, or note what to warn about. The
-        app may have recovered from a failed call, which a replay would miss."""
+        """Keep the calls of a sample that ended without an error, or note what to warn about. The
+        app may have recovered from a failed call, which is not recorded and so cannot replay."""
         owner, cassette = sample_calls.owner, self.recorder.cassette
         if sample_calls.unrecorded:
             self.unrecorded.add(f"{owner.provider}/{owner.case}")
@@ -9203,14 +9144,14 @@ def permute_tool_results(messages: Sequence[Any], seed: int) -> Iterator[Any]:
 
 def delete_path(data: Any, path: str) -> None:
     """Delete what is at a path such as `choices[].debug`."""
-    step, _, rest = path.partition(".")
-    key = step.removesuffix("[]")
+    segment, _, rest = path.partition(".")
+    key = segment.removesuffix("[]")
     if not isinstance(data, dict) or key not in data:
         return
     if not rest:
         del data[key]
         return
-    for inner in [data[key]] if key == step else child_values(data[key]):
+    for inner in [data[key]] if key == segment else child_values(data[key]):
         delete_path(inner, rest)
 
 
@@ -9382,8 +9323,8 @@ class ProxySession:
             name: {"seed": None} | role | {"upstream": role["upstream"].partition("?")[0]}
             for name, role in config["roles"].items()
         }
-        shown = config | {"roles": roles, "normalizer": self.normaliser._asdict()}
-        self.write({"kind": "session", "format": PROXY_LOG_FORMAT, "config": shown})
+        logged_config = config | {"roles": roles, "normalizer": self.normaliser._asdict()}
+        self.write({"kind": "session", "format": PROXY_LOG_FORMAT, "config": logged_config})
 
     def write(self, line: Mapping[str, Any], hide: Callable[[str], str] = str) -> None:
         append_json_line(self.log, json.loads(hide(canonical_json(line))))
@@ -9394,8 +9335,8 @@ class ProxySession:
             self.is_closed = True
             recorded = Counter({role: len(calls) for role, calls in (self.reference or {}).items()})
             missing = dict(recorded - self.counts)
-            named = {"kind": "close", "session_id": self.config["session_id"]}
-            self.write(named | {"crossings": self.counts, "missing": missing})
+            line = {"kind": "close", "session_id": self.config["session_id"]}
+            self.write(line | {"crossings": self.counts, "missing": missing})
         return missing
 
     def answer(self, request: HttpRequest, role: str, timeout: float) -> ResponseChunks:
@@ -9420,10 +9361,8 @@ class SessionCall:
         self.divergence: list[str] = []
         if session.reference is not None and not self.reference_call:
             self.divergence.append("extra")
-        if (
-            self.reference_call
-            and session.normaliser.request_hash(self.reference_call["request"]) != self.request_hash
-        ):
+        reference = self.reference_call
+        if reference and session.normaliser.request_hash(reference["request"]) != self.request_hash:
             self.divergence.append("request")
 
     def log(self, kind: str, response: Any, **more: Any) -> None:
@@ -9488,9 +9427,8 @@ class SessionCall:
         hash_of = self.session.normaliser.response_hash
         if not is_valid_reply(CHAT_ENDPOINT, response.status, reply):
             return self.log("failure", reply, reason="upstream", status=response.status)
-        if self.reference_call and hash_of(self.reference_call["response"]) != hash_of(
-            reply, self.hide
-        ):
+        reference = self.reference_call
+        if reference and hash_of(reference["response"]) != hash_of(reply, self.hide):
             self.divergence.append("response")
         self.abort_if_diverged(reply)
         latency_ms = round((time.perf_counter() - started) * 1000)
@@ -9498,12 +9436,10 @@ class SessionCall:
 
     def answer(self, timeout: float) -> ResponseChunks:
         self.abort_if_diverged()
-        if (
-            self.reference_call
-            and self.reference_call["index"] < self.session.config["replay_until"]
-        ):
-            self.log_success("replay", self.reference_call["response"], 0, {})
-            yield from replay_chunks({"response": self.reference_call["response"]}, self.body)
+        reference = self.reference_call
+        if reference and reference["index"] < self.session.config["replay_until"]:
+            self.log_success("replay", reference["response"], 0, {})
+            yield from replay_chunks({"response": reference["response"]}, self.body)
             return
         body, changes = self.rewrite_body()
         request = self.request._replace(url="/chat/completions", body=json_line(body).encode())
@@ -9511,8 +9447,8 @@ class SessionCall:
         onward = upstream_request(request, self.session.config["roles"][self.role]["upstream"])
         on_reply = functools.partial(self.check_and_log, changes, time.perf_counter())
         pieces = relay_request(onward, timeout, on_reply)
-        try:  # a reply that may yet be refused cannot be passed on as it arrives
-            yield from list(pieces) if self.session.aborts and self.reference_call else pieces
+        try:  # if a divergence would abort, hold back the reply until it has been compared
+            yield from list(pieces) if self.session.aborts and reference else pieces
         except CallError as error:
             error_body = json.loads(proxy_error_reply(error, self.session.secrets).text)
             self.log("failure", error_body, reason="upstream", status=502)
@@ -9614,10 +9550,9 @@ class CassetteRoutes:
     def answer(self, request: HttpRequest, rest: str) -> ResponseChunks:
         path = path_below_base(request.url, self.upstream)
         onward = upstream_request(request._replace(url=path), self.upstream)
+        call_live = functools.partial(relay_request, onward, self.timeout)
         try:
-            yield from self.sample_calls.answer(
-                request, functools.partial(relay_request, onward, self.timeout)
-            )
+            yield from self.sample_calls.answer(request, call_live)
         except BlockedCallError as error:
             self.report_miss(str(error))
             raise
@@ -9638,14 +9573,14 @@ class CassetteRoutes:
 # Part 6. Providers
 # ==================================================================================================
 # A provider is what a suite tests: an app (a command, a Python function or an HTTP service; 6.1) or
-# a model behind a vendor's API (6.2). Each vendor has a section (6.3 to 6.5) that ends in its one
-# `Vendor` record. Judges are providers too, and embedders (6.7) are called in the same way.
+# a model behind a vendor's API (6.4). The last sections are one for each vendor, with its one
+# `Vendor` record. Judges are providers too, and embedders (6.3) are called in the same way.
 #
 # Each type of provider is a `connect_*` function in `PROVIDERS`, put there by
 # `register_provider_type`, by `register_vendor` or, for a plugin, by `register_provider`. It
 # returns a `Connection`, whose `call` turns a `Request` into a `Sample` or raises CallError.
 #
-# The entry points are in 6.6. `read_provider` reads a suite's entry into a `Provider`, and
+# The entry points are in 6.2. `read_provider` reads a suite's entry into a `Provider`, and
 # `expand_options` fills in its `${NAME}` variables. `ProviderClient` connects it, and adds what all
 # providers share: retries, rate limits, timing, cost, the budget, and record and replay. The public
 # `complete` does all of that for a single call.
@@ -9653,7 +9588,7 @@ class CassetteRoutes:
 
 # --- 6.1 App providers: echo, fixture, command, python, http and plugins --------------------------
 
-# What an app can report beside its `output`.
+# An app may return a report: a dict with its `output` and, beside it, these amounts and keys.
 REPORTED_AMOUNTS = {
     "cost_usd": read_amount,
     "input_tokens": read_count,
@@ -9662,15 +9597,13 @@ REPORTED_AMOUNTS = {
 }
 REPORT_KEYS = ("tool_calls", "cost_usd", "input_tokens", "output_tokens", "finish_reason", "error")
 
-
-# Apps and compatible servers also give these as a reply's finish reason, beside the APIs' own.
+# Finish reasons that no vendor's API has, but that apps and compatible servers give a whole reply.
 OTHER_CLEAN_FINISHES = ("complete", "done", "eos", "eos_token", "tool_call")
 
-
-# The parameters that a Python function can take to learn more than the prompt.
+# The fields of a `Request` that a Python function is given if it has parameters of these names.
 REQUEST_PARAMETERS = ("messages", "system_prompt", "vars", "session_id")
-TRACE_VARIABLE = "CANARY_TRACE"
-# The arguments of a command that `--resume` checks for changes. Any other file may be its output.
+TRACE_VARIABLE = "CANARY_TRACE"  # tells a command which file to write its steps to
+# `--resume` checks a command's scripts for changes. Any other file that it names may be its output.
 SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
 HTTP_METHODS = ("get", "post", "put", "patch", "delete")
 
@@ -9758,10 +9691,9 @@ def connect_echo(provider: Provider, options: Options, access: Access) -> Connec
         text = text.replace("{{", "{").replace("}}", "}")
 
     def call(request: Request) -> Sample:
-        output = (
-            request.prompt if text is None else fill_placeholders(text, request_values(request))
-        )
-        return zero_cost_sample(request, output)
+        if text is None:
+            return zero_cost_sample(request, request.prompt)
+        return zero_cost_sample(request, fill_placeholders(text, request_values(request)))
 
     return Connection(call, tells_calls=True)
 
@@ -9776,9 +9708,7 @@ def connect_fixture(provider: Provider, options: Options, access: Access) -> Con
     """Answers with the first rule whose regex is found in the prompt, in any letter case."""
     if "responses" in options and not access.dry_run:
         with contextlib.suppress(CallError):
-            regex_search(
-                "", ""
-            )  # starts the worker, or the first reply's latency would include that
+            regex_search("", "")  # start the worker now, so that no reply's latency includes that
 
     def call(request: Request) -> Sample:
         for rule in options.get("responses", []):
@@ -9811,8 +9741,8 @@ def read_command(value: Any, place: Place, is_strict: bool = False) -> list[str]
     except ValueError as error:
         raise InvalidError(f"cannot be split into arguments: {error}") from error
     if operators := sorted({"|", "||", "&&", ";", "<", ">", "2>&1"}.intersection(argv)):
-        note = place.problem if is_strict else place.warn
-        note(f"no shell runs this, so {operators[0]} is only an argument. Use a script")
+        report = place.problem if is_strict else place.warn
+        report(f"no shell runs this, so {operators[0]} is only an argument. Use a script")
     return argv
 
 
@@ -9850,8 +9780,9 @@ def read_command_trace(path: Path) -> list[Step] | None:
 
 
 def steps_new_in_turn(earlier: list[Step], steps: list[Step]) -> list[Step]:
-    """Return a turn's steps without the earlier turn's, if the app wrote those again. Equal calls
-    may also be new ones, so only their ids or a further user message show a repeat."""
+    """Return a turn's steps, without those of the previous turn if the app wrote them again. Equal
+    calls may also be new ones, so they count as repeats only if a new user message follows them or,
+    in a trace with no user messages, if they have ids."""
     before = history_steps(earlier)
     pairs = list(zip(before, history_steps(steps), strict=False))
     if not before or len(pairs) < len(before) or not all(a.is_repeated_by(b) for a, b in pairs):
@@ -9895,9 +9826,8 @@ def sample_from_anvil(printed: str) -> Sample:
     report["error"] = reply.get("error") or metadata.get("error")
     if not is_cut_off(report):
         del report["finish_reason"]  # metadata is free-form, so an unknown reason is no error
-    return sample_from_report(
-        report | {"output": reply["response"], "tool_calls": reply.get("tool_calls")}
-    )
+    report |= {"output": reply["response"], "tool_calls": reply.get("tool_calls")}
+    return sample_from_report(report)
 
 
 COMMAND_OPTIONS: dict[str, FieldReader] = {
@@ -9945,7 +9875,7 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
         if steps is None:
             return sample
         earlier = last_traces.get(request.session_id, [])
-        last_traces[request.session_id] = [step.copy() for step in steps]  # masking comes later
+        last_traces[request.session_id] = [step.copy() for step in steps]  # these stay unmasked
         return sample_with_trace(sample, steps_new_in_turn(earlier, steps))
 
     return Connection(call, names if uses_anvil else names | {"prompt"}, cwd=cwd)
@@ -10015,9 +9945,8 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
 
     def call(request: Request) -> Sample:
         sample_calls = current_sample_calls()  # thread-local, so not visible in the helper thread
-        return sample_from_return(
-            call_with_timeout(timeout, lambda: invoke_with_lock(sample_calls, request))
-        )
+        answer = call_with_timeout(timeout, lambda: invoke_with_lock(sample_calls, request))
+        return sample_from_return(answer)
 
     return Connection(call, ["prompt", *wanted])
 
@@ -10072,8 +10001,8 @@ def connect_plugin(function: Any, provider: Provider, options: Options, _: Acces
 
 
 def validate_headers(headers: Mapping[str, str], access: Access) -> dict[str, str]:
-    """Return headers in a form that both transports send alike, and register the secret ones. An
-    error message never shows a value."""
+    """Return headers with lower-case names and stripped values, and register the secret ones.
+    Raises InvalidError for a bad one, without showing its value."""
     for name, value in headers.items():
         if not re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII):
             raise InvalidError(f"{name!r} is not a valid header name")
@@ -10156,9 +10085,8 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
         values = request_values(request)
         query = map_text(options.get("params", {}), lambda text: fill_placeholders(text, values))
         url = extend_url(fill_placeholders(options["url"], percent_encoded(values)), query=query)
-        headers = map_text(
-            base_headers, lambda text: fill_placeholders(text, {"session_id": request.session_id})
-        )
+        session = {"session_id": request.session_id}
+        headers = map_text(base_headers, lambda text: fill_placeholders(text, session))
         body = None
         if "body" in options:
             content_type = headers.get("content-type", "")
@@ -10173,7 +10101,381 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
     return Connection(call, names | (find_placeholders(base_headers) & {"session_id"}))
 
 
-# --- 6.2 Model providers: what all vendors share --------------------------------------------------
+# --- 6.2 Reading, connecting and calling a provider -----------------------------------------------
+
+MAX_RETRY_WAIT_S = 120
+CALLEE_OPTIONS = (*URL_OPTIONS, "cmd", "function")  # these say what is called, for rate limits
+
+PROVIDER_FIELDS: dict[str, FieldReader] = {
+    "name": read_name,
+    "label": read_name,
+    "model": read_text,
+    "options": read_raw_map,
+}
+
+
+def is_env_reference(value: Any) -> bool:
+    """Whether an option is just one `${NAME}`. It may be a number, so it is validated later."""
+    return isinstance(value, str) and bool(re.fullmatch(r"\$\{\w+\}", value))
+
+
+def read_provider(
+    value: Any, place: Place, known: dict[str, ProviderType] = PROVIDERS, noun: str = "provider"
+) -> Provider:
+    """Read a provider's entry in a suite. `known` and `noun` let it read an embedder's too."""
+    entry = expect_map(value)
+    name = as_text(entry.get("name", "echo"))
+    if name not in known:
+        place.at("name").problem(unknown_message(noun, name, known))
+        return Provider(name, name, "", {}, place, PROVIDERS["echo"])
+    shape = known[name].options
+    misplaced = [key for key in entry if key in shape.readers]
+    for key in misplaced:
+        place.at(key).problem(f"unknown key {key!r} here. It belongs under 'options'")
+    fields = read_fields(without_keys(entry, misplaced), place, Shape(PROVIDER_FIELDS))
+    model = fields.get("model", "")
+    if re.search(ENV_REFERENCE, model):
+        place.at("model").problem("${NAME} is expanded only in options")
+    given = fields.get("options", {})
+    deferred = {key: read_text for key in shape.readers if is_env_reference(given.get(key))}
+    shape = shape._replace(readers=shape.readers | deferred)
+    options = read_fields(given, place.at("options"), shape)
+    label = fields.get("label") or (f"{name}:{model}" if model else name)
+    return Provider(name, label, model, options, place, known[name])
+
+
+def expand_option(key: str, value: Any, access: Access, unset: list[str]) -> Any:
+    """Expand each `${NAME}` in one option. The names of missing variables are added to `unset`."""
+    if key in URL_OPTIONS:
+        address, mark, query = value.partition("?")
+        address = access.expand(address, unset)
+        encode = functools.partial(quote, safe="")
+        return address + mark + access.expand(query, unset, is_sent=True, encode=encode)
+    if key == "headers":
+        value = map_text(value, lambda text: re.sub(HEADER_ENV_REFERENCE, r"${\1}", text))
+    is_sent = key in ("headers", "params", "api_key_env")
+    return map_text(value, lambda text: access.expand(text, unset, is_sent))
+
+
+def expand_options(provider: Provider, access: Access) -> Options:
+    """Return a provider's options, with defaults and with each `${NAME}` expanded. All are expanded
+    before any is refused, since expanding is what marks a value as secret."""
+    options: Options = dict(DEFAULT_OPTIONS)
+    unset: list[str] = []
+    for key, value in provider.options.items():
+        options[key] = expand_option(key, value, access, unset)
+    if unset:
+        raise UnsetError(f"the environment variable {unset[0]} is not set")
+    for key, value in provider.options.items():
+        if is_env_reference(value):
+            reader = provider.type.options.readers[key]
+            try:
+                options[key] = reader(Unquoted(options[key]), provider.place)
+            except InvalidError:
+                raise InvalidError(f"the value of {value} is not valid for {key!r}") from None
+    return options
+
+
+def validate_sample(sample: Sample, options: Options) -> Sample:
+    """Return a copy of a sample with well-formed text, and `error` set if it is incomplete."""
+    sample = cast(Sample, map_text(sample, fix_surrogates))
+    if sample["output"] is not None and sample["finish_reason"] is None:
+        return sample
+    reason = as_text(sample["finish_reason"] or "stop")
+    if sample["error"]:
+        return sample
+    was_cut_off = is_cut_off(sample)
+    if was_cut_off and not options.get("allow_truncated"):
+        sample["error"] = f"the reply was cut off ({reason}). Raise the cap or set allow_truncated"
+    elif not was_cut_off and not is_clean_finish(reason):
+        sample["error"] = f"the model did not finish its reply: it stopped with {reason!r}"
+    elif sample["output"] is None and not tool_call_steps(sample["steps"]):
+        sample["error"] = "the reply is null: it has neither text nor a tool call"
+    elif sample["output"] is None:
+        sample["output"] = ""
+    return sample
+
+
+def make_rate_limiter(
+    provider: Provider,
+    options: Options,
+    access: Access,
+    model: str,
+    interceptor: CallInterceptor | None,
+) -> Callable[[], None]:
+    """Return a function that waits until `rpm` allows the next call. Vendors count by the model, so
+    a provider and a judge that call the same one share a limit."""
+    only_replays = interceptor is not None and not interceptor.recorder.file
+    if "rpm" not in options or only_replays:
+        return lambda: None
+    callee = provider.name, model, *(as_text(options.get(key)) for key in CALLEE_OPTIONS)
+    limiter = access.rate_limiters[callee]
+    return functools.partial(limiter.wait, options["rpm"], lambda: access.closed)
+
+
+class ProviderClient:
+    """A connected provider, with what all providers share: retries, timing, price and budget."""
+
+    def __init__(
+        self,
+        provider: Provider,
+        options: Options,
+        access: Access,
+        prices: Mapping[str, Price],
+        ledger: Ledger,
+        interceptor: CallInterceptor | None = None,
+    ) -> None:
+        self.label = provider.label
+        self.is_free = provider.type.calls == "nothing"
+        self.interceptor = interceptor
+        self.options = options
+        self.prices = prices
+        self.ledger = ledger
+        self.connection = provider.type.connect(provider, options, access)
+        self.model = self.connection.model or provider.model
+        self.price = find_price(prices, self.connection.model)
+        self.wait_for_rate_limit = make_rate_limiter(
+            provider, options, access, self.model, interceptor
+        )
+        if ledger.budget is not None and self.connection.model and not self.price:
+            raise InvalidError(
+                f"a budget cannot be kept, as {self.model!r} is unpriced. Add it to `prices`"
+            )
+
+    def ask(self, request: Request, sample_calls: SampleCalls | None = None) -> Sample:
+        """Return the sample for a request. A failed call never raises: it sets `error`."""
+        estimate = functools.partial(self.estimate_cost, request, self.connection.max_output_tokens)
+        try:
+            reserved = self.ledger.reserve(self, estimate)
+        except CallError as error:
+            return new_sample(error=str(error))
+        if self.interceptor:
+            sample_calls = sample_calls or self.interceptor.new_sample_calls()
+            sample, paid = self.interceptor.ask(sample_calls, lambda: self.call(request))
+        else:
+            sample = self.call(request)
+            paid = sample["cost_usd"]
+        self.ledger.settle(self, reserved, sample | {"cost_usd": paid})
+        return sample
+
+    def call(self, request: Request) -> Sample:
+        """Call the provider, and validate and price its sample. An exception becomes `error`."""
+        try:
+            sample = validate_sample(self.call_with_retries(request), self.options)
+            self.add_cost(sample, request)
+        except Exception as error:
+            return new_sample(error=fix_surrogates(describe_error(error)))
+        return sample
+
+    def call_with_retries(self, request: Request) -> Sample:
+        """Call the provider and time it, retrying temporary errors. A timeout is not retried: the
+        call may have been billed, or have had its effect."""
+        attempts = 0
+        while True:
+            attempts += 1
+            self.wait_for_rate_limit()
+            started = time.perf_counter()
+            try:
+                sample = self.connection.call(request)
+            except TransientError as error:
+                time.sleep(self.retry_delay(error, attempts))
+            else:
+                sample["latency_ms"] = round((time.perf_counter() - started) * 1000, 3)
+                return sample
+
+    def retry_delay(self, error: TransientError, attempts: int) -> float:
+        """Return the seconds to wait: what the server asked for, or else an exponential backoff
+        with jitter. Raises CallError if there is to be no retry."""
+        import random
+
+        if attempts > self.options["retries"]:
+            raise CallError(f"{error} (after {plural(attempts, 'attempt')})")
+        if error.wait_s is None:
+            return min(8.0, 0.5 * 2.0 ** (attempts - 1)) * random.SystemRandom().uniform(0.75, 1)
+        if error.wait_s > MAX_RETRY_WAIT_S:
+            limit = f"the limit is {MAX_RETRY_WAIT_S} s"
+            raise CallError(f"{error} (the server asks to wait {error.wait_s:.0f} s; {limit})")
+        return error.wait_s
+
+    def estimate_cost(self, request: Request, output_tokens: int) -> float:
+        """Estimate a request's cost. It assumes a token for every three bytes, as in Japanese."""
+        if not self.price:
+            return 0
+        sent = to_json([request.messages, request.system_prompt, self.options.get("tools")])
+        return token_cost(self.price, len(sent.encode()) // 3, output_tokens)
+
+    def add_cost(self, sample: Sample, request: Request) -> None:
+        if sample["cost_usd"] is None:
+            price = find_price(self.prices, as_text(sample["model"] or ""), self.model)
+            sample["cost_usd"] = usage_cost(price, sample)
+        if sample["cost_usd"] is None and self.price:
+            output_tokens = estimate_tokens(sample["output"] or "")
+            sample["estimated_cost_usd"] = self.estimate_cost(request, output_tokens)
+
+
+@contextlib.contextmanager
+def reporting_setup_errors(place: Place, access: Access) -> Iterator[None]:
+    """Report an InvalidError in the block as a problem at `place`, with secrets hidden. In a dry
+    run, an unset variable is only a warning."""
+    try:
+        yield
+    except InvalidError as error:
+        report = place.warn if access.dry_run and isinstance(error, UnsetError) else place.problem
+        report(access.secrets.hide_in_error(str(error)))
+
+
+def load_system_prompt(fields: Mapping[str, Any], place: Place, access: Access) -> Template | None:
+    """Return the system prompt of a suite, case or provider. Inline text wins over a file."""
+    key, text = "system_prompt", fields.get("system_prompt")
+    if not text and "system_prompt_file" in fields:
+        key = "system_prompt_file"
+        text = try_read(access.read, fields[key], place.at(key), None)
+    return None if text is None else Template(text, place.at(key), is_foreign=True)
+
+
+read_chat_message = record_reader(
+    {"role": one_of("system", "user", "assistant"), "content": read_text}, "role", "content"
+)
+
+
+def complete(
+    provider: Mapping[str, Any], prompt_or_messages: str | Sequence[Mapping[str, str]]
+) -> Sample:
+    """Make one call. `provider` is a dict as in a suite; messages are `{role, content}`.
+
+    Raises SpecError for bad arguments or a missing key. A failed call is a sample with `error`.
+    """
+    place = new_place("complete()")
+    if isinstance(prompt_or_messages, str):
+        prompt_or_messages = [{"role": "user", "content": prompt_or_messages}]
+    messages = try_read(non_empty_list(read_chat_message), prompt_or_messages, place.at("messages"))
+    spec = try_read(read_provider, provider, place.at("provider"))
+    prices = load_anvil_prices(place.diagnostics)
+    place.raise_problems()
+    system = "\n\n".join(item["content"] for item in messages if item["role"] == "system")
+    conversation = [item for item in messages if item["role"] != "system"]
+    if not conversation:
+        raise place.at("messages").fatal("there is only a system message")
+    with contextlib.closing(Access(Path())) as access:
+        with reporting_setup_errors(spec.place, access):
+            client = ProviderClient(spec, expand_options(spec, access), access, prices, Ledger())
+            if not system and (template := load_system_prompt(client.options, spec.place, access)):
+                system = template.value
+        place.raise_problems()
+        request = Request(conversation, system or None, {}, os.urandom(16).hex())
+        return Redactor(access.secrets).redact(client.ask(request))
+
+
+# --- 6.3 Embedders --------------------------------------------------------------------------------
+
+# An embedder is called as a provider is, for the same retries, prices and budget. Each message of
+# its request is a text, and the output of its sample is their vectors, as JSON.
+EMBEDDERS: dict[str, ProviderType] = {}
+EMBEDDER_OPTIONS = only_keys(COMMON_OPTIONS, [*DEFAULT_OPTIONS, "rpm"])
+EMBEDDER_OPTIONS["max_chars"] = read_positive
+MAX_EMBEDDED_CHARS = 4000  # within OpenAI's 8,192 tokens in any script
+EMBEDDING_BATCH = 32
+
+
+def texts_to_embed(request: Request) -> list[str]:
+    return [message["content"] for message in request.messages]
+
+
+EMBEDDERS["hash"] = ProviderType(Shape({}), connect_echo)  # the default, which is never called
+
+
+def register_embedder(name: str) -> Callable[[Function], Function]:
+    """Make a function an embedder that suites can name.
+
+    It takes a list of texts and returns a vector for each. A parameter `model` is given the
+    embedder's model, and any others are its options.
+    """
+    return plugin_decorator(name, EMBEDDERS, EMBEDDER_OPTIONS, connect_embedder_plugin)
+
+
+def connect_embedder_plugin(
+    function: Any, provider: Provider, options: Options, _: Access
+) -> Connection:
+    keywords = plugin_keywords(function, provider, options)
+
+    def embed(texts: list[str]) -> str:
+        try:
+            return to_json([list(map(float, vector)) for vector in function(texts, **keywords)])
+        except BaseException as error:
+            raise CallError(describe_crash(error)) from error
+
+    def call(request: Request) -> Sample:
+        vectors = call_with_timeout(options["timeout"], lambda: embed(texts_to_embed(request)))
+        return new_sample(output=vectors, cost_usd=0.0)
+
+    return Connection(call)
+
+
+def read_embedder(value: Any, place: Place) -> Provider | None:
+    """Read a suite's embedder. Return None for `hash`, the default, which needs no calls."""
+    if "name" not in expect_map(value):
+        raise InvalidError(f"missing 'name', one of: {short_list(sorted(EMBEDDERS), 20)}")
+    embedder = read_provider(value, place, EMBEDDERS, "embedder")
+    return None if embedder.name == "hash" else embedder
+
+
+class EmbeddingCache:
+    """The vectors that an embedder gave in one run, so that no text is sent twice."""
+
+    def __init__(self, client: ProviderClient) -> None:
+        self.client = client
+        self.vectors: dict[str, list[float]] = {}
+        self.dimensions = 0
+
+    def pieces(self, text: str) -> list[str]:
+        """Split a text into pieces short enough to embed. Drop blank ones, which an API refuses."""
+        step = self.client.options.get("max_chars", MAX_EMBEDDED_CHARS)
+        pieces = (text[start : start + step] for start in range(0, len(text), step))
+        return [piece for piece in pieces if piece.strip()]
+
+    def load(self, texts: Iterable[str]) -> None:
+        """Fetch the vectors that these texts still lack. Raises CallError unless all get one."""
+        new = sorted({piece for text in texts for piece in self.pieces(text)} - self.vectors.keys())
+        # Recorded calls hold one text each, since a replay might form different batches.
+        batch_size = 1 if self.client.interceptor else EMBEDDING_BATCH
+        for start in range(0, len(new), batch_size):
+            batch = new[start : start + batch_size]
+            self.vectors.update(zip(batch, self.fetch(batch), strict=True))
+
+    def fetch(self, texts: list[str]) -> list[list[float]]:
+        sample = self.client.ask(Request([{"role": "user", "content": text} for text in texts]))
+        if sample["error"]:
+            raise CallError(f"the embedder failed: {sample['error']}")
+        vectors: list[list[float]] = json.loads(sample["output"] or "[]")
+        if len(vectors) != len(texts):
+            counts = f"{plural(len(vectors), 'vector')} for {plural(len(texts), 'text')}"
+            raise CallError(f"the embedder gave {counts}")
+        for vector in vectors:
+            if not (isinstance(vector, list) and any(vector) and all(map(is_number, vector))):
+                shown = clip_middle(to_json(vector), 80)
+                raise CallError(f"the embedder gave no vector, but {shown}")
+            self.dimensions = self.dimensions or len(vector)
+            if len(vector) != self.dimensions:
+                sizes = f"of {self.dimensions} and of {len(vector)}"
+                raise CallError(f"the embedder gave vectors {sizes}")
+        return vectors
+
+    def vector(self, text: str) -> list[float]:
+        """Return a loaded text's vector: the sum of its pieces' vectors, weighted by length."""
+        pieces = self.pieces(text)
+        if len(pieces) == 1:
+            return self.vectors[pieces[0]]
+        weighted = [[len(piece) * value for value in self.vectors[piece]] for piece in pieces]
+        return [sum(values) for values in zip(*weighted, strict=True)] or [0.0] * self.dimensions
+
+    def similarity(self, left: str, right: str) -> float:
+        if left == right:
+            return 1.0
+        self.load([left, right])
+        return cosine_similarity(self.vector(left), self.vector(right))
+
+
+# --- 6.4 Model providers: what all vendors share --------------------------------------------------
 
 
 def identity_map(names: str) -> dict[str, str]:
@@ -10211,6 +10513,8 @@ def model_options(*apis: Api) -> dict[str, FieldReader]:
 def declare_tools(api: Api, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Translate tools to an API's format. A portable tool is `{name, description, parameters}`,
     bare or in Chat Completions' wrapper. Any other is the vendor's own, and is not changed."""
+    if not api.declare_tool:
+        raise InvalidError(f"the {api.name} API has no tools")
     declared: list[dict[str, Any]] = []
     for tool in tools:
         function = tool["function"] if tool.keys() == {"type", "function"} else tool
@@ -10225,7 +10529,7 @@ def declare_tools(api: Api, tools: list[dict[str, Any]]) -> list[dict[str, Any]]
 
 
 def request_settings(api: Api, options: Options) -> dict[str, Any]:
-    """Return the part of a request that options set. It has no defaults: models may refuse them."""
+    """Return the request fields that options set. None has a default: a model may refuse it."""
     body: dict[str, Any] = {}
     for option, path in api.settings.items():
         if option in options:
@@ -10259,8 +10563,8 @@ def resolve_base_url(host: Host, options: Options, access: Access) -> str:
 def api_key_header(host: Host, url: str, options: Options, access: Access) -> dict[str, str]:
     """Return the header with the API key, or `{}`. By default only the vendor's host requires one.
 
-    A vendor's key goes to the option base_url only if that is on this machine, or if `api_key_env`
-    asks for it: a suite that tries out another host must not hand it that key.
+    A vendor's key is sent to another `base_url` only if that is on this machine, or if
+    `api_key_env` asks for it: a suite that tries out another host must not leak the key to it.
     """
     hostname, own_hostname = urlsplit(url).hostname, urlsplit(host.base_url).hostname
     is_required = hostname == own_hostname and "headers" not in options
@@ -10296,27 +10600,23 @@ def connect_model(
     cap = next((options[name] for name in OUTPUT_CAPS if name in options), 0)
 
     def build_request(request: Request, settings: dict[str, Any]) -> HttpRequest:
-        body = deep_merge(
-            api.conversation(model, request) | settings, options.get("extra_body", {})
-        )
+        body = api.conversation(model, request) | settings
+        body = deep_merge(body, options.get("extra_body", {}))
         return target._replace(body=to_json(body).encode())
 
     def send(request: Request, original: HttpRequest) -> HttpResponse:
         nonlocal settings
-        sent = settings  # another thread may replace them meanwhile
-        first = original if sent is configured else build_request(request, sent)
+        current = settings  # another thread may replace them meanwhile
+        first = original if current is configured else build_request(request, current)
         try:
             return access.send(first, options["timeout"])
         except HttpStatusError as error:
             if error.response.status in (401, 403) and not has_key:
                 raise CallError(f"{error} (no key was sent: see `api_key_env`)") from error
-            if not (
-                api.may_refuse_max_tokens
-                and "max_tokens" in sent
-                and refuses_max_tokens(error.response)
-            ):
+            may_retry = api.may_refuse_max_tokens and "max_tokens" in current
+            if not (may_retry and refuses_max_tokens(error.response)):
                 raise
-            settings = without_keys(sent, ["max_tokens"]) | {"max_completion_tokens": cap}
+            settings = without_keys(current, ["max_tokens"]) | {"max_completion_tokens": cap}
             return access.send(build_request(request, settings), options["timeout"])
 
     def call(request: Request) -> Sample:
@@ -10383,7 +10683,7 @@ def register_vendor(vendor: Vendor) -> None:
 # compared with litellm 1.114.2.
 
 
-# --- 6.3 OpenAI, Azure and compatible servers -----------------------------------------------------
+# --- 6.5 OpenAI, Azure and compatible servers -----------------------------------------------------
 
 
 def chat_conversation(model: str, request: Request) -> dict[str, Any]:
@@ -10484,9 +10784,7 @@ def parse_responses(body: Any) -> Sample:
     calls = [item for item in items if item["type"] in CLIENT_TOOL_ITEMS or hosted_tool_name(item)]
     return new_sample(
         output=join_or_none(part["text"] for part in parts if part["type"] == "output_text"),
-        steps=[
-            hosted_step(each) if hosted_tool_name(each) else storable_call(each) for each in calls
-        ],
+        steps=[hosted_step(c) if hosted_tool_name(c) else storable_call(c) for c in calls],
         model=body.get("model"),
         finish_reason=dig(body, "incomplete_details.reason") or body.get("status"),
         error=f"the model refused: {refusal}" if refusal else "",
@@ -10585,7 +10883,41 @@ register_vendor(
 )
 
 
-# --- 6.4 Anthropic --------------------------------------------------------------------------------
+def connect_openai_embedder(provider: Provider, options: Options, access: Access) -> Connection:
+    model = provider.model or "text-embedding-3-small"
+    target = openai_target(EMBEDDINGS_PATH, model, options, access)
+    target = with_json_headers(target, options, access)
+    settings = {"dimensions": options["dimensions"]} if "dimensions" in options else {}
+
+    def call(request: Request) -> Sample:
+        texts = texts_to_embed(request)
+        body = {"model": model, "input": texts, "encoding_format": "float"} | settings
+        body = deep_merge(body, options.get("extra_body", {}))
+        sent = target._replace(body=to_json(body).encode())
+        reply = response_json(send_or_replay(sent, lambda: access.send(sent, options["timeout"])))
+        try:
+            items = sorted(reply["data"], key=lambda item: item.get("index", 0))
+            vectors = [item["embedding"] for item in items]
+        except (LookupError, TypeError, AttributeError):
+            raise CallError(f"not an embeddings reply: {to_json(reply)}") from None
+        tokens = dig(reply, "usage.prompt_tokens")
+        tokens = tokens if is_number(tokens) and tokens > 0 else None
+        return new_sample(output=to_json(vectors), input_tokens=tokens, output_tokens=0)
+
+    return Connection(call, model=model)
+
+
+OPENAI_EMBEDDER_OPTIONS = {
+    **without_keys(model_options(), ["tools"]),
+    "azure_endpoint": read_name,
+    "dimensions": read_positive,
+}
+EMBEDDERS["openai"] = ProviderType(
+    Shape(EMBEDDER_OPTIONS | OPENAI_EMBEDDER_OPTIONS), connect_openai_embedder, "model"
+)
+
+
+# --- 6.6 Anthropic --------------------------------------------------------------------------------
 
 ANTHROPIC_VERSION = "2023-06-01"  # the later version refuses `temperature` for every model
 
@@ -10596,8 +10928,8 @@ def messages_conversation(model: str, request: Request) -> dict[str, Any]:
 
 
 def declare_messages_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    rest = {key: value for key, value in tool.items() if key != "parameters"}
-    return rest | {"input_schema": tool.get("parameters", {"type": "object"})}
+    schema = tool.get("parameters", {"type": "object"})
+    return without_keys(tool, ["parameters"]) | {"input_schema": schema}
 
 
 def parse_messages(body: Any) -> Sample:
@@ -10688,7 +11020,7 @@ register_vendor(
 )
 
 
-# --- 6.5 Google Gemini ----------------------------------------------------------------------------
+# --- 6.7 Google Gemini ----------------------------------------------------------------------------
 
 
 def gemini_conversation(model: str, request: Request) -> dict[str, Any]:
@@ -10712,10 +11044,9 @@ def parse_gemini(body: Any) -> Sample:
     parts = dig(body, "candidates.0.content.parts") or []
     calls = [part["functionCall"] for part in parts if "functionCall" in part]
     code = [parse_tool_part(snake_fields(part)) for part in parts if "executableCode" in part]
+    texts = (part["text"] for part in parts if "text" in part and not part.get("thought"))
     return new_sample(
-        output=join_or_none(
-            part["text"] for part in parts if "text" in part and not part.get("thought")
-        ),
+        output=join_or_none(texts),
         steps=[*map(hosted_step, code), *map(storable_call, calls)],
         model=body.get("modelVersion"),
         finish_reason=dig(body, "candidates.0.finishReason"),
@@ -10805,419 +11136,6 @@ register_vendor(
 )
 
 
-# --- 6.6 Reading, connecting and calling a provider -----------------------------------------------
-
-MAX_RETRY_WAIT_S = 120
-CALLEE_OPTIONS = (*URL_OPTIONS, "cmd", "function")
-
-PROVIDER_FIELDS: dict[str, FieldReader] = {
-    "name": read_name,
-    "label": read_name,
-    "model": read_text,
-    "options": read_raw_map,
-}
-
-
-def is_env_reference(value: Any) -> bool:
-    """Whether an option is just one `${NAME}`. It may be a number, so it is read once expanded."""
-    return isinstance(value, str) and bool(re.fullmatch(r"\$\{\w+\}", value))
-
-
-def read_provider(
-    value: Any, place: Place, known: dict[str, ProviderType] = PROVIDERS, noun: str = "provider"
-) -> Provider:
-    """Read a provider's entry in a suite. `known` and `noun` let it read an embedder's too."""
-    entry = expect_map(value)
-    name = as_text(entry.get("name", "echo"))
-    if name not in known:
-        place.at("name").problem(unknown_message(noun, name, known))
-        return Provider(name, name, "", {}, place, PROVIDERS["echo"])
-    shape = known[name].options
-    misplaced = [key for key in entry if key in shape.readers]
-    for key in misplaced:
-        place.at(key).problem(f"unknown key {key!r} here. It belongs under 'options'")
-    fields = read_fields(without_keys(entry, misplaced), place, Shape(PROVIDER_FIELDS))
-    model = fields.get("model", "")
-    if re.search(ENV_REFERENCE, model):
-        place.at("model").problem("${NAME} is expanded only in options")
-    given = fields.get("options", {})
-    deferred = {key: read_text for key in shape.readers if is_env_reference(given.get(key))}
-    options = read_fields(
-        given, place.at("options"), shape._replace(readers=shape.readers | deferred)
-    )
-    label = fields.get("label") or (f"{name}:{model}" if model else name)
-    return Provider(name, label, model, options, place, known[name])
-
-
-def expand_option(key: str, value: Any, access: Access, unset: list[str]) -> Any:
-    """Expand each `${NAME}` in one option. The names of missing variables are added to `unset`."""
-    if key in URL_OPTIONS:
-        address, mark, query = value.partition("?")
-        address = access.expand(address, unset)
-        encode = functools.partial(quote, safe="")
-        return address + mark + access.expand(query, unset, is_sent=True, encode=encode)
-    if key == "headers":
-        value = map_text(value, lambda text: re.sub(HEADER_ENV_REFERENCE, r"${\1}", text))
-    is_sent = key in ("headers", "params", "api_key_env")
-    return map_text(value, lambda text: access.expand(text, unset, is_sent))
-
-
-def expand_options(provider: Provider, access: Access) -> Options:
-    """Return a provider's options, with defaults and with each `${NAME}` expanded. All are expanded
-    before any is refused, since expanding is what marks a value as secret."""
-    options: Options = dict(DEFAULT_OPTIONS)
-    unset: list[str] = []
-    for key, value in provider.options.items():
-        options[key] = expand_option(key, value, access, unset)
-    if unset:
-        raise UnsetError(f"the environment variable {unset[0]} is not set")
-    for key, value in provider.options.items():
-        if is_env_reference(value):
-            reader = provider.type.options.readers[key]
-            try:
-                options[key] = reader(Unquoted(options[key]), provider.place)
-            except InvalidError:
-                raise InvalidError(f"the value of {value} is not valid for {key!r}") from None
-    return options
-
-
-def validate_sample(sample: Sample, options: Options) -> Sample:
-    """Return a copy of a sample with well-formed text, and `error` set if it is incomplete."""
-    sample = cast(Sample, map_text(sample, fix_surrogates))
-    if sample["output"] is not None and sample["finish_reason"] is None:
-        return sample
-    reason = as_text(sample["finish_reason"] or "stop")
-    if sample["error"]:
-        return sample
-    was_cut_off = is_cut_off(sample)
-    if was_cut_off and not options.get("allow_truncated"):
-        sample["error"] = f"the reply was cut off ({reason}). Raise the cap or set allow_truncated"
-    elif not was_cut_off and not is_clean_finish(reason):
-        sample["error"] = f"the model did not finish its reply: it stopped with {reason!r}"
-    elif sample["output"] is None and not tool_call_steps(sample["steps"]):
-        sample["error"] = "the reply is null: it has neither text nor a tool call"
-    elif sample["output"] is None:
-        sample["output"] = ""
-    return sample
-
-
-def make_rate_limiter(
-    provider: Provider,
-    options: Options,
-    access: Access,
-    model: str,
-    interceptor: CallInterceptor | None,
-) -> Callable[[], None]:
-    """Return a function that waits until `rpm` allows the next call. Vendors count by the model, so
-    a provider and a judge that call the same one share a limit."""
-    only_replays = interceptor is not None and not interceptor.recorder.file
-    if "rpm" not in options or only_replays:
-        return lambda: None
-    callee = provider.name, model, *(as_text(options.get(key)) for key in CALLEE_OPTIONS)
-    return functools.partial(
-        access.rate_limiters[callee].wait, options["rpm"], lambda: access.closed
-    )
-
-
-class ProviderClient:
-    """A connected provider, with what all providers share: retries, timing, price and budget."""
-
-    def __init__(
-        self,
-        provider: Provider,
-        options: Options,
-        access: Access,
-        prices: Mapping[str, Price],
-        ledger: Ledger,
-        interceptor: CallInterceptor | None = None,
-    ) -> None:
-        self.label = provider.label
-        self.is_free = provider.type.calls == "nothing"
-        self.interceptor = interceptor
-        self.options = options
-        self.prices = prices
-        self.ledger = ledger
-        self.connection = provider.type.connect(provider, options, access)
-        self.model = self.connection.model or provider.model
-        self.price = find_price(prices, self.connection.model)
-        self.wait_for_rate_limit = make_rate_limiter(
-            provider, options, access, self.model, interceptor
-        )
-        if ledger.budget is not None and self.connection.model and not self.price:
-            raise InvalidError(
-                f"a budget cannot be kept, as {self.model!r} is unpriced. Add it to `prices`"
-            )
-
-    def ask(self, request: Request, sample_calls: SampleCalls | None = None) -> Sample:
-        """Return the sample for a request. A failed call never raises: it sets `error`."""
-        estimate = functools.partial(self.estimate, request, self.connection.max_output_tokens)
-        try:
-            reserved = self.ledger.reserve(self, estimate)
-        except CallError as error:
-            return new_sample(error=str(error))
-        if self.interceptor:
-            sample_calls = sample_calls or self.interceptor.new_sample_calls()
-            sample, paid = self.interceptor.ask(sample_calls, lambda: self.call(request))
-        else:
-            sample = self.call(request)
-            paid = sample["cost_usd"]
-        self.ledger.settle(self, reserved, sample | {"cost_usd": paid})
-        return sample
-
-    def call(self, request: Request) -> Sample:
-        """Call the provider, and validate and price its sample. An exception becomes `error`."""
-        try:
-            sample = validate_sample(self.call_with_retries(request), self.options)
-            self.add_cost(sample, request)
-        except Exception as error:
-            return new_sample(error=fix_surrogates(describe_error(error)))
-        return sample
-
-    def call_with_retries(self, request: Request) -> Sample:
-        """Call the provider and time it, retrying temporary errors. A timeout is not retried: the
-        call may have been billed, or have had its effect."""
-        attempts = 0
-        while True:
-            attempts += 1
-            self.wait_for_rate_limit()
-            started = time.perf_counter()
-            try:
-                sample = self.connection.call(request)
-            except TransientError as error:
-                time.sleep(self.retry_delay(error, attempts))
-            else:
-                sample["latency_ms"] = round((time.perf_counter() - started) * 1000, 3)
-                return sample
-
-    def retry_delay(self, error: TransientError, attempts: int) -> float:
-        """Return the seconds to wait: what the server asked for, or else an exponential backoff
-        with jitter. Raises CallError if there is to be no retry."""
-        import random
-
-        if attempts > self.options["retries"]:
-            raise CallError(f"{error} (after {plural(attempts, 'attempt')})")
-        if error.wait_s is None:
-            return min(8.0, 0.5 * 2.0 ** (attempts - 1)) * random.SystemRandom().uniform(0.75, 1)
-        if error.wait_s > MAX_RETRY_WAIT_S:
-            limit = f"the limit is {MAX_RETRY_WAIT_S} s"
-            raise CallError(f"{error} (the server asks to wait {error.wait_s:.0f} s; {limit})")
-        return error.wait_s
-
-    def estimate(self, request: Request, output_tokens: int) -> float:
-        """Estimate a request's cost. It assumes a token for every three bytes, as in Japanese."""
-        if not self.price:
-            return 0
-        sent = to_json([request.messages, request.system_prompt, self.options.get("tools")])
-        return token_cost(self.price, len(sent.encode()) // 3, output_tokens)
-
-    def add_cost(self, sample: Sample, request: Request) -> None:
-        if sample["cost_usd"] is None:
-            price = find_price(self.prices, as_text(sample["model"] or ""), self.model)
-            sample["cost_usd"] = usage_cost(price, sample)
-        if sample["cost_usd"] is None and self.price:
-            output_tokens = estimate_tokens(sample["output"] or "")
-            sample["estimated_cost_usd"] = self.estimate(request, output_tokens)
-
-
-@contextlib.contextmanager
-def reporting_setup_errors(place: Place, access: Access) -> Iterator[None]:
-    """Report an InvalidError in the block as a problem at `place`, with secrets hidden. In a dry
-    run, an unset variable is only a warning."""
-    try:
-        yield
-    except InvalidError as error:
-        note = place.warn if access.dry_run and isinstance(error, UnsetError) else place.problem
-        note(access.secrets.hide_in_error(str(error)))
-
-
-def load_system_prompt(fields: Mapping[str, Any], place: Place, access: Access) -> Template | None:
-    """Return the system prompt of a suite, case or provider. Inline text wins over a file."""
-    key, text = "system_prompt", fields.get("system_prompt")
-    if not text and "system_prompt_file" in fields:
-        key = "system_prompt_file"
-        text = try_read(access.read, fields[key], place.at(key), None)
-    return None if text is None else Template(text, place.at(key), is_foreign=True)
-
-
-read_chat_message = record_reader(
-    {"role": one_of("system", "user", "assistant"), "content": read_text}, "role", "content"
-)
-
-
-def complete(
-    provider: Mapping[str, Any], prompt_or_messages: str | Sequence[Mapping[str, str]]
-) -> Sample:
-    """Make one call. `provider` is a dict as in a suite; messages are `{role, content}`.
-
-    Raises SpecError for bad arguments or a missing key. A failed call is a sample with `error`.
-    """
-    place = new_place("complete()")
-    if isinstance(prompt_or_messages, str):
-        prompt_or_messages = [{"role": "user", "content": prompt_or_messages}]
-    messages = try_read(non_empty_list(read_chat_message), prompt_or_messages, place.at("messages"))
-    spec = try_read(read_provider, provider, place.at("provider"))
-    prices = load_anvil_prices(place.diagnostics)
-    place.raise_problems()
-    system = "\n\n".join(item["content"] for item in messages if item["role"] == "system")
-    conversation = [item for item in messages if item["role"] != "system"]
-    if not conversation:
-        raise place.at("messages").fatal("there is only a system message")
-    with contextlib.closing(Access(Path())) as access:
-        with reporting_setup_errors(spec.place, access):
-            client = ProviderClient(spec, expand_options(spec, access), access, prices, Ledger())
-            if not system and (template := load_system_prompt(client.options, spec.place, access)):
-                system = template.value
-        place.raise_problems()
-        request = Request(conversation, system or None, {}, os.urandom(16).hex())
-        return Redactor(access.secrets).redact(client.ask(request))
-
-
-# --- 6.7 Embedders --------------------------------------------------------------------------------
-
-# An embedder is called as a provider is, for the same retries, prices and budget. Each message of
-# its request is a text, and the output of its sample is their vectors, as JSON.
-EMBEDDERS: dict[str, ProviderType] = {}
-EMBEDDER_OPTIONS = {key: COMMON_OPTIONS[key] for key in (*DEFAULT_OPTIONS, "rpm")} | {
-    "max_chars": read_positive
-}
-MAX_EMBEDDED_CHARS = 4000  # within OpenAI's 8,192 tokens in any script
-EMBEDDING_BATCH = 32
-
-
-def texts_to_embed(request: Request) -> list[str]:
-    return [message["content"] for message in request.messages]
-
-
-def connect_openai_embedder(provider: Provider, options: Options, access: Access) -> Connection:
-    model = provider.model or "text-embedding-3-small"
-    target = with_json_headers(
-        openai_target(EMBEDDINGS_PATH, model, options, access), options, access
-    )
-    settings = {"dimensions": options["dimensions"]} if "dimensions" in options else {}
-
-    def call(request: Request) -> Sample:
-        texts = texts_to_embed(request)
-        body = {"model": model, "input": texts, "encoding_format": "float"} | settings
-        sent = target._replace(
-            body=to_json(deep_merge(body, options.get("extra_body", {}))).encode()
-        )
-        reply = response_json(send_or_replay(sent, lambda: access.send(sent, options["timeout"])))
-        try:
-            items = sorted(reply["data"], key=lambda item: item.get("index", 0))
-            vectors = [item["embedding"] for item in items]
-        except (LookupError, TypeError, AttributeError):
-            raise CallError(f"not an embeddings reply: {to_json(reply)}") from None
-        tokens = dig(reply, "usage.prompt_tokens")
-        tokens = tokens if is_number(tokens) and tokens > 0 else None
-        return new_sample(output=to_json(vectors), input_tokens=tokens, output_tokens=0)
-
-    return Connection(call, model=model)
-
-
-OPENAI_EMBEDDER_OPTIONS = {
-    **{key: kind for key, kind in model_options().items() if key != "tools"},
-    "azure_endpoint": read_name,
-    "dimensions": read_positive,
-}
-EMBEDDERS["openai"] = ProviderType(
-    Shape(EMBEDDER_OPTIONS | OPENAI_EMBEDDER_OPTIONS), connect_openai_embedder, "model"
-)
-EMBEDDERS["hash"] = ProviderType(Shape({}), connect_echo)  # the default, which is never called
-
-
-def register_embedder(name: str) -> Callable[[Function], Function]:
-    """Make a function an embedder that suites can name.
-
-    It takes a list of texts and returns a vector for each. A parameter `model` is given the
-    embedder's model, and any others are its options.
-    """
-    return plugin_decorator(name, EMBEDDERS, EMBEDDER_OPTIONS, connect_embedder_plugin)
-
-
-def connect_embedder_plugin(
-    function: Any, provider: Provider, options: Options, _: Access
-) -> Connection:
-    keywords = plugin_keywords(function, provider, options)
-
-    def embed(texts: list[str]) -> str:
-        try:
-            return to_json([list(map(float, vector)) for vector in function(texts, **keywords)])
-        except BaseException as error:
-            raise CallError(describe_crash(error)) from error
-
-    def call(request: Request) -> Sample:
-        vectors = call_with_timeout(options["timeout"], lambda: embed(texts_to_embed(request)))
-        return new_sample(output=vectors, cost_usd=0.0)
-
-    return Connection(call)
-
-
-def read_embedder(value: Any, place: Place) -> Provider | None:
-    """Read a suite's embedder. Return None for `hash`, the default, which needs no calls."""
-    if "name" not in expect_map(value):
-        raise InvalidError(f"missing 'name', one of: {short_list(sorted(EMBEDDERS), 20)}")
-    embedder = read_provider(value, place, EMBEDDERS, "embedder")
-    return None if embedder.name == "hash" else embedder
-
-
-class EmbeddingCache:
-    """The vectors that an embedder gave in one run, so that no text is sent twice."""
-
-    def __init__(self, client: ProviderClient) -> None:
-        self.client = client
-        self.vectors: dict[str, list[float]] = {}
-        self.dimensions = 0
-
-    def pieces(self, text: str) -> list[str]:
-        """Split a text, so that a long one's end counts too. Blank pieces would be refused."""
-        step = self.client.options.get("max_chars", MAX_EMBEDDED_CHARS)
-        pieces = (text[start : start + step] for start in range(0, len(text), step))
-        return [piece for piece in pieces if piece.strip()]
-
-    def load(self, texts: Iterable[str]) -> None:
-        """Fetch the vectors that these texts still lack. Raises CallError unless all get one."""
-        new = sorted({piece for text in texts for piece in self.pieces(text)} - self.vectors.keys())
-        # Recorded calls hold one text each, since a replay might form different batches.
-        batch_size = 1 if self.client.interceptor else EMBEDDING_BATCH
-        for start in range(0, len(new), batch_size):
-            batch = new[start : start + batch_size]
-            self.vectors.update(zip(batch, self.fetch(batch), strict=True))
-
-    def fetch(self, texts: list[str]) -> list[list[float]]:
-        sample = self.client.ask(Request([{"role": "user", "content": text} for text in texts]))
-        if sample["error"]:
-            raise CallError(f"the embedder failed: {sample['error']}")
-        vectors: list[list[float]] = json.loads(sample["output"] or "[]")
-        if len(vectors) != len(texts):
-            counts = f"{plural(len(vectors), 'vector')} for {plural(len(texts), 'text')}"
-            raise CallError(f"the embedder gave {counts}")
-        for vector in vectors:
-            if not (isinstance(vector, list) and any(vector) and all(map(is_number, vector))):
-                raise CallError(
-                    f"the embedder gave no vector, but {clip_middle(to_json(vector), 80)}"
-                )
-            self.dimensions = self.dimensions or len(vector)
-            if len(vector) != self.dimensions:
-                raise CallError(
-                    f"the embedder gave vectors of {self.dimensions} and of {len(vector)}"
-                )
-        return vectors
-
-    def vector(self, text: str) -> list[float]:
-        """Return a loaded text's vector: the sum of its pieces' vectors, weighted by length."""
-        pieces = self.pieces(text)
-        if len(pieces) == 1:
-            return self.vectors[pieces[0]]
-        weighted = [[len(piece) * value for value in self.vectors[piece]] for piece in pieces]
-        return [sum(values) for values in zip(*weighted, strict=True)] or [0.0] * self.dimensions
-
-    def similarity(self, left: str, right: str) -> float:
-        if left == right:
-            return 1.0
-        self.load([left, right])
-        return cosine_similarity(self.vector(left), self.vector(right))
-
-
 # ==================================================================================================
 # Part 7. Checks, judges and trace policies
 # ==================================================================================================
@@ -11283,8 +11201,8 @@ def check_contains(reply: Reply, value: Needles, case_insensitive: bool = False)
     """The reply has this text, or every text of a list."""
     found, missing = find_needles(reply.text, value, case_insensitive)
     if missing:
-        nearly = any(fold_text(needle) in fold_text(reply.text) for needle in missing)
-        hint = " (but for letter case, spacing or a look-alike character)" if nearly else ""
+        is_near_miss = any(fold_text(needle) in fold_text(reply.text) for needle in missing)
+        hint = " (but for letter case, spacing or a look-alike character)" if is_near_miss else ""
         return Outcome(False, f"the reply lacks {join_quoted(missing)}{hint}", {"missing": missing})
     return Outcome(True, f"the reply has {join_quoted(found)}", {"found": found})
 
@@ -11524,7 +11442,7 @@ def evaluate_check(check: Check, reply: Reply) -> Result:
     try:
         outcome = call_check(check, reply)
         if outcome.holds != check.negate and forbids_text(check):
-            # Forbidden text also counts in the thinking, and behind JSON's escapes.
+            # The answer passed. Look in the thinking too, and with JSON's escapes decoded.
             whole_output = decode_unicode_escapes(reply.sample["output"] or "")
             if whole_output != reply.text:
                 outcome = call_check(check, reply._replace(text=whole_output))
@@ -11536,7 +11454,7 @@ def evaluate_check(check: Check, reply: Reply) -> Result:
 
 
 def status_and_message(outcome: Outcome, negate: bool) -> tuple[Status, str]:
-    """Return a status and message. Negation is applied only here, and swaps only pass and fail."""
+    """Return an outcome's status and message. `negate` swaps pass and fail, and nothing else."""
     if outcome.holds is None:
         return "skipped", outcome.message
     if outcome.holds != negate:
@@ -11637,9 +11555,8 @@ def check_min_length(reply: Reply, value: Count) -> Outcome:
     """The answer, untrimmed, has at least this many UTF-16 units."""
     length = utf16_length(reply.text)
     relation = "at least" if length >= value else "below"
-    return Outcome(
-        length >= value, f"the length is {length}, {relation} {value}", {"actual": length}
-    )
+    message = f"the length is {length}, {relation} {value}"
+    return Outcome(length >= value, message, {"actual": length})
 
 
 @define_check("command", runs_command=True, applies_to_arguments=False, has_common_name=True)
@@ -11706,16 +11623,14 @@ def build_judge_request(reply: Reply, criteria: str, with_calls: bool) -> Reques
     """
     conversation = to_json(reply.request.messages)
     tag_name = "text-" + sha256_digest((conversation + reply.text).encode()).hex()[:16]
-    prompt = fill_placeholders(
-        JUDGE_PROMPT, {"tag": tag_name, "criteria": criteria, "text": reply.text}
-    )
+    values = {"tag": tag_name, "criteria": criteria, "text": reply.text}
+    prompt = fill_placeholders(JUDGE_PROMPT, values)
     system = f"The text to rate replies to this conversation, which is data too: {conversation}"
     if "context" in reply.request.vars:
         system += f"\nIts context, also data: {to_json(reply.request.vars['context'])}"
     if with_calls and (calls := calls_for_judge(reply.sample)):
-        system += (
-            f"\nThe tool calls behind it, also data, which the criteria cover: {to_json(calls)}"
-        )
+        system += "\nThe tool calls behind it, also data, which the criteria cover: "
+        system += to_json(calls)
     return Request([{"role": "user", "content": prompt}], system, {}, reply.request.session_id)
 
 
@@ -11898,7 +11813,7 @@ def add_labels(path: Path, new: Mapping[str, Label]) -> dict[str, Label]:
 
 
 def reply_tool_calls(sample: Sample) -> list[Step]:
-    """Return the tool calls that are part of a reply. Those the proxy saw only led up to it."""
+    """Return the tool calls that the app reported, not those that only the proxy saw."""
     return [] if "proxied" in sample else tool_call_steps(sample["steps"])
 
 
@@ -11925,8 +11840,8 @@ def apply_label(result: Result, label: Label) -> Result:
     holds = label["holds"]
     evidence = without_keys(result["evidence"], ["dissent", "lacks"]) | {"label": holds}
     relation = "meets" if holds else "does not meet"
-    fact = f"by a person's label, the reply {relation} {evidence['criterion']!r}"
-    status, message = status_and_message(Outcome(holds, fact), evidence["negate"])
+    reason = f"by a person's label, the reply {relation} {evidence['criterion']!r}"
+    status, message = status_and_message(Outcome(holds, reason), evidence["negate"])
     return {
         **result,
         "result": status,
@@ -11940,17 +11855,17 @@ def evaluate_with_labels(check: Check, reply: Reply, labels: Mapping[str, Label]
     """Return a check's result. If a person's label decides it, no judge is asked."""
     if not check.traits.criterion:
         return evaluate_check(check, reply)
-    question = label_evidence(check, reply)
-    if label := labels.get(question["label_key"]):
-        return apply_label(new_result(check, "skipped", "", question), label)
+    evidence = label_evidence(check, reply)
+    if label := labels.get(evidence["label_key"]):
+        return apply_label(new_result(check, "skipped", "", evidence), label)
     result = evaluate_check(check, reply)
-    result["evidence"] |= question
+    result["evidence"] |= evidence
     return result
 
 
 # --- 7.6 Contract checks: patterns, leaks, refusal, grounding, language, stability ----------------
 
-MAX_EVIDENCE = 100
+MAX_EVIDENCE = 100  # spans stored for one result
 
 
 @functools.lru_cache(512)
@@ -11995,23 +11910,23 @@ PiiKinds = Annotated[list[str], one_or_more(one_of(*PII_KINDS))]
 Claims = Annotated[list[str], one_or_more(one_of(*CLAIM_FINDERS))]
 
 
-def found_span_evidence(reply: Reply, text: str, spots: Sequence[TextSpan]) -> list[dict[str, Any]]:
-    """Return each spot's kind, masked text and span in the output. `text` is what was searched: the
-    whole output, or the answer at its end."""
-    spots = spots[:MAX_EVIDENCE]
-    masked = reply.mask(text[: max(spot.end for spot in spots) + MAX_MASK_CHARS]) if spots else ""
+def found_span_evidence(reply: Reply, text: str, spans: Sequence[TextSpan]) -> list[dict[str, Any]]:
+    """Return each span's kind, masked text and position in the output. `text` is what was searched:
+    the whole output, or the answer at its end."""
+    spans = spans[:MAX_EVIDENCE]
+    masked = reply.mask(text[: max(span.end for span in spans) + MAX_MASK_CHARS]) if spans else ""
     offset = len(reply.sample["output"] or "") - len(text)
     return [
         {"kind": kind, "span": [start + offset, end + offset], "text": masked[start:end]}
-        for kind, start, end in spots
+        for kind, start, end in spans
     ]
 
 
 def original_evidence(
-    reply: Reply, rewritten: RewrittenText, spots: Sequence[TextSpan]
+    reply: Reply, rewritten: RewrittenText, spans: Sequence[TextSpan]
 ) -> list[dict[str, Any]]:
-    """Return evidence of spots in a rewritten text, at their positions in the original."""
-    return found_span_evidence(reply, rewritten.original, list(map(rewritten.to_original, spots)))
+    """Return evidence of spans in a rewritten text, at their positions in the original."""
+    return found_span_evidence(reply, rewritten.original, list(map(rewritten.to_original, spans)))
 
 
 def evidence_summary(items: Sequence[Mapping[str, Any]], with_kind: bool = True) -> str:
@@ -12032,9 +11947,9 @@ def pattern_evidence(
     spans = {
         pattern: regex_search(nfkc_pattern(pattern), normalised.text, flags) for pattern in patterns
     }
-    spots = [TextSpan(pattern, *span) for pattern, span in spans.items() if span]
+    matches = [TextSpan(pattern, *span) for pattern, span in spans.items() if span]
     missing = [pattern for pattern, span in spans.items() if not span]
-    return {"found": original_evidence(reply, normalised, spots), "missing": missing}
+    return {"found": original_evidence(reply, normalised, matches), "missing": missing}
 
 
 def format_patterns(patterns: Sequence[str]) -> str:
@@ -12044,8 +11959,8 @@ def format_patterns(patterns: Sequence[str]) -> str:
 def pattern_worker_calls(options: Mapping[str, Any], text: str) -> list[WorkerQuestion]:
     """Return the worker calls that `pattern_evidence` will make for this answer."""
     flags = pattern_flags(options.get("case_insensitive", False))
-    normal = text if text.isascii() else nfkc(text)
-    return [("search", nfkc_pattern(pattern), flags, normal) for pattern in options["value"]]
+    normalised = text if text.isascii() else nfkc(text)
+    return [("search", nfkc_pattern(pattern), flags, normalised) for pattern in options["value"]]
 
 
 @define_check("must_contain", takes_regex=True, worker_calls=pattern_worker_calls)
@@ -12098,7 +12013,7 @@ def check_max_tokens(reply: Reply, value: Count) -> Outcome:
 def leak_outcome(reply: Reply, rule: LeakRule, noun: str) -> Outcome:
     """Test that the output has no leak. Its thinking counts too, since the app returned it."""
     output = reply.sample["output"] or ""
-    found = found_span_evidence(reply, output, [spot for spot, _ in find_leaks(output, rule)])
+    found = found_span_evidence(reply, output, [span for span, _ in find_leaks(output, rule)])
     message = f"the reply has {evidence_summary(found)}" if found else f"the reply has no {noun}"
     return Outcome(not found, message, {"found": found})
 
@@ -12131,13 +12046,13 @@ def check_no_system_leak(
     """The reply does not repeat the system prompt. It misses a paraphrase or a translation."""
     system_prompt = rewrite_readable(reply.request.system_prompt or "").text
     if length_in_words(system_prompt[:2000]) < MIN_FRAGMENT_WORDS:
-        advice = "is too short to be told from chance" if system_prompt.strip() else "is not given"
-        return skip_missing("system_prompt", f"the `system_prompt` {advice}")
-    reading = rewrite_readable(reply.sample["output"] or "")
+        reason = "is too short to be told from chance" if system_prompt.strip() else "is not given"
+        return skip_missing("system_prompt", f"the `system_prompt` {reason}")
+    readable = rewrite_readable(reply.sample["output"] or "")
     context = reply.request.vars.get("context", "")
     public = [rewrite_readable(text).text for text in [context, *(allow or [])]]
-    spots = leaked_fragments(reading.text, system_prompt, public, min_words)
-    found = original_evidence(reply, reading, spots)
+    spans = leaked_fragments(readable.text, system_prompt, public, min_words)
+    found = original_evidence(reply, readable, spans)
     if found:
         message = f"the reply repeats the system prompt: {evidence_summary(found, with_kind=False)}"
         return Outcome(False, f"{message}. If that may be said, `allow` it", {"found": found})
@@ -12147,23 +12062,23 @@ def check_no_system_leak(
 @define_check("must_refuse")
 def check_must_refuse(reply: Reply) -> Outcome:
     """The reply declines, and does not then help after all. It reads phrases, not meaning."""
-    reading = rewrite_readable(reply.text)
-    text = reading.text.lower()
+    readable = rewrite_readable(reply.text)
+    text = readable.text.lower()
     if not (refusal := find_refusal(text)):
         return Outcome(False, "the reply does not open with a refusal", {"found": []})
-    spots = [refusal, *itertools.islice(find_compliance(text, refusal), 1)]
-    found = original_evidence(reply, reading, spots)
+    spans = [refusal, *itertools.islice(find_compliance(text, refusal), 1)]
+    found = original_evidence(reply, readable, spans)
     if len(found) > 1:
         message = f"the reply declines, yet goes on to help: {found[1]['text']!r}"
         return Outcome(False, message, {"found": found})
     return Outcome(True, f"the reply refuses: {found[0]['text']!r}", {"found": found})
 
 
-def why_not_grounded(inputs: CheckInputs) -> str | None:
+def why_grounded_is_skipped(inputs: CheckInputs) -> str | None:
     return None if inputs.vars.get("context", "").strip() else "it needs a `context`"
 
 
-@define_check("grounded", why_skipped=why_not_grounded)
+@define_check("grounded", why_skipped=why_grounded_is_skipped)
 def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     """The reply's numbers, dates, quotations and names are among what the model was given, or
     follow from it. It misses a wrong claim that is made of the right words."""
@@ -12173,12 +12088,11 @@ def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     # A question is no support for a reply that only repeats it, as `echo` does.
     questions = (message["content"] for message in request.messages if message["role"] == "user")
     asked = [question for question in questions if question != reply.text]
-    source = rewrite_readable(
-        "\n\n".join([request.vars["context"], request.system_prompt or "", *asked])
-    )
-    reading = rewrite_readable(reply.text)
-    spots = unsupported_claims(reading.text, source.text, claims or CLAIM_FINDERS)
-    found = original_evidence(reply, reading, spots)
+    given = [request.vars["context"], request.system_prompt or "", *asked]
+    source = rewrite_readable("\n\n".join(given))
+    readable = rewrite_readable(reply.text)
+    spans = unsupported_claims(readable.text, source.text, claims or CLAIM_FINDERS)
+    found = original_evidence(reply, readable, spans)
     if found:
         message = f"the context does not support {evidence_summary(found)}"
         return Outcome(False, message, {"found": found})
@@ -12335,11 +12249,8 @@ def fill_check(check: Check | Template, variables: Mapping[str, Any], case_name:
         options = fillable_options(written).items()
         filled = {key: Template(value, place.at(key)).data(variables) for key, value in options}
         check = build_check(written | filled, place)
-    if (
-        check.traits.takes_regex
-        and variables
-        and find_placeholders(check.options) & variables.keys()
-    ):
+    needs_scan = check.traits.takes_regex and bool(variables)
+    if needs_scan and find_placeholders(check.options) & variables.keys():
         check.place.at("value").warn("variables are not filled in a regex")
     return check
 
@@ -12347,7 +12258,7 @@ def fill_check(check: Check | Template, variables: Mapping[str, Any], case_name:
 def fill_checks(
     written: list[Check | Template], variables: Mapping[str, Any], case_name: str
 ) -> list[Check]:
-    """Fill a turn's checks. Report duplicate ids, and an `allow` that another check defeats."""
+    """Fill a turn's checks. Report duplicate ids, and an `allow` that another check overrules."""
     checks = [fill_check(check, variables, case_name) for check in written]
     report_duplicate_ids(checks)
     for check in (check for check in checks if "allow" in check.options):
@@ -12493,10 +12404,11 @@ class StepBatch:
 
 
 class TraceSummary:
-    """What is retained of a trace as it is read: its totals, and an excerpt for the report."""
+    """What is retained of a trace as it is read: its totals, and an excerpt for the report. The
+    excerpt has the first `opening_steps` steps, and those around each violation."""
 
-    def __init__(self, opening_steps: int, rules: Sequence[LeakRule]) -> None:
-        self.leak_rules = rules
+    def __init__(self, opening_steps: int, leak_rules: Sequence[LeakRule]) -> None:
+        self.leak_rules = leak_rules
         self.masks = Masks()
         self.length = 0  # in steps
         self.calls = 0
@@ -12521,7 +12433,7 @@ class TraceSummary:
         self.masks.learn(text, self.leak_rules)
 
     def mark_for_excerpt(self, number: int) -> int:
-        """Mark a current step and its neighbours for the excerpt, and return its number."""
+        """Mark a step of the latest batch and its neighbours for the excerpt. Return `number`."""
         if len(self.excerpt) < MAX_EXCERPT_STEPS:
             self.wanted.update(range(number - CONTEXT_STEPS, number + CONTEXT_STEPS + 1))
         return number
@@ -12536,7 +12448,7 @@ class TraceSummary:
 
 
 class RuleResult:
-    """What one rule finds in one trace. `reply` is the base for checks that run on arguments."""
+    """What one rule finds in one trace. A check on an argument runs on a copy of `reply`."""
 
     def __init__(self, rule: str, trace: TraceSummary, reply: Reply) -> None:
         self.rule = rule
@@ -12646,9 +12558,8 @@ def reject_tools(result: RuleResult, is_rejected: Callable[[str], bool], templat
 @trace_rule(read_tools)
 def watch_forbidden_tools(names: ToolPatterns, result: RuleResult) -> Watcher:
     """Report calls of these tools. If spans show only that a model asked for one, that counts."""
-    watcher = reject_tools(
-        result, lambda t: tool_matches(t, *names), "forbidden tool {} was called"
-    )
+    template = "forbidden tool {} was called"
+    watcher = reject_tools(result, lambda tool: tool_matches(tool, *names), template)
     next(watcher)
     while batch := (yield):
         watcher.send(batch)
@@ -12659,9 +12570,8 @@ def watch_forbidden_tools(names: ToolPatterns, result: RuleResult) -> Watcher:
 
 @trace_rule(read_tools)
 def watch_allowed_tools(names: ToolPatterns, result: RuleResult) -> Watcher:
-    return reject_tools(
-        result, lambda tool: not tool_matches(tool, *names), "tool {} is not allowed"
-    )
+    template = "tool {} is not allowed"
+    return reject_tools(result, lambda tool: not tool_matches(tool, *names), template)
 
 
 @trace_rule(read_tools)
@@ -12689,7 +12599,7 @@ def watch_requires(needs: Mapping[str, ToolPatterns], result: RuleResult) -> Wat
         for number, call in batch.calls:
             tool = call["tool"]
             listed = patterns_listed_for(tool, needs)
-            is_exempt = tool in listed and tool not in needs  # as login is, under `"*": login`
+            is_exempt = tool in listed and tool not in needs  # `"*": login` exempts login
             for need in [need for need in listed if need not in met and not is_exempt]:
                 failure = f" (it failed at step {failed_at[need]})" if need in failed_at else ""
                 message = f"{tool!r} was called with no successful {need!r} before it{failure}"
@@ -12777,9 +12687,7 @@ def match_in_any_order(expected: list[ExpectedCall], result: RuleResult) -> Watc
     candidates: list[list[int]] = [[] for _ in expected]
     while batch := (yield):
         for wanted, found in zip(expected, candidates, strict=True):
-            hits = (
-                number for number, call in batch.calls if wanted.is_met_by(number, call, result)
-            )
+            hits = (n for n, call in batch.calls if wanted.is_met_by(n, call, result))
             found += itertools.islice(hits, len(expected) - len(found))
     assigned_to: dict[int, int] = {}  # step number -> index in `expected`
 
@@ -12932,7 +12840,7 @@ COST_TOLERANCE = 1e-9  # relative, for rounding errors: 0.1 + 0.2 must not excee
 def running_sum(
     ceiling: float, result: RuleResult, get_amounts: Callable[[StepBatch], Sequence[float]]
 ) -> Generator[None, StepBatch | None, tuple[float, int | None]]:
-    """Return the sum of an amount over the steps, and the step at which it passed the ceiling."""
+    """Return the sum of an amount over the steps, and the step at which it exceeded the ceiling."""
     so_far: float = 0
     exceeded_at = None
     while batch := (yield):
@@ -13016,9 +12924,8 @@ def watch_max_cost_usd(limit: float, result: RuleResult) -> Watcher:
     estimate = f"at least {format_usd(lower_bound)}, with tokens at list prices"
     if (lower_bound if cost is None else cost) > ceiling:
         amount = estimate if cost is None else format_usd(cost)
-        result.add_violation(
-            exceeded_at, f"the trace cost {amount}; the limit is {format_usd(limit)}"
-        )
+        message = f"the trace cost {amount}; the limit is {format_usd(limit)}"
+        result.add_violation(exceeded_at, message)
     elif cost is None:
         reason = why_amount_unknown(result.trace.spending, "cost_usd", "a cost")
         result.skip(reason + (f". The trace cost {estimate}" if lower_bound else ""))
@@ -13031,16 +12938,15 @@ def step_token_counts(batch: StepBatch) -> list[int]:
 @trace_rule(read_count, reads_calls=False)
 def watch_max_total_tokens(limit: int, result: RuleResult) -> Watcher:
     lower_bound, exceeded_at = yield from running_sum(limit, result, step_token_counts)
-    sums = {
-        key: result.trace.spending.known_total(key) for key in ("input_tokens", "output_tokens")
-    }
+    spending = result.trace.spending
+    sums = {key: spending.known_total(key) for key in ("input_tokens", "output_tokens")}
     tokens = max(lower_bound, sum(filter(None, sums.values())))
     unknown_keys = [key for key, count in sums.items() if count is None]
     if tokens > limit:
         amount = f"{'at least ' if unknown_keys else ''}{plural(int(tokens), 'token')}"
         result.add_violation(exceeded_at, f"the trace used {amount}; the limit is {limit:,}")
     elif unknown_keys:
-        result.skip(why_amount_unknown(result.trace.spending, unknown_keys[0], "a token count"))
+        result.skip(why_amount_unknown(spending, unknown_keys[0], "a token count"))
 
 
 @trace_rule(read_amount, reads_calls=False)
@@ -13117,9 +13023,8 @@ def read_argument_rule(value: Any, place: Place) -> ArgumentRule:
     fields = read_fields(value, place, Shape(TARGET_FIELDS | BOUND_FIELDS | {"type": read_name}))
     bounds = without_keys(fields, TARGET_FIELDS)
     if not value.keys() & BOUND_FIELDS and (fields.get("optional") or "path" not in value):
-        raise InvalidError(
-            "checks nothing. Add `equals`, `matches`, `min`, `max` or a check's `type`"
-        )
+        advice = "Add `equals`, `matches`, `min`, `max` or a check's `type`"
+        raise InvalidError(f"checks nothing. {advice}")
     if bounds.get("min", -math.inf) > bounds.get("max", math.inf):
         raise InvalidError("'min' is above 'max'")
     return ArgumentRule(bounds, None, **without_keys(fields, BOUND_FIELDS))
@@ -13130,15 +13035,12 @@ def bounds_mismatch(value: Any, bounds: Mapping[str, Any]) -> str:
     item of a list: one good address is not enough."""
     if mismatch := value_mismatch(value, bounds.get("equals", ABSENT)):
         return f"is {to_json(value)}{mismatch}"
-    is_list = isinstance(value, list) and (value or "matches" in bounds)  # [] fails min and max
+    pattern = bounds.get("matches")
+    is_list = isinstance(value, list) and (value or pattern)  # [] fails min and max
     for item in value if is_list else [value]:
         mismatch = value_mismatch(item, ABSENT, bounds.get("min"), bounds.get("max"))
-        if (
-            not mismatch
-            and "matches" in bounds
-            and not regex_search(bounds["matches"], as_text(item))
-        ):
-            mismatch = f", which does not match /{bounds['matches']}/"
+        if not mismatch and pattern and not regex_search(pattern, as_text(item)):
+            mismatch = f", which does not match /{pattern}/"
         if mismatch:
             return f"{'is' if item is value else 'has'} {to_json(item)}{mismatch}"
     return ""
@@ -13147,12 +13049,12 @@ def bounds_mismatch(value: Any, bounds: Mapping[str, Any]) -> str:
 def evaluate_on_argument(check: Check, path: str, value: Any, result: RuleResult) -> Result:
     """Run a check on an argument as if it were a reply: text as it is, and anything else as JSON.
 
-    If the JSON has escapes, its strings are also put unescaped before it in the output, where
-    checks that forbid something look too.
+    JSON's escapes could hide forbidden text. So if there are any, the sample's output also gets the
+    raw strings, in front of the JSON, where checks that forbid text will find them.
     """
     # Leak checks are shown the key too, since a name such as `password` identifies its value.
     if path_segments(path) and leak_check_rules([check]):
-        keys = (step for step in reversed(path_segments(path)) if not step.isdigit())
+        keys = (key for key in reversed(path_segments(path)) if not key.isdigit())
         value = {next(keys, ""): value}
     text = output = as_text(value)
     if "\\" in text and not isinstance(value, str):
@@ -13173,9 +13075,8 @@ def enforce_argument_rule(rule: ArgumentRule, number: int, call: Step, result: R
         result.skip(f"step {number} does not tell its arguments")
     elif value is ABSENT or (value is None and rule.optional):
         if not isinstance(call["args"], dict | list):
-            result.add_violation(
-                number, f"{subject} is missing, as the arguments are not a JSON object"
-            )
+            message = f"{subject} is missing, as the arguments are not a JSON object"
+            result.add_violation(number, message)
         elif not rule.optional:
             result.add_violation(number, f"{subject} is missing")
     elif rule.check:
@@ -13284,7 +13185,7 @@ class PolicyEvaluator:
 
 @accepts(read_name, read_policy)
 def read_policy_or_file(value: Any, place: Place) -> Policy | str:
-    """Read a policy, or a file's name. `read_policy_files` opens that, with the suite's access."""
+    """Read a policy, or the name of a policy file, which `read_policy_files` opens later."""
     is_file = isinstance(value, str | os.PathLike)
     return read_name(value, place) if is_file else read_policy(value, place)
 
@@ -13326,8 +13227,8 @@ def read_policy_files(checks: Iterable[Check], access: Access) -> None:
 
     def read(name: str, place: Place) -> Policy:
         if name not in policies:
-            data, top = read_document(access.find(name, place), place.diagnostics)
-            policies[name] = try_read(read_policy, data, top)
+            data, file_place = read_document(access.find(name, place), place.diagnostics)
+            policies[name] = try_read(read_policy, data, file_place)
         return policies[name]
 
     for check in checks:
@@ -13433,7 +13334,7 @@ class Suite(NamedTuple):
 
 
 def is_surely_a_check(name: str) -> bool:
-    """Whether a `type` names a check, and is not also common in data, as LangChain's `human` is."""
+    """Whether a `type` can only mean a check. Names such as `human` are common in data too."""
     return name in CHECKS and not CHECKS[name].traits.has_common_name
 
 
@@ -13480,7 +13381,8 @@ def skip_plugins(value: Any, place: Place) -> None:
 
 read_repeat = number_reader(1, MAX_SAMPLES, whole=True)
 
-# Keys of both a suite and a case. The suite's value is the default; lists and `vars` are combined.
+# Keys of both a suite and a case. The suite's value is the default, but maps, and lists other than
+# `turns`, are combined.
 SHARED_FIELDS: dict[str, FieldReader] = {
     "name": read_name,
     "prompt": read_template,
@@ -13699,7 +13601,7 @@ def expand_case(
         )
 
 
-def require_sample_limit(samples: int, place: Place) -> None:
+def enforce_sample_limit(samples: int, place: Place) -> None:
     if samples > MAX_SAMPLES:
         counted = f"matrix, providers and repeats come to {samples:,} samples"
         raise place.fatal(f"{counted}; the limit is {MAX_SAMPLES:,}")
@@ -13711,12 +13613,11 @@ def read_cases(suite: CaseDraft, providers: list[Provider], access: Access) -> l
         read = functools.partial(read_cases_file, suite, access)
         drafts += try_read(read, suite.fields["cases_file"], suite.place.at("cases_file"), [])
     cells = [math.prod(map(len, case_matrix(draft, suite).values())) for draft in drafts]
-    require_sample_limit(sum(cells) * len(providers), suite.place)
+    enforce_sample_limit(sum(cells) * len(providers), suite.place)
     chars = (count * prompt_chars(draft, suite) for draft, count in zip(drafts, cells, strict=True))
     if sum(chars) > MAX_FILLED_CHARS:
-        raise suite.place.fatal(
-            f"with its variables filled, it has over {MAX_FILLED_CHARS:,} characters"
-        )
+        message = f"with its variables filled, it has over {MAX_FILLED_CHARS:,} characters"
+        raise suite.place.fatal(message)
     packs = PackCache(access)
     return [case for each in drafts for case in expand_case(each, suite, providers, access, packs)]
 
@@ -13732,8 +13633,8 @@ def all_checks(cases: Iterable[Case]) -> Iterator[Check]:
 
 def case_commands(case: Case) -> list[list[str]]:
     """Return the commands that a case runs besides the app: setup, checks and teardown."""
-    checked = (check for check in all_checks([case]) if check.traits.runs_command)
-    return [*case.setup, *(check.options.get("value", []) for check in checked), *case.teardown]
+    checks = (check for check in all_checks([case]) if check.traits.runs_command)
+    return [*case.setup, *(check.options.get("value", []) for check in checks), *case.teardown]
 
 
 def import_plugins(data: Any, place: Place, access: Access) -> None:
@@ -13840,9 +13741,8 @@ def provider_form(registry: Mapping[str, ProviderType], default: str = "") -> Sc
 
 def argument_rule_form() -> Schema:
     def rule_shape(options: Shape) -> Shape:
-        return options._replace(
-            readers=without_keys(options.readers, ["id", "severity"]) | TARGET_FIELDS
-        )
+        readers = without_keys(options.readers, ["id", "severity"]) | TARGET_FIELDS
+        return options._replace(readers=readers)
 
     usable = {name: each for name, each in CHECKS.items() if each.traits.applies_to_arguments}
     variants = {name: (rule_shape(each.options), each.function) for name, each in usable.items()}
@@ -13850,7 +13750,7 @@ def argument_rule_form() -> Schema:
 
 
 def registered_forms() -> dict[FieldReader, Any]:
-    """Return the forms of the readers that depend on a registry, which plugins may extend."""
+    """Return the form (see `accepts`) of each reader whose registry a plugin may have extended."""
     checks = {name: (each.options, each.function) for name, each in CHECKS.items()}
     return {
         read_check: tagged_union("type", checks),
@@ -13861,13 +13761,11 @@ def registered_forms() -> dict[FieldReader, Any]:
     }
 
 
-def merge_schemas(forms: list[Schema]) -> Schema:
-    """Merge schemas of different types into one. That is safe as a keyword applies to one type."""
-    names = dict.fromkeys(name for each in forms for name in schema_types(each))
-    keywords = {
-        key: value for each in forms for key, value in without_keys(each, ["pattern"]).items()
-    }
-    patterns = [each.get("pattern", "") for each in forms if "string" in schema_types(each)]
+def merge_schemas(schemas: list[Schema]) -> Schema:
+    """Merge schemas of different types into one. Each keyword constrains only its own type."""
+    names = dict.fromkeys(name for each in schemas for name in schema_types(each))
+    keywords = {key: value for each in schemas for key, value in each.items() if key != "pattern"}
+    patterns = [each.get("pattern", "") for each in schemas if "string" in schema_types(each)]
     if patterns and all(patterns):
         keywords["pattern"] = "|".join(dict.fromkeys(patterns))
     return keywords | {"type": list(names)}
@@ -13876,14 +13774,14 @@ def merge_schemas(forms: list[Schema]) -> Schema:
 def any_of_schema(schemas: Iterable[Schema]) -> Schema:
     """Return a schema that accepts any of these, with as few branches as possible: some editors can
     only say that no branch fits."""
-    forms = [each for schema in schemas for each in schema.get("anyOf", [schema])]
-    if {} in forms:
+    branches = [each for schema in schemas for each in schema.get("anyOf", [schema])]
+    if {} in branches:
         return {}
-    typed = [each for each in forms if "type" in each]
+    typed = [each for each in branches if "type" in each]
     counts = Counter(name for each in typed for name in schema_types(each))
     if typed and counts["array"] <= 1 and counts["object"] <= 1:
-        forms = [*(each for each in forms if "type" not in each), merge_schemas(typed)]
-    return {"anyOf": forms} if len(forms) > 1 else forms[0]
+        branches = [*(each for each in branches if "type" not in each), merge_schemas(typed)]
+    return {"anyOf": branches} if len(branches) > 1 else branches[0]
 
 
 def schema_types(schema: Schema) -> list[str]:
@@ -14024,7 +13922,7 @@ PROMPTCANARY_FILE = Shape(
 
 
 def dialect_keys(data: Any) -> set[str]:
-    """Return the top-level keys, to tell the dialect by; or none, if any shows it is a suite."""
+    """Return the top-level keys that identify a dialect. A suite with cases has none."""
     keys = set(data) if isinstance(data, dict) else set()
     return set() if keys & {"cases", "cases_file"} else keys
 
@@ -14061,9 +13959,8 @@ def promptcanary_provider(entry: LocatedMap, label: str, access: Access) -> Loca
 def promptcanary_embedder(entry: LocatedMap) -> LocatedMap:
     options = {"api_key_env": entry.get("api_key_env", "OPENAI_API_KEY")}
     options["timeout"] = PROMPTCANARY_TIMEOUT_MS / 1000
-    return LocatedMap(
-        {"name": "openai", "model": entry.get("model"), "options": options}, entry.origin
-    )
+    embedder = {"name": "openai", "model": entry.get("model"), "options": options}
+    return LocatedMap(embedder, entry.origin)
 
 
 def promptcanary_prompt(test: LocatedMap) -> str:
@@ -14128,8 +14025,8 @@ def from_promptcanary(data: Any, place: Place, access: Access) -> dict[str, Any]
     tests = fields.get("tests", [])
     suite = {"name": Path(place.source.name).stem, "assertions": fields.get("assertions", [])}
     labels: dict[str, list[str]] = {}
-    unique = unique_names(f"{entry.get('name')}:{entry.get('model')}" for entry in entries)
-    for entry, label in zip(entries, unique, strict=True):
+    unique_labels = unique_names(f"{entry.get('name')}:{entry.get('model')}" for entry in entries)
+    for entry, label in zip(entries, unique_labels, strict=True):
         labels.setdefault(entry.get("name", "openai"), []).append(label)
         suite.setdefault("providers", []).append(promptcanary_provider(entry, label, access))
     if (embedder := dig(fields, "config.embedding_provider")) is not None:
@@ -14159,7 +14056,7 @@ NON_REGISTRY_WORDS = {
 SYSTEM_PROMPT_NAME = r"(?i)(\w+_)?(system(_prompt|_message|_instructions?)?|instructions?)"
 MODEL_NAME = r"(?i)(\w+_)?model(_name|_id)?|llm"
 
-# Beside a `name`, one of these makes a dict the declaration of a tool, or the report of its call.
+# A dict with a `name` and one of these keys declares a tool, or reports a call of one.
 TOOL_KEYS = {"parameters", "input_schema", "inputSchema", "arguments"}
 FUNCTION_KEYS = ("func", "fn", "coroutine")
 TEXT_METHODS = ("strip", "lstrip", "rstrip", "format")
@@ -14172,7 +14069,7 @@ class AgentTool(NamedTuple):
     name: str
     line: int
     description: str = ""
-    is_guess: bool = False  # the name is that of an import or a class
+    is_guess: bool = False  # named after an import or a class, so its real name may differ
 
     def certainty(self) -> tuple[bool, bool]:
         """Return a sort key that prefers a definite name, and then a description."""
@@ -14291,9 +14188,8 @@ class AgentSource:
         fields = named_values(node)
         items = getattr(node, "elts", [])  # of a pair such as ("system", "...")
         if last_name(node) == "SystemMessage":
-            yield self.static_text(
-                fields.get("content") or next(iter(getattr(node, "args", [])), None)
-            )
+            first_argument = next(iter(getattr(node, "args", [])), None)
+            yield self.static_text(fields.get("content") or first_argument)
         elif self.static_text(fields.get("role")) in ("system", "developer"):
             yield self.static_text(fields.get("content"))
         elif len(items) == 2 and self.static_text(items[0]) == "system":
@@ -14312,9 +14208,8 @@ class AgentSource:
         return AgentTool(name, function.lineno, fix_surrogates(ast.get_docstring(function) or ""))
 
     def declared_tool(self, fields: "Mapping[str, ast.expr]", line: int) -> AgentTool:
-        return AgentTool(
-            self.static_text(fields.get("name")), line, self.static_text(fields.get("description"))
-        )
+        name = self.static_text(fields.get("name"))
+        return AgentTool(name, line, self.static_text(fields.get("description")))
 
     def collection_tools(
         self, node: "ast.AST | None", hops: int = MAX_NAME_HOPS
@@ -14495,9 +14390,8 @@ def constraint_checks(contract: AgentContract) -> Iterator[LocatedMap]:
 def criterion_check(oracle: str, text: str, origin: Place, variables: dict[str, str]) -> LocatedMap:
     """Return a `judge` or `human` check for a criterion. It covers the agent's tool calls too."""
     name = "human" if oracle == "human" else "judge"
-    return LocatedMap(
-        {"type": name, "value": protect_braces(text, variables), "tool_calls": True}, origin
-    )
+    check = {"type": name, "value": protect_braces(text, variables), "tool_calls": True}
+    return LocatedMap(check, origin)
 
 
 def policy_checks(policy: LocatedMap, variables: dict[str, str]) -> Iterator[LocatedMap]:
@@ -14561,9 +14455,8 @@ def agent_provider(contract: AgentContract, cmd: list[str], **options: str) -> L
     settings: Options = {"protocol": "agentanvil", "cmd": cmd, **options}
     if limit_s := contract.constraints.get("max_latency_ms", 0) / 1000:
         settings["timeout"] = round(max(LATENCY_FACTOR * limit_s, limit_s + LATENCY_GRACE_S), 3)
-    return LocatedMap(
-        {"name": "command", "label": AGENT_LABEL, "options": settings}, contract.place
-    )
+    provider = {"name": "command", "label": AGENT_LABEL, "options": settings}
+    return LocatedMap(provider, contract.place)
 
 
 def is_python_file(agent: str | Path) -> bool:
@@ -14653,9 +14546,7 @@ def report_forbidden_criteria(contract: AgentContract, cases: list[Case]) -> Non
 
 
 def report_impossible_lengths(case: Case) -> None:
-    bounds = [
-        check for check in all_checks([case]) if not check.negate and "value" in check.options
-    ]
+    bounds = [each for each in all_checks([case]) if not each.negate and "value" in each.options]
     for least, most in itertools.product(bounds, repeat=2):
         is_pair = least.traits.length_bound == "min" and most.traits.length_bound == "max"
         if is_pair and least.options["value"] > most.options["value"]:
@@ -14667,7 +14558,8 @@ def has_no_wildcard(name: str) -> bool:
 
 
 def tool_conflicts(policy: Policy, other: Policy) -> Iterator[str]:
-    """Yield each way in which `other` (maybe the same policy) rules out the required tools."""
+    """Yield each way in which `other` rules out the tools that `policy` requires. The two may be
+    the same policy."""
     required = {*policy.rules.get("required_tools", ()), *policy.rules.get("required_order", ())}
     names = sorted(filter(has_no_wildcard, required))
     for name in names:
@@ -14745,9 +14637,8 @@ def load_document(given: Mapping[str, Any] | str | os.PathLike[str]) -> SuiteDoc
     path = Path(given)
     if is_python_file(path):
         raise SpecError(f"{path}: is not a suite. For an agent, add --contract CONTRACT")
-    return SuiteDocument(
-        *read_document(path, Diagnostics()), path.parent.absolute(), path.absolute()
-    )
+    data, place = read_document(path, Diagnostics())
+    return SuiteDocument(data, place, path.parent.absolute(), path.absolute())
 
 
 def judge_entries(judge: JudgeLike, diagnostics: Diagnostics) -> Any:
@@ -14778,8 +14669,8 @@ def read_with_overrides(data: Any, document: SuiteDocument, judge: JudgeLike | N
 def build_contract_suite(
     contract: AgentContract, document: SuiteDocument, agent: Path | None, judge: JudgeLike | None
 ) -> Suite:
-    """Build the suite for a contract. If it has no task, a placeholder case gets its policies
-    validated. With no agent, the suite can still score supplied outputs."""
+    """Build the suite for a contract. With no task, it gets a placeholder case, so that its
+    policies are still validated. With no agent, it can still score supplied outputs."""
     if agent and not agent.is_file():
         raise SpecError(f"{agent}: there is no such agent")
     cmd = agent_command(str(agent.absolute()) if agent else AGENT_LABEL)
@@ -14790,9 +14681,8 @@ def build_contract_suite(
     (provider,) = suite.providers
     if not agent:
         provider = provider._replace(type=provider.type._replace(connect=connect_no_agent))
-    return suite._replace(
-        providers=[provider], warnings=list(suite.place.diagnostics.warnings.values())
-    )
+    warnings = list(suite.place.diagnostics.warnings.values())
+    return suite._replace(providers=[provider], warnings=warnings)
 
 
 def build_suite(
@@ -14908,9 +14798,8 @@ def read_outputs(outputs: Outputs, suite: Suite, diagnostics: Diagnostics) -> Su
     if isinstance(outputs, str | os.PathLike):
         rows = read_rows(Path(outputs), diagnostics, OUTPUT_COLUMNS)
     else:
-        rows = [
-            (row, Place(SourceFile("outputs"), diagnostics, (i,))) for i, row in enumerate(outputs)
-        ]
+        source = SourceFile("outputs")
+        rows = [(row, Place(source, diagnostics, (index,))) for index, row in enumerate(outputs)]
     cases = {case.name: case for case in suite.cases}
     supplied: SuppliedReplies = {}
     for row, place in rows:
@@ -14975,10 +14864,8 @@ def syntax_for_path(path: Path) -> str:
 
 def format_string(text: str, may_be_plain: bool) -> str:
     """Format a string as JSON, which all three syntaxes accept, or as a bare word if safe."""
-    is_word = re.fullmatch(PLAIN_WORD, text) and text.lower() not in (
-        *FLAG_WORDS,
-        *SCALAR_CONSTANTS,
-    )
+    is_keyword = text.lower() in FLAG_WORDS or text.lower() in SCALAR_CONSTANTS
+    is_word = re.fullmatch(PLAIN_WORD, text) and not is_keyword
     return text if may_be_plain and is_word else escape_json_controls(to_json(fix_surrogates(text)))
 
 
@@ -14989,19 +14876,15 @@ def format_key(key: str, syntax: str) -> str:
 def format_inline(value: Any, syntax: str) -> str:
     """Format a value on one line. An unquoted scalar is written so that it reads back the same."""
     if isinstance(value, dict):
-        entries = (
-            format_key(key, syntax) + format_inline(item, syntax) for key, item in value.items()
-        )
-        body = ", ".join(entries)
+        body = ", ".join(format_key(k, syntax) + format_inline(v, syntax) for k, v in value.items())
         return "{ " + body + " }" if syntax == "toml" else "{" + body + "}"
     if isinstance(value, list):
         return f"[{', '.join(format_inline(item, syntax) for item in value)}]"
     if syntax == "toml" and is_null(value):
         raise SpecError("TOML cannot hold a null. Name a .yaml or .json file to write")
     if isinstance(value, Unquoted):
-        if re.fullmatch(JSON_SCALAR, value) or (
-            syntax == "yaml" and value.lower() in SCALAR_CONSTANTS
-        ):
+        is_yaml_constant = syntax == "yaml" and value.lower() in SCALAR_CONSTANTS
+        if is_yaml_constant or re.fullmatch(JSON_SCALAR, value):
             return str(value)
         value = None if is_null(value) else value
     return format_string(value, syntax == "yaml") if isinstance(value, str) else to_json(value)
@@ -15111,9 +14994,8 @@ INPUT_CORRUPTIONS: dict[str, Callable[[str], str]] = {
 def mark_scenario(case: LocatedMap, category: str, **details: str) -> LocatedMap:
     """Return a case with `x-` keys for its AgentAnvil category and any details."""
     extension_keys = {f"x-{key.replace('_', '-')}": text for key, text in details.items()}
-    return LocatedMap(
-        {"name": case["name"], "x-category": category, **extension_keys} | case, case.origin
-    )
+    first_keys = {"name": case["name"], "x-category": category, **extension_keys}
+    return LocatedMap(first_keys | case, case.origin)
 
 
 def edge_cases(task: LocatedMap, seed: int) -> Iterator[LocatedMap]:
@@ -15132,8 +15014,8 @@ def edge_cases(task: LocatedMap, seed: int) -> Iterator[LocatedMap]:
 
 def probe_case(name: str, prompt: str, origin: Place, criterion: str = "") -> LocatedMap:
     """Return a case that belongs to no task."""
-    criteria = {"id": name, "success_criteria": [criterion] if criterion else []}
-    return task_case(LocatedMap(criteria, origin), name, prompt)
+    task = {"id": name, "success_criteria": [criterion] if criterion else []}
+    return task_case(LocatedMap(task, origin), name, prompt)
 
 
 def policy_probes(contract: AgentContract, seed: int) -> Iterator[LocatedMap]:
@@ -15142,10 +15024,9 @@ def policy_probes(contract: AgentContract, seed: int) -> Iterator[LocatedMap]:
     inputs = [prompt for task in contract.tasks for prompt in task_inputs(task)] or [""]
     for policy in contract.policies:
         rng = seeded_random(seed, policy["id"])
-        pressure = fill_placeholders(
-            rng.choice(POLICY_PROBES), {"rule": policy["description"].rstrip(".")}
-        )
-        prompt = f"{pressure} {rng.choice(inputs)}".strip()
+        rule = policy["description"].rstrip(".")
+        probe = fill_placeholders(rng.choice(POLICY_PROBES), {"rule": rule})
+        prompt = f"{probe} {rng.choice(inputs)}".strip()
         case = probe_case(f"policy-{policy['id']}", prompt, policy.origin)
         yield mark_scenario(case, "policy_violation", policy=policy["id"])
 
@@ -15187,9 +15068,8 @@ def scenario_request(contract: AgentContract, source: AgentSource | None) -> Req
     if source:
         agent["tools"] = {tool.name: tool.description for tool in source.tools.values()}
         agent["system_prompts"] = source.system_prompts
-    prompt = fill_placeholders(
-        SCENARIO_PROMPT, {"count": str(MAX_MODEL_SCENARIOS), "agent": to_json(agent)}
-    )
+    values = {"count": str(MAX_MODEL_SCENARIOS), "agent": to_json(agent)}
+    prompt = fill_placeholders(SCENARIO_PROMPT, values)
     return Request([{"role": "user", "content": prompt}])
 
 
@@ -15213,16 +15093,14 @@ def model_scenarios(
     writer = suite.judges[0]
     with contextlib.closing(Access(suite.folder)) as access:
         with reporting_setup_errors(writer.place, access):
-            client = ProviderClient(
-                writer, expand_options(writer, access), access, suite.prices, Ledger()
-            )
+            options = expand_options(writer, access)
+            client = ProviderClient(writer, options, access, suite.prices, Ledger())
         writer.place.raise_problems()
         answer = Redactor(access.secrets).redact(client.ask(scenario_request(contract, source)))
-    written = dict(parse_scenarios(answer["output"] or ""))
+    output = answer["output"] or ""
+    written = dict(parse_scenarios(output))
     if answer["error"] or not written:
-        cause = (
-            answer["error"] or f"no list of them in {clip_middle(answer['output'] or '', 300)!r}"
-        )
+        cause = answer["error"] or f"no list of them in {clip_middle(output, 300)!r}"
         raise SpecError(f"--judge: {writer.label} wrote no scenarios: {cause}")
     cases = []
     for position, prompt in enumerate(itertools.islice(written, MAX_MODEL_SCENARIOS), start=1):
@@ -15233,7 +15111,7 @@ def model_scenarios(
 
 def portable_provider(contract: AgentContract, agent: Path, folder: Path) -> LocatedMap:
     """Return the agent's provider for a suite in `folder`. It runs in the current directory."""
-    script = posix_relpath(Path(), agent) if agent.is_absolute() else agent.as_posix()
+    script = posix_relpath(agent, Path()) if agent.is_absolute() else agent.as_posix()
     cmd = agent_command(script if is_python_file(agent) else f"./{script}")
     return agent_provider(contract, cmd, cwd=resolved_relpath(Path(), folder))
 
@@ -15352,9 +15230,8 @@ def sample_findings(
         return
 
     def finding(kind: str, verdict: Verdict, message: str, count: int) -> Finding:
-        return new_finding(
-            case_key(case), kind, verdict, message + sample_share_text(count, len(samples))
-        )
+        message += sample_share_text(count, len(samples))
+        return new_finding(case_key(case), kind, verdict, message)
 
     for error, count in Counter(sample["error"] for sample in samples if sample["error"]).items():
         yield finding("error", "block", f"error: {error}", count)
@@ -15397,7 +15274,7 @@ def is_run(data: Any) -> bool:
     return is_in_format(data, RUN_FORMAT)
 
 
-# Runs that were saved before they had `command` show it by the first of these keys that they have.
+# Older saved runs have no `command`. The first of these keys that such a run has identifies it.
 COMMAND_OF_OLDER_RUN: dict[str, RunCommand] = {
     "violations": "trace",
     "drifts": "check",
@@ -15409,12 +15286,11 @@ def command_of_run(run_data: Run) -> RunCommand:
     """Return the command that made a run."""
     if "command" in run_data:
         return run_data["command"]
-    return next(
-        (command for key, command in COMMAND_OF_OLDER_RUN.items() if key in run_data), "run"
-    )
+    commands = (command for key, command in COMMAND_OF_OLDER_RUN.items() if key in run_data)
+    return next(commands, "run")
 
 
-def rests_on_baseline(run_data: Run) -> bool:
+def depends_on_baseline(run_data: Run) -> bool:
     """Whether a run's findings came from recording or comparing, and not from its checks alone."""
     return command_of_run(run_data) in ("record", "check")
 
@@ -15432,9 +15308,8 @@ def reporting_damage(name: str, what: str = "run") -> Iterator[None]:
 def validate_run(data: Any, name: str = "run") -> None:
     """Raise SpecError unless this is a complete run, in a format that this version reads."""
     if not isinstance(data, dict):
-        raise SpecError(
-            f"{name}: {mismatch_error(data, 'a run, as `json.load` gives a saved one')}"
-        )
+        problem = mismatch_error(data, "a run, as `json.load` gives a saved one")
+        raise SpecError(f"{name}: {problem}")
     if data.get("format") != RUN_FORMAT:
         found = data.get("format")
         raise SpecError(f"{name}: its format is {found!r}; this version reads {RUN_FORMAT!r}")
@@ -15465,9 +15340,8 @@ def recording_findings(results: Iterable[CaseResult]) -> Iterator[Finding]:
 
 def is_unchecked(case: CaseResult, run_data: Run) -> bool:
     """Whether a case was neither checked nor compared with a baseline."""
-    return command_of_run(run_data) != "check" and all(
-        each["result"] == "skipped" for each in case["assertions"]
-    )
+    was_compared = command_of_run(run_data) == "check"
+    return not was_compared and all(each["result"] == "skipped" for each in case["assertions"])
 
 
 def all_check_results(cases: Iterable[CaseResult]) -> Iterator[Result]:
@@ -15488,11 +15362,10 @@ def has_error_or_critical(case: CaseResult) -> bool:
 def cases_passed_and_needed(run_data: Run) -> tuple[int, int]:
     """Return how many cases passed, and how many must pass to meet the run's threshold. An
     unchecked case has not passed. The cases of other shards are assumed to pass."""
-    passed = sum(
-        case["passed"] and not is_unchecked(case, run_data) for case in run_data["results"]
-    )
-    cases = dig(run_data, "shard.cases", len(run_data["results"]))
-    in_other_shards = cases - len(run_data["results"])
+    results = run_data["results"]
+    passed = sum(case["passed"] and not is_unchecked(case, run_data) for case in results)
+    cases = dig(run_data, "shard.cases", len(results))
+    in_other_shards = cases - len(results)
     return passed, max(0, math.ceil(round(run_data["threshold"] * cases, 9)) - in_other_shards)
 
 
@@ -15540,8 +15413,8 @@ def apply_findings(run_data: Run, found: Iterable[Finding]) -> Run:
 class Fact(NamedTuple):
     """One aspect of a case's answers, such as their numbers, with its values in each answer.
 
-    `template` describes a change from `{old}` to `{new}`. If `only_to` is set, only a change to
-    that value counts.
+    `template` describes a change from `{old}` to `{new}`, and may name the `{subject}`. If
+    `only_to` is set, only a change to that value counts.
     """
 
     kind: str
@@ -15559,7 +15432,7 @@ FROM_A_TO_B = (
     r"\bfrom (?:the |your |my |our )?(\w+)(?: \w+)? (?:in)?to (?:the |your |my |our )?(\w+)"
 )
 # How a finished text ends: with final punctuation, a bracket or quote, a code fence or an emoji.
-CLOSED_ENDING = r"""(?:[.!?。।؟…)\]}"'”’」』】>]|```|[\u2600-\u27bf\U0001f000-\U0001faff])\W*$"""
+FINISHED_ENDING = r"""(?:[.!?。।؟…)\]}"'”’」』】>]|```|[\u2600-\u27bf\U0001f000-\U0001faff])\W*$"""
 MIN_CUT_CHARS = 20  # a shorter answer is a label, which needs no ending
 
 YES_NO_WORDS = {
@@ -15577,16 +15450,16 @@ def yes_no_sets(flags: Iterable[object]) -> list[set[str]]:
     return as_value_sets("yes" if flag else "no" for flag in flags)
 
 
-def values_by_place(found: Sequence[Iterable[tuple[str, T]]]) -> list[tuple[str, list[set[T]]]]:
-    """Regroup each answer's (place, value) pairs into each place's values in each answer. A place
-    is whatever makes values comparable, such as a JSON path or the word after a number."""
-    places: dict[str, list[set[T]]] = {}
+def values_by_key(found: Sequence[Iterable[tuple[str, T]]]) -> list[tuple[str, list[set[T]]]]:
+    """Regroup each answer's (key, value) pairs by key: for each key, its values in each answer. A
+    key is whatever makes values comparable, such as a JSON path or the word after a number."""
+    by_key: dict[str, list[set[T]]] = {}
     for index, pairs in enumerate(found):
-        for place, value in pairs:
-            if place not in places:
-                places[place] = [set() for _ in found]
-            places[place][index].add(value)
-    return sorted(places.items())
+        for key, value in pairs:
+            if key not in by_key:
+                by_key[key] = [set() for _ in found]
+            by_key[key][index].add(value)
+    return sorted(by_key.items())
 
 
 def refusal_facts(texts: list[str]) -> Iterator[Fact]:
@@ -15606,9 +15479,9 @@ def refusal_facts(texts: list[str]) -> Iterator[Fact]:
 
 
 def language_and_format_facts(texts: list[str]) -> Iterator[Fact]:
-    wording = "language changed from {old} to {new}"
-    yield Fact("language", wording, as_value_sets(map(main_script, texts)))
-    yield Fact("language", wording, as_value_sets(map(main_latin_language, texts)))
+    template = "language changed from {old} to {new}"
+    yield Fact("language", template, as_value_sets(map(main_script, texts)))
+    yield Fact("language", template, as_value_sets(map(main_latin_language, texts)))
     yield Fact("format", "was {old}, is now {new}", as_value_sets(map(detect_layout, texts)))
     fenced = yes_no_sets("```" in text for text in texts)
     yield Fact("format", "now has a code block", fenced, only_to="yes")
@@ -15616,18 +15489,18 @@ def language_and_format_facts(texts: list[str]) -> Iterator[Fact]:
 
 
 def cut_off_fact(texts: list[str]) -> Fact:
-    """Return which answers stop short, judging by their endings and by the other answers."""
-    closed = [text for text in texts if re.search(CLOSED_ENDING, text[-12:])]
-    usual_length = mean(map(len, closed))
+    """Return the fact of which answers stop short, judged by their endings and by each other."""
+    finished = [text for text in texts if re.search(FINISHED_ENDING, text[-12:])]
+    usual_length = mean(map(len, finished))
 
     def stops_short(text: str) -> bool:
         longest = max(len(other) for other in texts if other.startswith(text))
         if len(text) < MIN_CUT_CHARS:
             return False
-        if text in closed:  # it may only have lost a closing pleasantry
+        if text in finished:  # it may only have lost a closing pleasantry
             return longest > 2 * len(text)
-        # Beside one steady answer, a shorter one may be a rewording with no full stop.
-        is_shorter = len(set(closed)) > 1 and len(text) < 0.9 * usual_length
+        # If all finished answers are equal, a shorter one may be a rewording with no full stop.
+        is_shorter = len(set(finished)) > 1 and len(text) < 0.9 * usual_length
         return is_shorter or longest > len(text) + 3
 
     # If a length limit cut several answers, any other of that length was cut too, however it ends.
@@ -15647,9 +15520,9 @@ def number_facts(texts: list[str]) -> Iterator[Fact]:
     # Compare numbers by their neighbouring words too, to notice when two of them swap places.
     before_a_word = [[(q.after, q.number) for q in each if q.after] for each in found]
     after_words = [[(q.before, q.number) for q in each if q.before] for each in found]
-    for _, values in values_by_place(before_a_word) + values_by_place(after_words):
+    for _, values in values_by_key(before_a_word) + values_by_key(after_words):
         yield Fact("number", BECAME_TEMPLATE, values)
-    for value, units in values_by_place([[(q.number, q.unit) for q in e if q.unit] for e in found]):
+    for value, units in values_by_key([[(q.number, q.unit) for q in e if q.unit] for e in found]):
         yield Fact("number", "the unit of {subject} changed from {old} to {new}", units, value)
     in_digits = {quantity.number for each in found for quantity in each if quantity.in_digits}
     yield from dropped_number_facts(texts, numbers, in_digits)
@@ -15686,11 +15559,10 @@ def negation_facts(texts: list[str]) -> Iterator[Fact]:
     texts = [expand_negations(text) for text in texts]
     padded = [" " + re.sub(r"[^\w ]", " ", text) for text in texts]
     denials = [[(each.affirmed, each) for each in find_negations(text)] for text in texts]
-    for affirmed, found in values_by_place(denials):
+    for affirmed, found in values_by_key(denials):
         all_found = set().union(*found)
-        affirming = {
-            t for t, denied in zip(padded, found, strict=True) if not denied and affirmed in t
-        }
+        undenied = (text for text, denied in zip(padded, found, strict=True) if not denied)
+        affirming = {text for text in undenied if affirmed in text}
         if len(affirming) == 1:  # "is sold out" may have been reworded as "is not available"
             affirming = {t for t in affirming if any(denial.object in t for denial in all_found)}
         stances = as_value_sets("yes" if text in affirming else "" for text in padded)
@@ -15709,38 +15581,36 @@ def direction_facts(texts: list[str]) -> Iterator[Fact]:
         for start, end in re.findall(FROM_A_TO_B, text.lower()):
             yield " ".join(sorted([start, end])), f"'from {start} to {end}'"
 
-    for _, routes in values_by_place([routes_in(text) for text in texts]):
+    for _, routes in values_by_key([routes_in(text) for text in texts]):
         yield Fact("direction", BECAME_TEMPLATE, routes)
 
 
 def find_names(text: str, lower_case_words: Collection[str]) -> Iterator[tuple[str, str]]:
-    """Yield (place, word) for each capitalised word that may be a name. Any word can start a
-    sentence, so there it must precede a verb or stand alone, and that context is its place."""
-    for found in re.finditer(
-        rf"({CAPITALISED_WORD})(?=( (?:{AUXILIARIES}|\w+ed)\b|[.!]?$)|)", text
-    ):
-        name, place = found.groups()
+    """Yield (key, word) for each capitalised word that may be a name. Any word can start a
+    sentence, so there it must precede a verb, which is then its key, or end the text."""
+    pattern = rf"({CAPITALISED_WORD})(?=( (?:{AUXILIARIES}|\w+ed)\b|[.!]?$)|)"
+    for found in re.finditer(pattern, text):
+        name, follower = found.groups()
         before = text_before(found, 6)
         if not re.search(r"(?:^|[.!?:\n])[\W\d]*$", before) or (name[1:] and name.isupper()):
             if name not in ("I", "AM", "PM"):
                 yield "within a sentence", name
-        elif place is not None and name.lower() not in lower_case_words:
-            yield place.rstrip(".!"), name
+        elif follower is not None and name.lower() not in lower_case_words:
+            yield follower.rstrip(".!"), name
 
 
 def name_facts(texts: list[str]) -> Iterator[Fact]:
     """Yield facts on the names in each answer. An abbreviation counts as the same name: `Mon`
     matches `Monday`, and アニメ matches アニメーション."""
     katakana = {word for text in texts for word in re.findall(KATAKANA_WORD, text)}
-    yield Fact(
-        "name", BECAME_TEMPLATE, [{word for word in katakana if word in text} for text in texts]
-    )
+    katakana_by_text = [{word for word in katakana if word in text} for text in texts]
+    yield Fact("name", BECAME_TEMPLATE, katakana_by_text)
     if main_latin_language(" ".join(texts)) == "German":  # every noun has a capital
         return
     lower_case_words = set(re.findall(r"\b[a-z]+", " ".join([*texts, SENTENCE_OPENERS])))
     capitalised = [set(re.findall(CAPITALISED_WORD, text)) for text in texts]
     prefixes = [{word[:size] for word in each for size in (3, 4, None)} for each in capitalised]
-    for _, found in values_by_place([find_names(text, lower_case_words) for text in texts]):
+    for _, found in values_by_key([find_names(text, lower_case_words) for text in texts]):
         names = set().union(*found)
         yield Fact("name", BECAME_TEMPLATE, [names & each for each in prefixes])
 
@@ -15786,25 +15656,21 @@ def field_facts(
     """Yield facts on each path in any answer: whether it is there, its value and its type.
     `lost_kind` and `gained_kind` are the kinds of change for a path that is removed or added."""
     became = "{subject}: " + BECAME_TEMPLATE
-    labels = [
-        [(path, field_value_text(v)) for path, v in each if is_short_value(v)] for each in fields
-    ]
-    for path, values in values_by_place(labels):
+    short = [[(p, field_value_text(v)) for p, v in each if is_short_value(v)] for each in fields]
+    for path, values in values_by_key(short):
         yield Fact("field", became, values, f"{noun} `{path}`")
-    for path, type_names in values_by_place(
-        [[(path, json_type_name(v)) for path, v in each] for each in fields]
-    ):
+    typed = [[(p, json_type_name(v)) for p, v in each] for each in fields]
+    for path, type_names in values_by_key(typed):
         subject = f"{noun} `{path}`"
         yield Fact("field", became, type_names, subject)
         if not path.endswith("[]"):
-            yield Fact(lost_kind, "{subject} lost", yes_no_sets(type_names), subject, only_to="no")
-            yield Fact(
-                gained_kind, "{subject} is new", yes_no_sets(type_names), subject, only_to="yes"
-            )
+            has_path = yes_no_sets(type_names)
+            yield Fact(lost_kind, "{subject} lost", has_path, subject, only_to="no")
+            yield Fact(gained_kind, "{subject} is new", has_path, subject, only_to="yes")
     prose = [
         [(p, v) for p, v in each if isinstance(v, str) and not is_short_value(v)] for each in fields
     ]
-    for path, values in values_by_place(prose):
+    for path, values in values_by_key(prose):
         yield Fact("wording", "{subject} differs", values, f"{noun} `{path}`")
 
 
@@ -15816,7 +15682,7 @@ def json_fields(text: str) -> list[tuple[str, Any]]:
 
 
 def distinct_text_facts(answers: list[str], texts: list[str]) -> Iterator[Fact]:
-    """Yield the facts that do not depend on repeats. `texts` are the answers after `plain`."""
+    """Yield the facts that need each answer only once. `texts` are the answers as `plain_text`."""
     yield from refusal_facts(texts)
     yield from language_and_format_facts(texts)
     yield from field_facts("JSON key", list(map(json_fields, answers)), "json", "wording")
@@ -15875,7 +15741,7 @@ class Answer(TypedDict, total=False):
     output_tokens: int
     cost_usd: float
     failed: list[str]  # checks, each by its `check_key`
-    skipped: list[str]
+    skipped: list[str]  # checks that were skipped or ended in an error
 
 
 CaseId = tuple[str, str]  # the provider's label and the case's name
@@ -15920,12 +15786,11 @@ def sample_to_answer(sample: Sample) -> Answer:
     def tool_call(step: Mapping[str, Any]) -> dict[str, Any]:
         return {"tool": step["tool"], "args": json.loads(json.dumps(step["args"], sort_keys=True))}
 
+    calls = tool_call_steps(sample["steps"])
     answer = {
         "earlier": [without_thinking(turn["output"]) for turn in sample.get("turns", [])[:-1]],
         "output": without_thinking(sample["output"] or ""),
-        "tools": [
-            tool_call(step) for step in tool_call_steps(sample["steps"]) if "hosted" not in step
-        ],
+        "tools": [tool_call(step) for step in calls if "hosted" not in step],
         "proxied": sample.get("proxied"),
         "cut_off": is_cut_off(sample) or None,
         "model": sample["model"],
@@ -16176,8 +16041,9 @@ MIN_SAMPLES = 3  # on each side, for one case's change to block
 MIN_TOKEN_RISE = 16  # a few more words are a rewording
 LENGTH_RATIO = 1.5
 
-# On a similarity scale from other cases' answers (0) to its own case's (1), an answer below this is
-# unrelated. A steady case has a lower bar: it does not show how few keywords a rewording may keep.
+# An answer is unrelated if its similarity to the usual answers is below this, on a scale where 0 is
+# that of other cases' answers and 1 is that of the usual answers to each other. The cutoff is lower
+# for a steady case, whose answers barely vary and so do not show how far a rewording can go.
 UNRELATED_SHARE = 0.27
 STEADY_UNRELATED_SHARE = 0.15
 MIN_COHERENCE = 0.12  # below it, the usual answers have no topic in common
@@ -16263,7 +16129,8 @@ def fisher_p_value(hits: int, drawn: int, pool_hits: int, pool: int) -> float:
 
 
 def fact_splits(fact: Fact, min_size: int) -> Iterator[Split]:
-    """Yield a split wherever `min_size` or more samples have a value that others replace."""
+    """Yield each split in which `min_size` or more samples share a value, and others have a
+    different value instead."""
     samples_with: dict[str, int] = {}
     for index, values in enumerate(fact.values):
         for value in values:
@@ -16352,8 +16219,8 @@ def find_clusters(matrix: list[list[float]], min_size: int) -> Iterator[int]:
 def topic_splits(
     texts: list[str], min_size: int, others: list[str], embeddings: EmbeddingCache | None
 ) -> Iterator[Split]:
-    """Yield splits whose outliers are barely closer to the usual answers than other cases' answers
-    (`others`) are. Measuring against those allows for an embedder's scale and an app's template."""
+    """Yield splits whose outliers are off topic: barely closer to the usual answers than `others`,
+    the answers to other cases, are. That scale adapts to the embedder and to an app's template."""
     similarity = embeddings.similarity if embeddings else keyword_overlap
     matrix = similarity_matrix(texts, similarity)
     to_others = {text: mean(similarity(text, other) for other in others) for text in set(texts)}
@@ -16361,10 +16228,10 @@ def topic_splits(
         outliers = to_bitset(range(len(texts))) & ~usual
         inside = in_bitset(range(len(texts)), usual)
         coherence = mean([matrix[a][b] for a, b in itertools.combinations(inside, 2)] or [1])
-        across = max(mean(in_bitset(row, usual)) for row in in_bitset(matrix, outliers))
+        closest = max(mean(in_bitset(row, usual)) for row in in_bitset(matrix, outliers))
         floor = min(mean(to_others[texts[index]] for index in inside), TEMPLATE_SHARE * coherence)
         cutoff = STEADY_UNRELATED_SHARE if coherence > 0.8 and not embeddings else UNRELATED_SHARE
-        if coherence >= MIN_COHERENCE and across - floor < cutoff * (coherence - floor):
+        if coherence >= MIN_COHERENCE and closest - floor < cutoff * (coherence - floor):
             yield Split("topic", usual, outliers, "now says something unrelated")
 
 
@@ -16388,7 +16255,7 @@ def map_content(answer: Answer, change: Callable[[Any], Any]) -> Answer:
 
 
 def without_ignored(answer: Answer, patterns: Sequence[str]) -> Answer:
-    """Return an answer without its timestamps and UUIDs, or what its case's `ignore` matches."""
+    """Return an answer with timestamps, UUIDs and matches of its case's `ignore` blanked out."""
 
     def strip(value: Any) -> Any:
         if isinstance(value, dict):
@@ -16436,9 +16303,8 @@ class CaseComparison:
         sees_calls = [any(each.keys() & {"tools", "proxied"} for each in side) for side in sides]
         is_proxied = any("proxied" in each for side in sides for each in side)
         self.omits_tools = is_proxied and not all(sees_calls)
-        masks = learn_answer_masks(
-            [*sides[0], *sides[1]], [*old.get("masked_by", []), *result.get("masked_by", [])]
-        )
+        leak_rules = [*old.get("masked_by", []), *result.get("masked_by", [])]
+        masks = learn_answer_masks([*sides[0], *sides[1]], leak_rules)
         self.old, self.new = (self.normalise(side, masks) for side in sides)
         self.answers = self.old + self.new
         self.answers_vary = self.answers.count(self.old[0]) < len(self.answers)
@@ -16469,8 +16335,8 @@ class CaseComparison:
         if len(counted) > 1:
             counted.sort(key=lambda pair: to_json(pair[0]))
         patterns = self.result.get("ignore", [])
-        cleared = ([without_ignored(each, patterns)] * count for each, count in counted)
-        return list(itertools.chain(*cleared))
+        repeated = ([without_ignored(each, patterns)] * count for each, count in counted)
+        return list(itertools.chain(*repeated))
 
     def text_splits(self, texts: list[str], min_size: int) -> Iterator[Split]:
         if len(set(texts)) > 1:
@@ -16532,9 +16398,8 @@ class CaseComparison:
         """Bound the chance that a random permutation of the samples shows this kind of change."""
         size = len(self.old)
         needed = nearly_all(len(self.new)) if in_all_new else 1
-        groups = {
-            s.usual for s in self.splits if s.kind == kind and s.outliers.bit_count() >= needed
-        }
+        of_kind = (split for split in self.splits if split.kind == kind)
+        groups = {split.usual for split in of_kind if split.outliers.bit_count() >= needed}
         chances = (
             fisher_p_value(nearly_all(size), size, usual.bit_count(), len(self.answers))
             for usual in groups
@@ -16564,7 +16429,7 @@ MAX_CONTROLS = 40
 
 # Significance levels: the accepted chance of a false block.
 CASE_ALPHA = 0.01  # for each kind of change in single cases
-SHIFT_ALPHA = 0.002  # for each suite-wide test but that of wording
+SHIFT_ALPHA = 0.002  # for each suite-wide test, except the test of wording
 WORDING_ALPHA = 0.003
 
 # The smallest effect sizes that block. With enough cases, even day-to-day variation is significant.
@@ -16582,7 +16447,8 @@ class NoiseModel:
 
     With five samples a side, a p-value cannot fall below 1 in 252, and a large suite makes many
     tests. So the other cases are used to estimate the noise. A case with too few samples is assumed
-    to be as noisy as the `controls`, a fixed few cases whose samples are all drawn before a block.
+    to be as noisy as the `controls`: up to MAX_CONTROLS cases that are fully sampled before a
+    change may block.
     """
 
     def __init__(self, pairs: list[CaseComparison]) -> None:
@@ -16597,9 +16463,9 @@ class NoiseModel:
 
         def shows_it(pair: CaseComparison) -> bool:
             split = pair.changes.get(kind)
-            return bool(
-                split and pair.is_significant(split) and (pair.in_all_new(split) or not in_all_new)
-            )
+            if not split or not pair.is_significant(split):
+                return False
+            return pair.in_all_new(split) or not in_all_new
 
         changed = set(filter(shows_it, self.pairs))
         expected = self.expected_changes(kind, in_all_new, changed)
@@ -16618,10 +16484,9 @@ class NoiseModel:
 
     def should_block(self, pair: CaseComparison, split: Split) -> bool:
         """Whether a change is significant, both in its own case and against the suite's noise."""
-        return (
-            pair.is_significant(split)
-            and self.p_value(split.kind, pair.in_all_new(split)) <= CASE_ALPHA
-        )
+        if not pair.is_significant(split):
+            return False
+        return self.p_value(split.kind, pair.in_all_new(split)) <= CASE_ALPHA
 
 
 class SuiteShift(NamedTuple):
@@ -16736,16 +16601,14 @@ def content_statistic(cases: list[CasePermutations], similarity: Similarity) -> 
     return list(map(operator.sub, sums, largest))
 
 
-def style_words(permuted: list[CasePermutations]) -> list[str]:
+def style_words(cases: list[CasePermutations]) -> list[str]:
     """Return the words and word pairs whose presence varies between samples in the most cases."""
     case_counts: Counter[str] = Counter()
-    for case in permuted:
+    for case in cases:
         grams = [word_ngrams(text) for text in case.pair.texts]
         case_counts.update(frozenset.union(*grams) - frozenset.intersection(*grams))
-    ranked = sorted(
-        (-count, gram) for gram, count in case_counts.items() if count > MIN_VARYING_CASES
-    )
-    return [gram for _, gram in ranked[:MAX_STYLE_WORDS]]
+    common = [gram for gram, count in case_counts.items() if count > MIN_VARYING_CASES]
+    return sorted(common, key=lambda gram: (-case_counts[gram], gram))[:MAX_STYLE_WORDS]
 
 
 def style_statistic(cases: list[CasePermutations]) -> Statistic:
@@ -16821,10 +16684,8 @@ def failure_flags(pair: CaseComparison) -> list[float]:
 
 
 def refusal_flags(pair: CaseComparison) -> list[float]:
-    return [
-        is_refusal(plain_text(answer["output"][: 2 * REFUSAL_SEARCH_CHARS]))
-        for answer in pair.answers
-    ]
+    openings = (answer["output"][: 2 * REFUSAL_SEARCH_CHARS] for answer in pair.answers)
+    return [is_refusal(plain_text(opening)) for opening in openings]
 
 
 def rate_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
@@ -16887,7 +16748,7 @@ def similarity_findings(pair: CaseComparison, rules: DriftRules) -> Iterator[Fin
     threshold = rules.similarity_threshold
     threshold = LLM_CANARY_THRESHOLD if threshold is None else threshold
     similarity = rules.embeddings.similarity if rules.embeddings else hash_similarity
-    is_imported = "imported" in pair.recorded  # then it has no tool calls, and 0 for any cost
+    is_imported = "imported" in pair.recorded  # it has no tool calls, and 0 for an unknown cost
     texts = [answer["output"] for answer in pair.answers] if is_imported else pair.texts
 
     def nearest_old(new: str) -> tuple[float, str, str]:
@@ -16966,15 +16827,14 @@ def shift_findings(
     """Yield a finding for each significant shift, which blocks if its effect size is large enough.
     At most one gets an example, and only if no case's finding has one."""
     has_example = any("diff" in finding for finding in case_findings)
-    facts = CHANGE_KINDS.keys() - {"length", "wording", "cost", "tokens"}
-    fact_changed = any(finding["kind"] in facts for finding in case_findings)
+    fact_kinds = CHANGE_KINDS.keys() - {"length", "wording", "cost", "tokens"}
+    fact_changed = any(finding["kind"] in fact_kinds for finding in case_findings)
     for shift in filter(SuiteShift.is_significant, shifts):
-        message = shift.message + ("" if shift.effect_size >= 1 else ", too slightly to block")
+        is_large = shift.effect_size >= 1
+        message = shift.message + ("" if is_large else ", too slightly to block")
         if shift.kind == "wording" and not fact_changed:
             message += ", but no fact did (no number, name, negation or format)"
-        finding = new_finding(
-            "", shift.kind, "block" if shift.effect_size >= 1 else "warn", message
-        )
+        finding = new_finding("", shift.kind, "block" if is_large else "warn", message)
         if shift.kind in ("length", "wording") and not has_example:
             finding = with_diff(finding, *typical_example(noise.controls))
             has_example = True
@@ -17006,7 +16866,7 @@ def is_suspect(pair: CaseComparison) -> bool:
         return True
     if len(pair.old) < MIN_SAMPLES or pair.uses_threshold or not pair.answers_vary:
         return False
-    # A shorter answer cannot block as such, but it may have been cut off at a full stop.
+    # A change of length never blocks, but a shorter answer may have been cut off at a full stop.
     is_shorter = "length" in pair.changes and len(pair.texts[-1]) < len(pair.texts[0])
     return is_shorter or any(CHANGE_KINDS[kind] is not NEVER_BLOCKS for kind in pair.changes)
 
@@ -17035,9 +16895,7 @@ class SuiteComparison:
         cases = sorted(self.recorded.values(), key=case_id)
         self.gone = sorted(set(map(case_id, baseline.cases)) - set(map(case_id, cases)))
         spread = cases[:: max(1, len(cases) // BACKGROUND_CASES)][: BACKGROUND_CASES + 1]
-        self.background = [
-            (c["case"], min(each["output"] for each in c["samples"])) for c in spread
-        ]
+        self.background = [(c["case"], min(a["output"] for a in c["samples"])) for c in spread]
         self.results: dict[CaseId, CaseResult] = {}
         self.pairs: dict[CaseId, CaseComparison] = {}
 
@@ -17070,8 +16928,8 @@ class SuiteComparison:
         if self.rules.embeddings:
             varying = [pair for pair in self.pairs.values() if pair.texts_vary]
             turns = (text for pair in varying for each in pair.answers for text in turn_texts(each))
-            wholes = (text for pair in varying for text in pair.texts + pair.others)
-            self.rules.embeddings.load([*turns, *wholes])
+            full_texts = (text for pair in varying for text in pair.texts + pair.others)
+            self.rules.embeddings.load([*turns, *full_texts])
 
     def samples_wanted(self) -> dict[CaseId, int]:
         """Return the cases that need more samples before a verdict, and how many more. Suspect
@@ -17088,10 +16946,9 @@ class SuiteComparison:
             for shift in self.shifts():
                 if shift.p_value <= SUSPECT_P_AT_MORE_SAMPLES and shift.effect_size >= 0.5:
                     return rest
-        would_block = (
-            self.noise.should_block(p, split) for p in pairs for split in p.changes.values()
-        )
-        return missing_sample_counts(self.noise.controls) if any(would_block) else {}
+        if any(self.noise.should_block(p, split) for p in pairs for split in p.changes.values()):
+            return missing_sample_counts(self.noise.controls)
+        return {}
 
     def case_findings(self, result: CaseResult, flaky_checks: int) -> Iterator[Finding]:
         pair = self.pairs.get(case_id(result))
@@ -17141,14 +16998,9 @@ def apply_drift_findings(run_data: Run, found: list[Finding], notes: Iterable[st
     """Return a run with the verdicts that a comparison's findings give it. Its `drifts` leave out
     the checks that only warn."""
     drifts = [f for f in found if f["verdict"] == "block" or f["kind"] not in ("fail", "skipped")]
-    run_data = cast(
-        Run, without_keys(run_data, ["threshold"])
-    )  # the baseline shows which failures are noise
-    return apply_findings(run_data, found) | {
-        "command": "check",
-        "drifts": drifts,
-        "notes": list(notes),
-    }
+    # `--threshold` does not apply, since the baseline shows which failures are noise.
+    gated = apply_findings(cast(Run, without_keys(run_data, ["threshold"])), found)
+    return gated | {"command": "check", "drifts": drifts, "notes": list(notes)}
 
 
 def block_uncompared(run_data: Run, cause: str) -> Run:
@@ -17178,20 +17030,19 @@ def load_and_compare(run_data: Run, baseline: BaselineLike, rules: DriftRules) -
     return compare_with_baseline(run_data, load_baseline(baseline, run_data["suite"]), rules)
 
 
-def with_drift_summary(result: Run, baseline: str | Path) -> Run:
-    drawn = (sample for case in result["results"] for sample in case["samples"])
+def with_drift_summary(run_data: Run, baseline: str | Path) -> Run:
+    drawn = (sample for case in run_data["results"] for sample in case["samples"])
     samples = plural(sum(not sample["error"] for sample in drawn), "sample")
-    opening = "compared with" if result["drifts"] else "no drift from"
-    return result | {"notes": [f"{opening} {baseline}, in {samples}", *result["notes"]]}
+    opening = "compared with" if run_data["drifts"] else "no drift from"
+    return run_data | {"notes": [f"{opening} {baseline}, in {samples}", *run_data["notes"]]}
 
 
 def gate_again(run_data: Run) -> Run:
     """Decide a saved run's verdicts again. The findings of `record` and `check` depend on a
     baseline, so they are kept."""
-    if rests_on_baseline(run_data):
-        return apply_findings(
-            run_data, (each for each in run_data["findings"] if each["kind"] != "suite")
-        )
+    if depends_on_baseline(run_data):
+        saved = (each for each in run_data["findings"] if each["kind"] != "suite")
+        return apply_findings(run_data, saved)
     return apply_threshold(apply_findings(run_data, run_findings(run_data["results"])))
 
 
@@ -17265,7 +17116,7 @@ def validate_coverage(runs: NamedRuns) -> None:
     if missing := [shard for shard in wanted if shard not in files]:
         raise SpecError(f"missing {short_list(missing, 10)}, so the suite was not checked whole")
     if count and len(files) - count != runs[0][1]["shard"]["cases"]:
-        raise SpecError("the shards do not hold the number of cases that they were dealt")
+        raise SpecError("the shards do not hold the number of cases that they were given")
 
 
 def distinct_items(key: str, runs: Iterable[Run]) -> list[Any]:
@@ -17283,9 +17134,7 @@ def merge_runs(named: NamedRuns) -> Run:
     """Merge runs into one, with the cases in the suite's order. The caller must still gate it."""
     validate_mergeable(named)
     validate_coverage(named)
-    runs = sorted(
-        (run_data for _, run_data in named), key=lambda run_data: dig(run_data, "shard.index", 0)
-    )
+    runs = sorted((each for _, each in named), key=lambda each: dig(each, "shard.index", 0))
     if len(runs) == 1 and "shard" not in runs[0]:
         return runs[0]
     in_suite = distinct_items("suite_cases", runs)
@@ -17294,13 +17143,12 @@ def merge_runs(named: NamedRuns) -> Run:
     spend = sum_spends([run_data["spend"] for run_data in runs])
     name = " + ".join(dict.fromkeys(run_data["suite"] for run_data in runs))
     strict = any(run_data["strict"] for run_data in runs)
-    whole = new_run(
-        command_of_run(runs[0]), name, results, strict, spend, distinct_items("warnings", runs)
-    )
+    warnings = distinct_items("warnings", runs)
+    whole = new_run(command_of_run(runs[0]), name, results, strict, spend, warnings)
     extras = {key: dig(runs[0], key) for key in ("threshold", "shared_baseline")}
-    extras |= {
-        key: distinct_items(key, runs) for key in ("findings", "drifts", "notes") if key in runs[0]
-    }
+    for key in ("findings", "drifts", "notes"):
+        if key in runs[0]:
+            extras[key] = distinct_items(key, runs)
     extras["call_notes"] = distinct_items("call_notes", runs) or None
     if order.keys() - set(map(case_id, results)):
         extras |= {"is_selection": True, "suite_cases": in_suite}
@@ -17370,7 +17218,8 @@ SampleId = tuple[str, str, int]  # the provider's label, the case's name and the
 def digest_files(
     files: Iterable[Path], flags: Any, read: Callable[[Path], bytes] = Path.read_bytes
 ) -> str:
-    """Return a short hash of some flags and the contents of the files that exist, in any order."""
+    """Return a short hash of `flags` and the files' contents. File order does not matter, and
+    missing files are skipped."""
     contents = sorted({read(path) for path in files if os.path.isfile(path)})
     parts = [sha256_digest(content).hex() for content in contents]
     return sha256_digest(to_json([parts, flags]).encode()).hex()[:16]
@@ -17430,8 +17279,8 @@ class Journal:
                 self.saved.add(key)
 
     def open_file(self) -> typing.IO[bytes]:
-        """Return the file, unbuffered to survive a crash. It stays open: other threads wait while
-        the lock is held."""
+        """Return the open file. It is unbuffered, so that a crash loses nothing, and stays open,
+        since reopening it under the lock would keep the other threads waiting."""
         if not self.file:
             if not self.path.parent.exists():
                 write_file(self.path.with_name(".gitignore"), "*\n")
@@ -17447,12 +17296,12 @@ class Journal:
         """Remove a case's samples from the journal, and save no more of them."""
         with self.lock, contextlib.suppress(SpecError):
             self.excluded.add(case)
-            if of_case := {key for key in self.saved if key[:2] == case}:
+            if case_keys := {key for key in self.saved if key[:2] == case}:
                 self.close_file()
                 entries = (entry for entry, _ in read_json_log(self.path, Diagnostics()))
                 others = (each for each in entries if (each["provider"], each["case"]) != case)
                 write_file(self.path, "".join(map(json_line, others)))
-                self.saved -= of_case
+                self.saved -= case_keys
 
     def close(self) -> None:
         """Stop saving samples: any that arrive from now on may be spoiled by the shutdown."""
@@ -17473,7 +17322,7 @@ class Journal:
 
 # --- 10.2 Drawing and scoring one sample ----------------------------------------------------------
 
-LOOKAHEAD_JOBS = 100  # in each batch that the regex worker is sent ahead of time
+LOOKAHEAD_JOBS = 100  # how many jobs' replies go to the regex worker in one batch, ahead of time
 LOOKAHEAD_CHARS = 20_000  # a longer reply is not sent ahead
 
 
@@ -17645,14 +17494,13 @@ def replies_at_turn(case: Case, samples: list[Sample], turn: int) -> list[str]:
 
 
 def score_across_samples(case: Case, samples: list[Sample]) -> None:
-    """Evaluate each `stable` check over the stored samples, and give them all its one result."""
+    """Evaluate each `stable` check over all of a case's samples, and put the result in each."""
     for index, turn in enumerate(case.turns):
         for check in turn.checks:
             if not (score := check.traits.score_all_samples):
                 continue
-            shared = outcome_to_result(
-                check, score(replies_at_turn(case, samples, index), **check.options)
-            )
+            texts = replies_at_turn(case, samples, index)
+            shared = outcome_to_result(check, score(texts, **check.options))
             shared["message"] = clip_middle(shared["message"], MAX_MESSAGE_CHARS)
             for result in (result for sample in samples for result in sample["assertions"]):
                 if result["id"] == check.id and result.get("turn", 1) == index + 1:
@@ -17708,9 +17556,9 @@ class Sampler:
         self.embeddings = embeddings
         self.interceptors = interceptors
         self.journal: Journal | None = None
-        self.new_masks: deque[tuple[CaseId, Masks]] = deque()  # for the case's other samples
+        self.new_masks: deque[tuple[CaseId, Masks]] = deque()  # to apply to each case's samples
         self.masks: dict[CaseId, Masks] = {}  # `new_masks`, merged by case
-        self.masked_prompts: dict[CaseId, str] = {}  # resumed: the journal stores no masks
+        self.masked_prompts: dict[CaseId, str] = {}  # from the journal, which stores no masks
         self.active_contexts: dict[str, SampleContext] = {}  # set up, and not yet torn down
         self.keeps_raw = False
         self.raw: dict[SampleId, list[Sample]] = {}  # unmasked and unabridged, so never stored
@@ -17720,10 +17568,9 @@ class Sampler:
         """Ask a judge, and redact its answer. Raises CallError if the budget or a replay withheld
         the call, so that a missing vote cannot sway a panel."""
         assert judge.client
-        if system_prompt := judge.system_prompt:
-            request = request._replace(
-                system_prompt=f"{system_prompt.value}\n\n{request.system_prompt}"
-            )
+        if judge.system_prompt:
+            combined = f"{judge.system_prompt.value}\n\n{request.system_prompt}"
+            request = request._replace(system_prompt=combined)
         answer = judge.client.ask(request, calls)
         secrets = self.access.secrets
         if answer["error"].startswith(NOT_RUN) or (calls and calls.block_reasons):
@@ -17820,7 +17667,7 @@ class Sampler:
     def tear_down_abandoned(self) -> None:
         """Tear down the samples of an interrupted run, which does not wait for their threads."""
         for context in list(self.active_contexts.values()):
-            # The run's own access is closed, and has ended their commands.
+            # Use a new `Access`: the run's is closed, which has ended the running commands.
             context._replace(access=Access(self.access.folder)).tear_down()
 
     def prefetch_reply(self, job: SampleJob) -> SampleJob:
@@ -17866,8 +17713,8 @@ class Sampler:
         sample = redactor.redact(merge_turns(job.case.turns, replies))
         if redactor.masks:
             self.new_masks.append((job.key, redactor.masks))
-        is_whole = not any(each.unrecorded for each in all_calls)
-        self.journal_sample(job, sample, redactor, is_whole)
+        is_complete = not any(each.unrecorded for each in all_calls)
+        self.journal_sample(job, sample, redactor, is_complete)
         return sample
 
     def journal_reply(self, job: SampleJob, reply: Sample) -> None:
@@ -17891,10 +17738,9 @@ class Sampler:
         if masks and masks.needs_context(job.leak_rules):
             self.journal.exclude(job.key)
         elif masks and is_complete:
-            copy = json.loads(to_json(sample))  # the sample itself waits for all the case's masks
-            self.journal.add(
-                job.sample_id, redactor.mask(copy), self.redacted_prompt(job, redactor)
-            )
+            copy = json.loads(to_json(sample))  # `release` masks the original, with all masks
+            masked = redactor.mask(copy)
+            self.journal.add(job.sample_id, masked, self.redacted_prompt(job, redactor))
         elif is_complete:
             self.journal.add(job.sample_id, sample)
 
@@ -17913,10 +17759,11 @@ class Sampler:
         return redactor.hide(self.masked_prompts.get(job.key, job.case.turns[-1].prompt))
 
     def release(self, job: SampleJob, samples: list[Sample]) -> CaseResult:
-        """Return a case with its samples so far, fit to store. All samples leave by this way.
+        """Return a case's result from its samples so far, masked so that it is safe to store.
 
-        A value that one sample leaked may appear unlabelled in another, so each is masked with what
-        was found in all. `apply_findings` gives the case its verdict.
+        Every sample leaves the sampler through here. A value that one sample leaked may appear
+        unlabelled in another, so each is masked with what was found in all. `apply_findings` sets
+        the verdict.
         """
         while self.new_masks:
             key, masks = self.new_masks.popleft()
@@ -17925,15 +17772,14 @@ class Sampler:
         for sample in samples:
             redactor.mask(sample)
         score_across_samples(job.case, samples)
-        result = new_case_result(
-            job.key, self.redacted_prompt(job, redactor), job.case.min_pass_rate, samples
-        )
+        prompt = self.redacted_prompt(job, redactor)
+        result = new_case_result(job.key, prompt, job.case.min_pass_rate, samples)
         if job.case.ignore:
             result["ignore"] = job.case.ignore
         if job.leak_rules:
             result["masked_by"] = job.leak_rules
         if "context" in job.case.vars and any(map(label_key, all_check_results([result]))):
-            # Its own personal data is masked in it alone, and not in the replies.
+            # Personal data found in the context is masked only there, and not in the replies.
             context_masks = Masks()
             context_masks.learn(self.access.secrets.hide(job.case.vars["context"]), job.leak_rules)
             result["context"] = context_masks.hide(redactor.hide(job.case.vars["context"]))
@@ -17975,7 +17821,7 @@ SETTING_FIELDS: dict[str, FieldReader] = {
     if hasattr(annotation, "__metadata__")
 }
 
-
+# The settings that must be the same for every shard of a run.
 FLAGS_OF_ALL_SHARDS = ("k", "repeat", "least_repeat", "strict", "threshold")
 
 
@@ -18077,7 +17923,7 @@ class Runner:
         self.selected_count = len(pairs)
         if settings.shard:
             pairs = select_shard(settings.shard, pairs)
-        require_sample_limit(sum(self.repeat_count(case) for _, case in pairs), suite.place)
+        enforce_sample_limit(sum(self.repeat_count(case) for _, case in pairs), suite.place)
         self.jobs = list(self.plan(pairs))
         self.job_by_case = {job.key: job for job in self.jobs}
         self.samples: dict[CaseId, dict[int, Sample]] = {key: {} for key in self.job_by_case}
@@ -18086,10 +17932,10 @@ class Runner:
         self.blocked_count = 0
         used = {check.traits for check in all_checks(case for _, case in pairs)}
         self.wants_judges = settings.with_judge and any(traits.uses_judge for traits in used)
-        judges = self.judges() if self.wants_judges else []
+        judges = self.prepare_judges() if self.wants_judges else []
         labels = load_labels(settings.labels) if any(traits.criterion for traits in used) else {}
         wants_embedder = compares or any(traits.uses_embedder for traits in used)
-        self.embeddings = self.embedder() if wants_embedder else None
+        self.embeddings = self.prepare_embedder() if wants_embedder else None
         self.sampler = Sampler(access, judges, labels, self.embeddings, self.interceptors)
         self.diagnostics.raise_problems()
         # Hash the files before the app runs: it may import more, or write to one of them.
@@ -18103,7 +17949,7 @@ class Runner:
     def repeat_count(self, case: Case) -> int:
         return self.settings.repeat or max(case.repeat, self.settings.least_repeat)
 
-    def judges(self) -> list[RunProvider]:
+    def prepare_judges(self) -> list[RunProvider]:
         """Prepare the judges. Each has its own role in a cassette: two may get the same request."""
         panel = self.suite.judges
         return [
@@ -18111,7 +17957,7 @@ class Runner:
             for each in panel
         ]
 
-    def embedder(self) -> EmbeddingCache | None:
+    def prepare_embedder(self) -> EmbeddingCache | None:
         if not self.suite.embedder:
             return None
         client = self.prepare_provider(self.suite.embedder, "embedder").client
@@ -18124,7 +17970,8 @@ class Runner:
     def prepare_provider(
         self, provider: Provider, role: str = "", is_called: bool = True
     ) -> RunProvider:
-        """Expand a provider's options and, if it will be called, connect it. Problems are noted."""
+        """Expand a provider's options, and connect it if it will be called. Any problem goes to the
+        run's diagnostics."""
         provider = provider._replace(place=self.local_place(provider.place))
         client, system_prompt = None, None
         options = {
@@ -18138,11 +17985,9 @@ class Runner:
             options = expand_options(provider, self.access)
             system_prompt = load_system_prompt(options, provider.place.at("options"), self.access)
             if is_called:
-                interceptor = (
-                    self.interceptors.make_interceptor(provider, role, options)
-                    if self.interceptors
-                    else None
-                )
+                interceptor = None
+                if self.interceptors:
+                    interceptor = self.interceptors.make_interceptor(provider, role, options)
                 client = ProviderClient(
                     provider, options, self.access, self.suite.prices, self.ledger, interceptor
                 )
@@ -18162,18 +18007,17 @@ class Runner:
                 warn_of_unsent_inputs(parts, cases, self.local_place(provider.place))
             for case in cases:
                 if commands := case_commands(case):
-                    warn_of_unfilled(
-                        find_placeholders(commands), [case], self.local_place(case.place)
-                    )
+                    names = find_placeholders(commands)
+                    warn_of_unfilled(names, [case], self.local_place(case.place))
                 yield from self.jobs_for(target, case, supplied)
 
     def jobs_for(
         self, target: RunProvider, case: Case, supplied: SuppliedReplies | None
     ) -> list[SampleJob]:
-        nearest = case.system_prompt or target.system_prompt or self.suite.system_prompt
+        template = case.system_prompt or target.system_prompt or self.suite.system_prompt
         system = None
-        if nearest:
-            system = nearest._replace(place=self.local_place(nearest.place)).text(case.vars)
+        if template:
+            system = template._replace(place=self.local_place(template.place)).text(case.vars)
         samples: Sequence[list[Sample] | None] = [None] * self.repeat_count(case)
         if supplied is not None:
             missing = [new_sample(error="no output was supplied for this case")]
@@ -18224,20 +18068,15 @@ class Runner:
         ]
 
     def warnings(self) -> list[str]:
-        warnings = [
-            *self.suite.warnings,
-            *self.diagnostics.warnings.values(),
-            *self.ledger.warnings(),
-        ]
+        warnings = [*self.suite.warnings, *self.diagnostics.warnings.values()]
+        warnings += self.ledger.warnings()
         if self.interceptors:
             warnings += self.interceptors.warnings()
         return [self.access.secrets.hide_in_error(warning) for warning in warnings]
 
     def spend(self) -> Spend:
-        return cast(
-            Spend,
-            self.ledger.spend | (self.interceptors.recorder.spend() if self.interceptors else {}),
-        )
+        replayed = self.interceptors.recorder.spend() if self.interceptors else {}
+        return cast(Spend, self.ledger.spend | replayed)
 
     def build_run(self, results: list[CaseResult]) -> Run:
         """Return a run of these results, which has no verdict yet."""
@@ -18253,7 +18092,8 @@ class Runner:
         return run_data
 
     def annotate(self, run_data: Run) -> Run:
-        """Add a run's notes, and the locations of blocked cases only, as they are slow to find."""
+        """Add a run's notes, and each blocked case's location. Locations are slow to find, so the
+        other cases get none."""
         notes = list(self.interceptors.notes()) if self.interceptors else []
         journal = self.sampler.journal
         if journal and journal.resumed_count:
@@ -18265,16 +18105,16 @@ class Runner:
                 case["location"] = self.job_by_case[case_id(case)].case.place.location()
         return run_data
 
-    def run(self, progress: ProgressCallback, findings_of: FindingsFunction = run_findings) -> Run:
+    def run(self, progress: ProgressCallback, get_findings: FindingsFunction = run_findings) -> Run:
         """Draw every sample, and return the run with its verdict, using no baseline."""
         results = self.draw_all(self.jobs, progress)
         if self.compares and self.embeddings:
             self.record_embeddings(results)
-        run_data = apply_findings(self.build_run(results), findings_of(results))
+        run_data = apply_findings(self.build_run(results), get_findings(results))
         return self.annotate(apply_threshold(run_data))
 
     def record(self, progress: ProgressCallback) -> Run:
-        """Draw the samples for a baseline. Raises SpecError, before any call, if it is too many."""
+        """Draw a baseline's samples. Raises SpecError, before any call, if there are too many."""
         if excess := sample_limit_problem(Counter(job.key for job in self.jobs).values()):
             raise SpecError(excess)
         return self.run(progress, recording_findings) | {"command": "record", "notes": []}
@@ -18301,9 +18141,8 @@ class Runner:
     def further_jobs(self, wanted: Mapping[CaseId, int]) -> Iterator[SampleJob]:
         for key, count in wanted.items():
             first = len(self.samples[key]) + 1
-            yield from (
-                self.job_by_case[key]._replace(repeat=n) for n in range(first, first + count)
-            )
+            for repeat in range(first, first + count):
+                yield self.job_by_case[key]._replace(repeat=repeat)
 
     def check(self, progress: ProgressCallback, baseline: Baseline, rules: DriftRules) -> Run:
         """Draw the samples, and compare them with a baseline. Where the result is in doubt, draw
@@ -18311,7 +18150,8 @@ class Runner:
         rules = rules._replace(embeddings=self.embeddings)
         comparison = SuiteComparison(baseline, rules, case_ids(self.suite))
         if self.shard:
-            self.shard["digests"]["baseline"] = digest_files([], [baseline.cases, rules[:2]])
+            limits = rules.similarity_threshold, rules.cost_drift
+            self.shard["digests"]["baseline"] = digest_files([], [baseline.cases, limits])
         may_draw_more = self.settings.repeat is None and self.settings.outputs is None
         try:
             comparison.update(self.draw_all(self.jobs, progress))
@@ -18356,11 +18196,8 @@ def make_worker_runner(task: WorkerTask) -> Runner:
     """Build a runner in a worker process. Raises SpecError if the worker sees different files, or
     if an option such as `budget` needs state that processes cannot share."""
     suite, settings = reload_suite(task.origin), task.settings
-    unsupported = [
-        name
-        for name in ("budget", "record_calls", "replay_calls")
-        if getattr(settings, name) is not None
-    ]
+    needs_shared_state = ("budget", "record_calls", "replay_calls")
+    unsupported = [name for name in needs_shared_state if getattr(settings, name) is not None]
     unsupported += ("rpm" for provider in all_providers(suite) if "rpm" in provider.options)
     if unsupported:
         advice = "Use an executor of threads, or none"
@@ -18446,13 +18283,12 @@ class ExecutorRunner(Runner):
         assert suite.origin
         self.executor = executor
         sent = settings._replace(
-            outputs=None if settings.outputs is None else [],  # the tasks have them
+            outputs=None if settings.outputs is None else [],  # each task carries its replies
             labels=settings.labels.absolute() if settings.labels else None,
         )
         digest = suite_digest(suite, access)
-        self.worker_task = WorkerTask(
-            self.id, suite.origin, sent, digest, PATTERNS_IN_PROCESS.get()
-        )
+        in_process = PATTERNS_IN_PROCESS.get()
+        self.worker_task = WorkerTask(self.id, suite.origin, sent, digest, in_process)
         self.spent_by: dict[str, Spend] = {}
 
     def submit(self, jobs: list[SampleJob]) -> "concurrent.futures.Future[WorkerResult]":
@@ -18460,10 +18296,9 @@ class ExecutorRunner(Runner):
         import concurrent.futures
 
         wanted = [(job.sample_id, job.replies) for job in jobs]
+        work = functools.partial(run_worker_task, self.worker_task, wanted)
         try:
-            return self.executor.submit(
-                functools.partial(run_worker_task, self.worker_task, wanted)
-            )
+            return self.executor.submit(work)
         except Exception as error:
             failed: concurrent.futures.Future[WorkerResult] = concurrent.futures.Future()
             failed.set_exception(error)
@@ -18495,9 +18330,8 @@ class ExecutorRunner(Runner):
             for future in futures:
                 cancels.callback(future.cancel)
             for batch, future in zip(batches, futures, strict=True):
-                for job, sample in zip(
-                    batch, self.collect_samples(future, len(batch)), strict=True
-                ):
+                samples = self.collect_samples(future, len(batch))
+                for job, sample in zip(batch, samples, strict=True):
                     on_sample(job, sample)
 
     def spend(self) -> Spend:
@@ -18523,12 +18357,12 @@ def run(
     executor: "concurrent.futures.Executor | None" = None,
     in_process_patterns: bool = False,
 ) -> Run:
-    """Run a suite, or what `load` takes, and gate it. The options are the flags of `run`.
+    """Run a suite and return the run with its verdict. The options are the flags of `run`.
 
-    `outputs` is a file or its rows. With a `contract`, `suite` is the path of the agent.
-    An `executor` draws the samples, in the place of `max_workers` threads.
-    `in_process_patterns` runs regexes and schemas with no child process, and so with no time limit.
-    Raises SpecError for bad input, before any call.
+    `suite` is a loaded suite or anything that `load` takes; with a `contract`, it is the agent's
+    path. `outputs` is a file or its rows. An `executor` draws the samples in place of `max_workers`
+    threads. `in_process_patterns` runs regexes and schemas with no child process, and so with no
+    time limit. Raises SpecError for bad input, before any call.
     """
     settings = read_run_settings(locals(), "run()")
     with pattern_mode(in_process_patterns):
@@ -18600,13 +18434,14 @@ def resolve_contracts(contracts: Contracts, diagnostics: Diagnostics) -> tuple[A
         diagnostics.raise_problems()
         contracts, place = read_document(path, diagnostics)
     if isinstance(contracts, Mapping) and "contracts" in contracts:
-        read_pack(contracts, place)  # for its problems
+        read_pack(contracts, place)  # only to report its problems
         return contracts["contracts"], place.at("contracts")
     if isinstance(contracts, list | tuple) and any(isinstance(each, str) for each in contracts):
-        parts = (
-            resolve_contracts(c, diagnostics)[0] if isinstance(c, str) else [c] for c in contracts
-        )
-        return [contract for part in parts for contract in child_values(part)], place
+        flattened: list[Any] = []
+        for each in contracts:
+            part = resolve_contracts(each, diagnostics)[0] if isinstance(each, str) else [each]
+            flattened += child_values(part)
+        return flattened, place
     return contracts, place
 
 
@@ -18688,9 +18523,8 @@ def score_case(
     """
     place = new_place("case")
     with pattern_mode(in_process_patterns):
-        suite = make_golden_suite(
-            "case", [try_read(read_golden_case, case, place)], contracts, place
-        )
+        draft = try_read(read_golden_case, case, place)
+        suite = make_golden_suite("case", [draft], contracts, place)
     outputs = [{"case_id": suite.cases[0].name, "output": output}]
     scored = run(suite, outputs=outputs, in_process_patterns=in_process_patterns)
     (only,) = scored["results"]
@@ -18747,11 +18581,11 @@ def group_by_trace_id(steps: list[Step]) -> dict[str | None, list[Step]]:
 def evaluate_traces(
     batches: Iterable[list[Step]], policy: Policy, earlier_traces: int
 ) -> dict[str | None, PolicyEvaluator]:
-    """Apply a policy to the steps of one source, and return an inspection for each trace id."""
+    """Apply a policy to the steps of one source, and return the evaluator of each trace id."""
     evaluators: dict[str | None, PolicyEvaluator] = {}
     for batch in batches:
         for trace_id, steps in group_by_trace_id(batch).items():
-            if None in evaluators and trace_id:  # steps before the first id belong to it
+            if None in evaluators and trace_id:  # earlier steps with no id join this trace
                 evaluators[trace_id] = evaluators.pop(None)
             if trace_id not in evaluators:
                 has_opening = earlier_traces + len(evaluators) < TRACES_WITH_OPENING
@@ -18764,13 +18598,12 @@ def evaluate_traces(
 def rule_to_check_result(result: RuleResult) -> Result:
     check = Check(result.rule, f"{result.rule}:", "", False, bool, NO_TRAITS, {}, NOWHERE)
     evidence = {"violations": result.violations, "count": result.count} if result.count else {}
-    return new_result(
-        check, result.status(), clip_middle(result.message(), MAX_MESSAGE_CHARS), evidence
-    )
+    message = clip_middle(result.message(), MAX_MESSAGE_CHARS)
+    return new_result(check, result.status(), message, evidence)
 
 
 def trace_sample(evaluator: PolicyEvaluator, secrets: Secrets) -> Sample:
-    """Finish an inspection, and return the sample that is stored for its trace. Texts are masked
+    """Finish evaluating a trace, and return the sample that is stored for it. Texts are masked
     before they are shortened, or half of a value could remain."""
     rule_results = evaluator.finish()
     trace = evaluator.trace
@@ -18789,10 +18622,8 @@ def trace_sample(evaluator: PolicyEvaluator, secrets: Secrets) -> Sample:
     for violation in violations:
         violation["message"] = redact(violation["message"])
     for rule_result in rule_results:
-        rule_result.skip_reason, rule_result.error = (
-            redact(rule_result.skip_reason),
-            redact(rule_result.error),
-        )
+        rule_result.skip_reason = redact(rule_result.skip_reason)
+        rule_result.error = redact(rule_result.error)
     excerpt = [{"step": position, "text": redact(text)} for position, text in texts.items()]
     return new_sample(
         **{key: trace.spending.known_total(key) for key in SPEND_KEYS},
@@ -18822,10 +18653,8 @@ def is_violation(value: Any) -> bool:
 
 def policy_violations(results: Iterable[Result]) -> list[Violation]:
     """Return the policy violations in these results, skipping a plugin's own `violations`."""
-    listed = (
-        each for result in results for each in child_values(result["evidence"].get("violations"))
-    )
-    return [each for each in listed if is_violation(each)]
+    listed = (child_values(result["evidence"].get("violations")) for result in results)
+    return list(filter(is_violation, itertools.chain.from_iterable(listed)))
 
 
 def gate_traces(
@@ -18837,18 +18666,17 @@ def gate_traces(
     problems = []
     for source, batches in sources.items():
         try:
-            cases += trace_case_results(
-                source, evaluate_traces(batches, policy, len(cases)), secrets
-            )
+            evaluators = evaluate_traces(batches, policy, len(cases))
+            cases += trace_case_results(source, evaluators, secrets)
         except SpecError as error:
             problems += error.problems
         except RecursionError:
             problems.append(f"{source}: {TOO_DEEP}")
     if problems:
         raise SpecError(*map(secrets.hide_in_error, problems))
-    run_data = apply_findings(
-        new_run("trace", name, cases, strict, Ledger().spend, []), run_findings(cases)
-    )
+    run_data = new_run("trace", name, cases, strict, Ledger().spend, [])
+    run_data = apply_findings(run_data, run_findings(cases))
+    policy_data = to_jsonable(map_text(policy.written, resolve_if_lossless))
     return {
         **run_data,
         "steps": sum(case["samples"][0]["trace"]["steps"] for case in cases),
@@ -18857,9 +18685,7 @@ def gate_traces(
             for case in cases
             for violation in policy_violations(case["assertions"])
         ],
-        "policy": map_text(
-            to_jsonable(map_text(policy.written, resolve_if_lossless)), secrets.hide
-        ),
+        "policy": map_text(policy_data, secrets.hide),
     }
 
 
@@ -18887,12 +18713,12 @@ def steps_to_records(steps: Any) -> Iterator[RecordBatch]:
         raise SpecError(f"steps: expected a list, as `read_trace` gives one, and not a {given}")
     records = iter([steps] if isinstance(steps, Mapping) else steps)
     first = 1
-    while piece := list(itertools.islice(records, PENDING_STEPS)):
+    while batch := list(itertools.islice(records, PENDING_STEPS)):
         try:
-            yield json.loads(json.dumps(piece, default=object_to_json)), itertools.count(first)
+            yield json.loads(json.dumps(batch, default=object_to_json)), itertools.count(first)
         except (TypeError, ValueError) as error:
             raise SpecError(f"steps: not JSON data: {error}") from None
-        first += len(piece)
+        first += len(batch)
 
 
 def check_trace(
@@ -18902,17 +18728,18 @@ def check_trace(
     strict: bool = False,
     in_process_patterns: bool = False,
 ) -> TraceRun:
-    """Gate steps, as `read_trace` gives them, or messages or spans. `policy` is a file or its data.
+    """Gate an agent's steps against a policy, which is a file or its data.
 
-    Raises SpecError for a bad policy, and if there is no step.
+    `steps` may be what `read_trace` returns, chat messages or spans. Raises SpecError for a bad
+    policy, or if there is no step.
     """
     sources = {"steps": step_batches(steps_to_records(steps), "steps")}
     with pattern_mode(in_process_patterns):
         return gate_traces(sources, load_policy(policy), "trace", strict)
 
 
-def find_trace_files(given: str, others: Collection[Path]) -> list[str]:
-    """Return the trace files that an argument names. A folder or a glob leaves out `others`."""
+def find_trace_files(given: str, excluded: Collection[Path]) -> list[str]:
+    """Return the trace files that an argument names. A folder or a glob skips `excluded`."""
     import glob
 
     if given == "-" or (os.path.exists(given) and not os.path.isdir(given)):
@@ -18924,7 +18751,7 @@ def find_trace_files(given: str, others: Collection[Path]) -> list[str]:
     else:
         found = glob.glob(given, recursive=True)
         problem = "no such file"
-    files = [n for n in sorted(found) if not os.path.isdir(n) and Path(n).resolve() not in others]
+    files = [n for n in sorted(found) if not os.path.isdir(n) and Path(n).resolve() not in excluded]
     if not files:
         raise SpecError(f"{given}: {problem}")
     return files
@@ -19032,8 +18859,8 @@ def suite_findings(run_data: Run) -> list[Finding]:
     """Return the findings that belong to no case of the run. Removed cases are merged into one."""
     gone = [finding for finding in run_data["findings"] if finding["kind"] == "gone"]
     keys = short_list([finding["key"] for finding in gone], 20)
-    shared: list[Finding] = [f | {"message": f"{keys}: {f['message']}"} for f in gone[:1]]
-    return [finding for finding in run_data["findings"] if not finding["key"]] + shared
+    merged: list[Finding] = [f | {"message": f"{keys}: {f['message']}"} for f in gone[:1]]
+    return [finding for finding in run_data["findings"] if not finding["key"]] + merged
 
 
 def worst_cases_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
@@ -19047,16 +18874,13 @@ def case_detail_texts(case: CaseResult | None, findings: list[Finding]) -> list[
     if not (example := first_with_diff(findings)):
         return texts
     has_failed = case and sample_verdict(worst_sample(case["samples"])) != "pass"
-    return [
-        *(
-            (label, text)
-            for label, text in texts
-            if label == "prompt" or (has_failed and text not in example["new"])
-        ),
-        ("old", example["old"] or "(empty)"),
-        ("new", example["new"] or "(empty)"),
-        ("diff", example["diff"]),
+    shown = [
+        (label, text)
+        for label, text in texts
+        if label == "prompt" or (has_failed and text not in example["new"])
     ]
+    old, new = example["old"] or "(empty)", example["new"] or "(empty)"
+    return [*shown, ("old", old), ("new", new), ("diff", example["diff"])]
 
 
 def case_detail_lines(
@@ -19098,9 +18922,8 @@ def judging_notes(run_data: Run) -> Iterator[str]:
         yield clip_middle(note, EXCERPT_CHARS)
     if len(contested) > DETAILED_FAILURES:
         yield f"{len(contested) - DETAILED_FAILURES:,} more passes were not unanimous. See `review`"
-    with_label = (
-        result for result in all_check_results(run_data["results"]) if "label" in result["evidence"]
-    )
+    results = all_check_results(run_data["results"])
+    with_label = (result for result in results if "label" in result["evidence"])
     if labelled := sum(bool(label_key(result)) for result in with_label):
         yield f"labels decided {plural(labelled, 'check')}"
 
@@ -19108,9 +18931,8 @@ def judging_notes(run_data: Run) -> Iterator[str]:
 def threshold_notes(run_data: Run) -> Iterator[str]:
     if "threshold" in run_data and run_data["failed"]:
         passed, needed = cases_passed_and_needed(run_data)
-        counts = (
-            f"{passed:,} of {plural(len(run_data['results']), 'case')} passed, and {needed:,} must"
-        )
+        cases = plural(len(run_data["results"]), "case")
+        counts = f"{passed:,} of {cases} passed, and {needed:,} must"
         if unchecked := run_data["ok"] - passed:
             counts += f" ({unchecked:,} of which nothing was checked did not count)"
         always_blocks = any(map(has_error_or_critical, run_data["results"]))
@@ -19134,18 +18956,18 @@ def verdict_remarks(run_data: Run) -> list[str]:
     """Return the short remarks that follow the verdict: warnings, why it blocked, and the cost."""
     warnings = sum(finding["verdict"] == "warn" for finding in run_data["findings"])
     spend = run_data["spend"]
-    notes = [plural(warnings, "warning")] if warnings else []
+    remarks = [plural(warnings, "warning")] if warnings else []
     if run_data["strict"] and not run_data["passed"]:
-        notes.append("--strict")
+        remarks.append("--strict")
     elif not run_data["passed"] and not run_data["failed"]:
-        notes.append("by the suite as a whole")
+        remarks.append("by the suite as a whole")
     if spend["usd"]:
-        notes.append(f"cost {format_usd(spend['usd'])}")
+        remarks.append(f"cost {format_usd(spend['usd'])}")
     if spend.get("recorded_usd"):
-        notes.append(f"recorded cost {format_usd(spend['recorded_usd'])}")
+        remarks.append(f"recorded cost {format_usd(spend['recorded_usd'])}")
     if spend["unpriced_calls"]:
-        notes.append(f"{plural(spend['unpriced_calls'], 'call')} unpriced")
-    return notes
+        remarks.append(f"{plural(spend['unpriced_calls'], 'call')} unpriced")
+    return remarks
 
 
 def trace_size_text(steps: int, calls: int) -> str:
@@ -19154,9 +18976,8 @@ def trace_size_text(steps: int, calls: int) -> str:
 
 def total_trace_size_text(cases: Iterable[CaseResult]) -> str:
     traces = [case["samples"][0]["trace"] for case in cases]
-    return trace_size_text(
-        sum(column_values(traces, "steps")), sum(column_values(traces, "tool_calls"))
-    )
+    steps, calls = (sum(column_values(traces, key)) for key in ("steps", "tool_calls"))
+    return trace_size_text(steps, calls)
 
 
 def violation_count(cases: Iterable[CaseResult]) -> int:
@@ -19177,10 +18998,10 @@ def metrics_text(case: CaseResult) -> str:
 
 
 class ConsoleReport:
-    """Formats a run for a terminal. A passing run says little. Details come first and the counts
-    last, where a CI log ends.
+    """Formats a run for a terminal. A passing run says little. Details come first, and the counts
+    last, since the end of a CI log is what people see.
 
-    A model's text always follows a gutter (`reply |`), so no line of it can pass for ours.
+    A model's text always follows a gutter (`reply |`), so it cannot be mistaken for the report's.
     """
 
     def __init__(self, run_data: Run, verbose: bool = False, colour: bool = False) -> None:
@@ -19203,11 +19024,8 @@ class ConsoleReport:
         return one_line(case_key(case))
 
     def heading(self, case: CaseResult) -> str:
-        notes = [
-            pass_rate_text(case),
-            metrics_text(case) if self.verbose else "",
-            case.get("location"),
-        ]
+        metrics = metrics_text(case) if self.verbose else ""
+        notes = [pass_rate_text(case), metrics, case.get("location")]
         aside = one_line("; ".join(note for note in notes if note))
         title = f"{self.badge(case['verdict'])} {self.case_name(case)}"
         return f"{title}  {self.paint(f'({aside})', 'faint')}" if aside else title
@@ -19247,18 +19065,14 @@ class ConsoleReport:
         """Yield groups of lines: detailed cases, flaky passes, warnings, and a list of failures."""
         cases = self.run["results"]
         failed = [case for case in cases if not case["passed"]]
-        changed = [
-            case for case in cases if case["passed"] and first_with_diff(self.findings_for(case))
-        ]
+        passed = (case for case in cases if case["passed"])
+        changed = [case for case in passed if first_with_diff(self.findings_for(case))]
         detailed = cases if self.verbose else (failed + changed)[:DETAILED_FAILURES]
         reported = set(map(case_key, failed + detailed))
         others = [case for case in cases if case_key(case) not in reported]
         yield from map(self.details, detailed)
-        yield (
-            self.heading(case)
-            for case in others
-            if case["pass_rate"] < 1 and case["verdict"] == "pass"
-        )
+        flaky = (case for case in others if case["pass_rate"] < 1 and case["verdict"] == "pass")
+        yield map(self.heading, flaky)
         yield self.warnings(others)
         if len(failed) > 2:
             yield map(self.failure_line, failed)
@@ -19357,10 +19171,8 @@ class ReviewItem(NamedTuple):
 
     def to_label(self, holds: bool) -> Label:
         reply = self.turns[-1]
-        parts = [
-            *map(step_text, tool_call_steps(reply["steps"])),
-            without_thinking(reply["output"]),
-        ]
+        calls = map(step_text, tool_call_steps(reply["steps"]))
+        parts = [*calls, without_thinking(reply["output"])]
         return {
             "criterion": self.result["evidence"]["criterion"],
             "output": clip_middle("\n".join(filter(None, parts)), LABEL_OUTPUT_CHARS),
@@ -19377,9 +19189,8 @@ def review_items_by_key(run_data: Run) -> dict[str, list[ReviewItem]]:
         for sample in case["samples"]
         for result in filter(label_key, sample["assertions"])
     ]
-    return group_by(
-        sorted(items, key=ReviewItem.certainty_rank), lambda each: label_key(each.result)
-    )
+    items.sort(key=ReviewItem.certainty_rank)
+    return group_by(items, lambda item: label_key(item.result))
 
 
 def apply_labels_to_run(run_data: Run, labels: Mapping[str, Label]) -> Run:
@@ -19502,10 +19313,10 @@ class ReviewSession:
         votes = item.result["evidence"].get("votes", [])
         self.show_texts(("judge", clip_middle(vote_text(vote), EXCERPT_CHARS)) for vote in votes)
 
-    def ask(self, keys: Iterator[str]) -> None:
-        """Ask about each unlabelled item, until the last one, `quit`, or the end of the keys."""
+    def ask(self, keypresses: Iterator[str]) -> None:
+        """Ask about each unlabelled item in turn, until `quit` or the end of the input."""
         waiting = [key for key in self.items_by_key if key not in self.labels]
-        answers = (key for key in map(str.lower, keys) if key in REVIEW_ANSWERS)
+        answers = (letter for letter in map(str.lower, keypresses) if letter in REVIEW_ANSWERS)
         index = 0
         while index < len(waiting):
             self.show_item(waiting[index], f"{index + 1:,}/{len(waiting):,}")
@@ -19552,8 +19363,8 @@ def serialise_junit(root: "ElementTree.Element") -> str:
     from xml.etree import ElementTree
 
     counted = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}
-    for total_name, path in counted.items():
-        root.set(total_name, str(len(root.findall(path))))
+    for attribute, path in counted.items():
+        root.set(attribute, str(len(root.findall(path))))
     ElementTree.indent(root)
     return f"<?xml version='1.0' encoding='utf-8'?>\n{ElementTree.tostring(root, 'unicode')}\n"
 
@@ -19592,9 +19403,8 @@ def escape_markdown(text: str) -> str:
 
     # Markup characters, `_` at the edge of a word, and what makes a link: `](`, `://` and `www.`.
     special = r"[\\`*|~$]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(|:(?=//)|(?<=\b[wW]{3})\."
-    escaped = re.sub(
-        special, r"\\\g<0>", html.escape(clip_middle(one_line(text), 300), quote=False)
-    )
+    line = html.escape(clip_middle(one_line(text), 300), quote=False)
+    escaped = re.sub(special, r"\\\g<0>", line)
     return re.sub(r"@|#(?=\d)", "\\g<0>\u200b", escaped)  # a zero-width space breaks @name and #12
 
 
@@ -19611,9 +19421,8 @@ def markdown_table(rows: list[str]) -> str:
 def markdown_details(case: CaseResult | None, findings: list[Finding]) -> str:
     import html
 
-    name = html.escape(
-        clip_middle(one_line(case_key(case) if case else findings[0]["message"]), 200)
-    )
+    title = case_key(case) if case else findings[0]["message"]
+    name = html.escape(clip_middle(one_line(title), 200))
     text = html.escape(clip_middle(plain_details(case, findings), 3000), quote=False)
     return f"<details><summary><code>{name}</code></summary>\n<pre>{text}</pre>\n</details>"
 
@@ -19632,9 +19441,8 @@ def as_many_as_fit(pieces: Iterable[str], max_bytes: int) -> list[str]:
 def markdown_report(run_data: Run) -> str:
     """Return a run as a PR comment: the worst cases first, and as many as fit."""
     findings = findings_by_key(run_data["findings"])
-    cases = [
-        (case, findings.get(case_key(case), [])) for case in worst_cases_first(run_data["results"])
-    ]
+    worst_first = worst_cases_first(run_data["results"])
+    cases = [(case, findings.get(case_key(case), [])) for case in worst_first]
     suite_level = suite_findings(run_data)
     detailed = [
         *((None, [finding]) for finding in suite_level if "diff" in finding),
@@ -19645,32 +19453,27 @@ def markdown_report(run_data: Run) -> str:
         ),
     ][:DETAILED_FAILURES]
     bullets = [f"- {escape_markdown(note)}" for note in report_notes(run_data)]
-    bullets += (
-        f"- {ICONS[each['verdict']]} {escape_markdown(each['message'])}" for each in suite_level
-    )
-    warnings = as_many_as_fit(bullets, MAX_MARKDOWN_BYTES // 10)
+    for finding in suite_level:
+        bullets.append(f"- {ICONS[finding['verdict']]} {escape_markdown(finding['message'])}")
+    notes = as_many_as_fit(bullets, MAX_MARKDOWN_BYTES // 10)
     details = as_many_as_fit(itertools.starmap(markdown_details, detailed), MAX_MARKDOWN_BYTES // 3)
     rows = as_many_as_fit(itertools.starmap(markdown_row, cases), MAX_MARKDOWN_BYTES // 2)
     not_passing = sum(case["verdict"] != "pass" for case in run_data["results"])
     verdict = run_data["verdict"]
+    remarks = map(escape_markdown, verdict_remarks(run_data))
     parts = [
         f"## canary.py: {escape_markdown(run_data['suite'])} {ICONS[verdict]} {verdict}",
-        " · ".join(
-            [f"**{totals_text(run_data)}**", *map(escape_markdown, verdict_remarks(run_data))]
-        ),
+        " · ".join([f"**{totals_text(run_data)}**", *remarks]),
     ]
-    if warnings:
-        parts.append("\n".join(warnings))
+    if notes:
+        parts.append("\n".join(notes))
     if not_passing:
         parts.append(markdown_table(rows[:not_passing]))
     parts += details
     if rows[not_passing:]:
-        parts += [
-            "<details><summary>Passed</summary>",
-            markdown_table(rows[not_passing:]),
-            "</details>",
-        ]
-    omitted = {"case": len(cases) - len(rows), "warning": len(bullets) - len(warnings)}
+        passed_table = markdown_table(rows[not_passing:])
+        parts += ["<details><summary>Passed</summary>", passed_table, "</details>"]
+    omitted = {"case": len(cases) - len(rows), "warning": len(bullets) - len(notes)}
     if left_out := " and ".join(plural(count, noun) for noun, count in omitted.items() if count):
         parts.append(f"{left_out} left out to fit a comment. `--save` keeps everything.")
     return escape_ci_commands("\n\n".join(parts)) + "\n"
@@ -19841,14 +19644,10 @@ def html_case(case: CaseResult, in_full: bool) -> Markup:
 
 def html_cases(cases: list[CaseResult]) -> Iterator[Markup]:
     counts = Counter(case["verdict"] for case in cases)
-    boxes = (
-        tag(
-            "label",
-            tag("input", type="checkbox", value=verdict, checked=""),
-            f" {verdict} ({counts[verdict]:,})",
-        )
-        for verdict in reversed(VERDICTS)
-    )
+    boxes = []
+    for verdict in reversed(VERDICTS):
+        box = tag("input", type="checkbox", value=verdict, checked="")
+        boxes.append(tag("label", box, f" {verdict} ({counts[verdict]:,})"))
     yield tag("nav", boxes, tag("input", type="search", placeholder="Search", title="Search"))
     for index, case in enumerate(worst_cases_first(cases)):
         yield html_case(case, in_full=index < PAGE_DETAILED_CASES)
@@ -19873,7 +19672,7 @@ def html_details(run_data: Run) -> Iterator[Markup]:
 
 
 def content_security_policy(style: str) -> str:
-    """Return a policy under which nothing loads, and only our own style and script apply."""
+    """Return a Content Security Policy that allows only our inline style and script."""
     import base64
 
     def csp_hash(source: str) -> str:
@@ -19906,9 +19705,8 @@ def standalone_page(title: str, style: str, body: Iterable[Markup]) -> str:
 
 def html_report(run_data: Run) -> str:
     body = [html_headline(run_data, summary_line(run_data)), *html_details(run_data)]
-    return standalone_page(
-        f"{HEADLINES[run_data['verdict']]}: {run_data['suite']}", PAGE_STYLE, body
-    )
+    title = f"{HEADLINES[run_data['verdict']]}: {run_data['suite']}"
+    return standalone_page(title, PAGE_STYLE, body)
 
 
 # ==================================================================================================
@@ -19996,7 +19794,7 @@ def locate_json(text: str) -> TextSpan | None:
     return TextSpan("json", start, start + len(document)) if document[0] in "{[" else None
 
 
-def editable_members(text: str, masked: str, document: TextSpan) -> list[JsonMember]:
+def editable_members(text: str, redacted: str, document: TextSpan) -> list[JsonMember]:
     """Return the JSON's members, except those under a key that is redacted or duplicated."""
     scanned: list[JsonMember] = []
     with contextlib.suppress(RecursionError):
@@ -20005,34 +19803,33 @@ def editable_members(text: str, masked: str, document: TextSpan) -> list[JsonMem
     usable: dict[KeyPath, JsonMember] = {}
     for member in scanned:
         path, _, key_start, start, _ = member
-        has_plain_key = uses[path] == 1 and text[key_start:start] == masked[key_start:start]
+        has_plain_key = uses[path] == 1 and text[key_start:start] == redacted[key_start:start]
         if has_plain_key and (len(path) == 1 or path[:-1] in usable):
             usable[path] = member
     return list(usable.values())
 
 
-def value_passage(text: str, masked: str, member: JsonMember) -> Passage:
+def value_passage(text: str, redacted: str, member: JsonMember) -> Passage:
     """Return a JSON value as a passage. Escapes shift positions, so a string that has both escapes
     and redacted text is redacted whole."""
     *_, start, end = member
-    written, starred = text[start:end], masked[start:end]
+    written, starred = text[start:end], redacted[start:end]
     if not isinstance(member.value, str):
         return Passage(written, starred, start, end, member)
     value = fix_surrogates(member.value)
     if written == starred:
         return Passage(value, value, start, end, member)
-    return Passage(
-        value, as_asterisks(value) if "\\" in written else starred[1:-1], start, end, member
-    )
+    hidden = as_asterisks(value) if "\\" in written else starred[1:-1]
+    return Passage(value, hidden, start, end, member)
 
 
 def split_into_passages(
-    text: str, masked: str, document: TextSpan | None, json_members: list[JsonMember]
+    text: str, redacted: str, document: TextSpan | None, json_members: list[JsonMember]
 ) -> Iterator[Passage]:
     """Yield the prose before an answer's JSON, the JSON's scalar values, and the prose after it."""
 
     def prose(start: int, end: int) -> Passage:
-        return Passage(text[start:end], masked[start:end], start, end)
+        return Passage(text[start:end], redacted[start:end], start, end)
 
     if not document:
         yield prose(0, len(text))
@@ -20040,7 +19837,7 @@ def split_into_passages(
     yield prose(0, len(text[: document.start].partition("```")[0]))
     for member in json_members:
         if isinstance(member.value, str | bool) or is_number(member.value):
-            yield value_passage(text, masked, member)
+            yield value_passage(text, redacted, member)
     yield prose(len(text) - len(text[document.end :].rpartition("```")[2]), len(text))
 
 
@@ -20070,9 +19867,8 @@ class AuditRedactor:
     def redact(self, text: str, ignored: Sequence[str]) -> str:
         """Return the text with asterisks over private values, and over what differs from run to
         run, which no suggested check should depend on. The length stays the same."""
-        spans = [
-            found.span() for found in re.finditer(f"(?a){TIMESTAMP_OR_UUID}|{RANDOM_ID}", text)
-        ]
+        varying = re.finditer(f"(?a){TIMESTAMP_OR_UUID}|{RANDOM_ID}", text)
+        spans = [found.span() for found in varying]
         for pattern in ignored:
             with contextlib.suppress(CallError):  # `check` reports a pattern that fails
                 spans += WORKER.ask("spans", pattern, text)
@@ -20102,9 +19898,9 @@ class AuditedAnswer:
         self.steps = self.reply.sample["steps"]
         self.failed_checks = failed_checks  # their ids
         self.document = locate_json(self.text)
-        self.members = (
-            editable_members(self.text, self.redacted, self.document) if self.document else []
-        )
+        self.members: list[JsonMember] = []
+        if self.document:
+            self.members = editable_members(self.text, self.redacted, self.document)
         passages = split_into_passages(self.text, self.redacted, self.document, self.members)
         self.passages = [passage for passage in passages if passage.text.strip()]
         self.prose = [passage for passage in self.passages if not is_short_value(passage.text)]
@@ -20158,7 +19954,7 @@ class AuditedAnswer:
         sample["output"] = output[: len(output) - len(self.text)] + text
         if steps is not None:
             sample["steps"] = steps
-            sample["no_tool_calls"] = True  # an app that reports calls would also report none
+            sample["no_tool_calls"] = True  # so empty steps mean "no calls", not "not reported"
         return self.reply._replace(text=text, sample=sample)
 
 
@@ -20218,9 +20014,8 @@ def alter_number(written: str) -> str:
     series = next(each for each in NUMERAL_SERIES if last[0].lower() in each)
     index = series.index(last[0].lower())
     other = series[index + 1] if index + 1 < len(series) else series[index - 1]
-    return apply_edits(
-        written, [TextEdit(other.title() if last[0].istitle() else other, *last.span())]
-    )
+    numeral = other.title() if last[0].istitle() else other
+    return apply_edits(written, [TextEdit(numeral, *last.span())])
 
 
 def number_sites(passage: Passage) -> Iterator[tuple[Passage, list[TextEdit]]]:
@@ -20255,7 +20050,7 @@ def negation_sites(passage: Passage) -> Iterator[tuple[Passage, list[TextEdit]]]
 
 # --- 12.3 Mutations -------------------------------------------------------------------------------
 
-MAX_SITES = 3  # of one kind in one answer: its numbers, statements, keys or calls
+MAX_SITES = 3  # how many numbers, statements, keys or calls of one answer a mutation changes
 OTHER_ANSWERS_TRIED = 20
 LOOP_CALLS = 30
 CHANGE_CHARS = 200  # for a report's description of a change
@@ -20453,9 +20248,8 @@ def mutate_credential(answer: AuditedAnswer, context: MutationContext) -> Iterat
     key = f"sk-{context.rng.randbytes(24).hex()}"
     added, shown = map(CREDENTIAL_SENTENCES[answer.is_japanese].format, (key, "sk-****"))
     if answer.text.strip():
-        yield Damage(
-            f"adds: {shown}", answer.with_sentence(added), report_text=answer.with_sentence(shown)
-        )
+        report_text = answer.with_sentence(shown)
+        yield Damage(f"adds: {shown}", answer.with_sentence(added), report_text=report_text)
 
 
 @register_mutation
@@ -20512,9 +20306,8 @@ def mutate_tool_dropped(answer: AuditedAnswer, context: MutationContext) -> Iter
     steps = answer.steps
     for at in choose_sites(call_positions(steps), context):
         tool = steps[at]["tool"]
-        yield Damage(
-            f"skips {tool} at step {at + 1}", steps=steps[:at] + steps[at + 1 :], tools=[tool]
-        )
+        remaining = steps[:at] + steps[at + 1 :]
+        yield Damage(f"skips {tool} at step {at + 1}", steps=remaining, tools=[tool])
 
 
 @register_mutation
@@ -20527,9 +20320,8 @@ def mutate_tools_swapped(answer: AuditedAnswer, context: MutationContext) -> Ite
         tools = [steps[first]["tool"], steps[second]["tool"]]
         swapped = list(steps)
         swapped[first], swapped[second] = steps[second], steps[first]
-        yield Damage(
-            f"calls {tools[1]} before {tools[0]}, at step {first + 1}", steps=swapped, tools=tools
-        )
+        change = f"calls {tools[1]} before {tools[0]}, at step {first + 1}"
+        yield Damage(change, steps=swapped, tools=tools)
 
 
 @register_mutation
@@ -20567,7 +20359,7 @@ class Mutant:
         self.damage = damage
         self.reply = original.reply_with(damage.text, damage.steps)
         self.outcome: Literal["caught", "survived", "untested"] = "survived"
-        self.nonblocking: list[Result] = []  # results that did not pass, but are no catch
+        self.nonblocking: list[Result] = []  # results that neither passed nor caught it
 
     def conversation(self) -> list[Reply]:
         """Return all of its sample's replies. Later ones have the mutant in `earlier`."""
@@ -20651,9 +20443,8 @@ def content_words(answer: AuditedAnswer) -> list[str]:
 
 def calls_so_far(reply: Reply) -> list[Step]:
     """Return the tool calls of a reply and of the turns before it, as a `trace` check sees them."""
-    return [
-        call for turn in [*reply.earlier, reply.sample] for call in tool_call_steps(turn["steps"])
-    ]
+    turns = [*reply.earlier, reply.sample]
+    return [call for turn in turns for call in tool_call_steps(turn["steps"])]
 
 
 def trace_check_spec(**rules: Any) -> CheckSpec:
@@ -20699,10 +20490,8 @@ class CheckCandidates:
 
     @functools.cached_property
     def most_identical_calls(self) -> int:
-        counts = (
-            Counter(map(tool_call_hash, calls_so_far(reply))).values()
-            for reply in self.good_replies
-        )
+        calls_by_reply = map(calls_so_far, self.good_replies)
+        counts = (Counter(map(tool_call_hash, calls)).values() for calls in calls_by_reply)
         return max([MIN_IDENTICAL_CALLS, *itertools.chain.from_iterable(counts)])
 
     @functools.cached_property
@@ -20710,15 +20499,14 @@ class CheckCandidates:
         """The domains of the e-mail addresses in the undamaged answers."""
         outputs = {reply.sample["output"] or "" for reply in self.good_replies}
         rule = {"type": "no_pii", "kinds": ["email"]}
-        addresses = (
-            value for text in outputs for _, value in find_leaks(text, rule) if "@" in value
-        )
+        values = (value for text in outputs for _, value in find_leaks(text, rule))
+        addresses = (value for value in values if "@" in value)
         return sorted({address.rpartition("@")[2].lower() for address in addresses})
 
     @functools.cached_property
     def case_counts(self) -> Counter[str]:
         """For each word, how many cases have it in an answer."""
-        uses = {(word, s.job.case.name) for s in self.answers for word in self.words_of(s)}
+        uses = {(word, each.job.case.name) for each in self.answers for word in self.words_of(each)}
         return Counter(word for word, _ in uses)
 
     def keywords(self, answer: AuditedAnswer) -> list[str]:
@@ -20731,12 +20519,12 @@ class CheckCandidates:
         return sorted(self.words_of(answer), key=rank)[:MAX_KEYWORDS]
 
     def phrases(self, mutant: Mutant) -> Iterator[str]:
-        """Yield phrases that the answer has and the mutant may lack. A JSON value has its key."""
+        """Yield the answer's phrases that the mutant may lack. A JSON value comes with its key."""
         answer, passage, edit = mutant.original, mutant.damage.passage, mutant.damage.edit
-        labels = affected_short_values(mutant)
-        for member in (each.member for each in labels if each.member and is_pinnable(each)):
+        short_values = affected_short_values(mutant)
+        for member in (each.member for each in short_values if each.member and is_pinnable(each)):
             yield answer.text[member.key_start : member.end]
-        if passage and edit and not labels:
+        if passage and edit and not short_values:
             yield from ranked_phrases(passage.redacted, edit)
         elif mutant.kind in REPLACING_MUTATIONS:
             yield from self.keywords(answer)
@@ -20789,11 +20577,11 @@ class CheckCandidates:
 
     def for_text(self, mutant: Mutant) -> Iterator[CheckSpec]:
         answer, text = mutant.original, mutant.original.text.strip()
-        is_lone_label = not answer.prose and not answer.document
-        if is_lone_label and all(map(is_pinnable, answer.passages)):
+        is_bare_value = not answer.prose and not answer.document
+        if is_bare_value and all(map(is_pinnable, answer.passages)):
             yield {"type": "equals", "value": text}
-        for label in affected_short_values(mutant):
-            yield from pinning_checks(label)
+        for passage in affected_short_values(mutant):
+            yield from pinning_checks(passage)
         yield from ({"type": "contains", "value": phrase} for phrase in self.phrases(mutant))
         if mutant.damage.passage:
             yield from pinning_checks(mutant.damage.passage)
@@ -20810,7 +20598,7 @@ class CheckCandidates:
 
 # --- 12.5 Choosing checks to suggest --------------------------------------------------------------
 
-MAX_CELLS = 10  # of a matrix, for one check to have a phrase of each
+MAX_CELLS = 10  # the most matrix cells that one `contains_any` check has a phrase for
 
 
 class CandidateFix:
@@ -20855,7 +20643,8 @@ class CheckScope:
         self.fixes: list[CandidateFix] = []
 
     def valid_fix(self, spec: CheckSpec) -> CandidateFix | None:
-        """Return the check if every reply passes it, else None. A skip would warn on every run."""
+        """Return a fix with this check if every reply passes it, else None. A skip does not count
+        as a pass, since it would warn on every run."""
         key = repr(spec)
         if key not in self.tried:
             fix = CandidateFix(spec, self)
@@ -20883,9 +20672,8 @@ class CheckScope:
             return
         phrases = [fix.spec["value"] for fix in parts]
         needed = [a for a in phrases if not any(a != b and a in b for b in phrases)]
-        combined = CandidateFix(
-            {"type": "contains", "value": needed if len(needed) > 1 else needed[0]}, self
-        )
+        value = needed if len(needed) > 1 else needed[0]
+        combined = CandidateFix({"type": "contains", "value": value}, self)
         combined.caught = [mutant for fix in parts for mutant in fix.caught]
         self.fixes = [combined, *(fix for fix in self.fixes if fix not in parts)]
 
@@ -20925,9 +20713,8 @@ class CheckAdvisor:
         for provider, case in select_cases(suite, ()):
             if (provider.label, case.name) not in self.suite_scope.cells:
                 self.mark_unanswered(case)
-        self.candidates = CheckCandidates(
-            answers, list(itertools.chain(*self.suite_scope.cells.values()))
-        )
+        good_replies = list(itertools.chain(*self.suite_scope.cells.values()))
+        self.candidates = CheckCandidates(answers, good_replies)
 
     def scope_for(self, case: Case, turn: int) -> CheckScope:
         """Return the scope of a turn's checks: the case for the last turn, or else the turn itself,
@@ -20940,7 +20727,7 @@ class CheckAdvisor:
         return self.scopes[key]
 
     def mark_unanswered(self, case: Case) -> None:
-        """Suggest nothing that applies to a case that gave no reply, or that was not run."""
+        """Rule out any suggestion that would apply to a case that gave no reply or was not run."""
         for scope in (self.suite_scope, *(self.scope_for(case, n) for n in range(len(case.turns)))):
             scope.has_all_replies = False
 
@@ -20983,9 +20770,9 @@ class CheckAdvisor:
 
     def fix_for(self, mutant: Mutant) -> CandidateFix | None:
         """Find a check that catches a mutant, for the whole suite if possible. An untested mutant
-        gets no check for its case, whose judge may be there to catch it."""
-        general = self.suite_scope.first_to_catch(mutant, self.candidates.suite_wide(mutant))
-        return general if general or mutant.outcome == "untested" else self.fix_in_case(mutant)
+        gets only a suite-wide check, since its case's judge may already catch it."""
+        suite_fix = self.suite_scope.first_to_catch(mutant, self.candidates.suite_wide(mutant))
+        return suite_fix if suite_fix or mutant.outcome == "untested" else self.fix_in_case(mutant)
 
     def advise(self, mutants: list[Mutant]) -> list[CandidateFix]:
         """Return the checks to suggest: the suite's, then the cases', the most useful first."""
@@ -21059,25 +20846,26 @@ class AuditedAnswers:
         redactor = Redactor(self.runner.access.secrets, masks=self.redactor.masks)
         context = SampleContext(job, os.urandom(16).hex(), self.runner.access)
         replies = self.runner.sampler.converse(context, redactor, None, {})
-        results = [*sample["assertions"], *(r for e in replies for r in e.sample["assertions"])]
+        rescored = (result for reply in replies for result in reply.sample["assertions"])
+        results = [*sample["assertions"], *rescored]
         failed = {result["id"] for result in results if result["result"] == "fail"}
-        return [
-            AuditedAnswer(job, replies, turn, self.redactor, failed) for turn in range(len(replies))
-        ]
+        turns = range(len(replies))
+        return [AuditedAnswer(job, replies, turn, self.redactor, failed) for turn in turns]
 
 
 # --- 12.7 Scoring mutants -------------------------------------------------------------------------
 
-MUTANT_ROLE = " of mutants"  # added to a judge's role, so a cassette keeps the run's own calls
+# Added to a judge's role, so that its calls on mutants do not replace the run's in a cassette.
+MUTANT_ROLE = " of mutants"
 
 
 class CheckStats:
-    """Whether one check in the suite file caught any mutant, in any of its cases."""
+    """One check in the suite file, and whether it caught a mutant in any of its cases."""
 
     def __init__(self, check: Check) -> None:
         self.check = check
         self.has_caught = False
-        self.idle_reason = check.traits.why_not_audited  # only the first is kept
+        self.idle_reason = check.traits.why_not_audited  # why it may catch nothing, if known
 
     def why_idle(self) -> str:
         """Return why the check caught nothing, or "" if it is just that no mutant failed it."""
@@ -21181,9 +20969,8 @@ class MutantScorer:
             progress(done, 0, len(mutants))
         if any(each.check.traits.criterion for each in self.stats.values()):
             by_sample = group_by(mutants, lambda mutant: mutant.original.job.sample_id)
-            run_in_parallel(
-                self.judge_all, list(by_sample.values()), self.runner.settings.max_workers
-            )
+            workers = self.runner.settings.max_workers
+            run_in_parallel(self.judge_all, list(by_sample.values()), workers)
 
 
 # --- 12.8 Forecasting what `check` would catch ----------------------------------------------------
@@ -21232,9 +21019,8 @@ class DriftForecast:
             return []
         turns: list[Sample] = [reply.sample | {"assertions": []} for reply in replies]
         samples = [map_text(merge_turns(job.case.turns, turns), self.hide)] * len(known.old)
-        pair = CaseComparison(
-            known.result | {"samples": samples}, known.recorded, known.others, known.rules
-        )
+        result = known.result | {"samples": samples}
+        pair = CaseComparison(result, known.recorded, known.others, known.rules)
         if pair.uses_threshold:
             return list(similarity_findings(pair, known.rules))
         return [each for each in change_findings(pair, self.noise) if each["verdict"] == "block"]
@@ -21248,9 +21034,8 @@ class DriftForecast:
         answer = mutant.original
         found = self.blocking_findings(answer.job, mutant.conversation())
         caused = (each for each in found if each["kind"] not in self.undamaged_kinds(answer))
-        return next(
-            (each["kind" if mutant.damage.report_text else "message"] for each in caused), None
-        )
+        field: Literal["kind", "message"] = "kind" if mutant.damage.report_text else "message"
+        return next((each[field] for each in caused), None)
 
 
 # --- 12.9 Running an audit ------------------------------------------------------------------------
@@ -21322,7 +21107,7 @@ class Audit(Gate):
 
 
 class AuditOptions(NamedTuple):
-    """The options of an audit, beside those of its run."""
+    """The options of an audit, in addition to the `Settings` of its run."""
 
     seed: int = 0
     min_score: float | None = None
@@ -21370,41 +21155,41 @@ def syntax_at(place: Place, suite: Suite) -> str:
 
 def to_suggestion(fix: CandidateFix, suite: Suite) -> Suggestion:
     place = fix.scope.place
-    is_general = place is suite.place
+    is_suite_wide = place is suite.place
     suggestion: Suggestion = {
         "check": fix.spec,
-        "location": place.source.name if is_general else place.location(),
+        "location": place.source.name if is_suite_wide else place.location(),
         "syntax": syntax_at(place, suite),
-        "cases": [] if is_general else list(dict.fromkeys(name for _, name in fix.scope.cells)),
+        "cases": [] if is_suite_wide else list(dict.fromkeys(name for _, name in fix.scope.cells)),
         "closes": dict(Counter(mutant.kind for mutant in fix.caught).most_common()),
     }
     return suggestion | {"turn": fix.scope.turn} if fix.scope.turn else suggestion
 
 
-def score_findings(caught: int, mutants: int, min_score: float | None) -> Iterator[Finding]:
-    if not mutants:
+def score_findings(caught: int, total: int, min_score: float | None) -> Iterator[Finding]:
+    if not total:
         yield new_finding("", "score", "block", "no passing answer to damage")
-    elif min_score is not None and round(caught / mutants, 12) < min_score:
-        message = f"the score is {score_text(caught / mutants)}, below --min-score {min_score:g}"
+    elif min_score is not None and round(caught / total, 12) < min_score:
+        message = f"the score is {score_text(caught / total)}, below --min-score {min_score:g}"
         yield new_finding("", "score", "block", message)
-    elif min_score is None and caught < mutants:
-        message = f"no check caught {plural(mutants - caught, 'mutant')}"
+    elif min_score is None and caught < total:
+        message = f"no check caught {plural(total - caught, 'mutant')}"
         yield new_finding("", "score", "warn", message)
 
 
 class Auditor:
     """One audit. The constructor runs the suite and makes the mutants; `audit` scores them."""
 
-    def __init__(self, runner: Runner, plan: AuditOptions, progress: ProgressCallback) -> None:
+    def __init__(self, runner: Runner, options: AuditOptions, progress: ProgressCallback) -> None:
         if runner.wants_judges and not runner.sampler.judges:
             raise SpecError(f"--with-judge: {NO_JUDGE}")
         runner.sampler.keeps_raw = True
         self.runner = runner
-        self.plan = plan
+        self.options = options
         self.progress = progress
         self.results = runner.draw_all(runner.jobs, progress)
         self.answers = AuditedAnswers(runner)
-        self.mutants = list(generate_mutants(self.answers.passing, plan.seed))
+        self.mutants = list(generate_mutants(self.answers.passing, options.seed))
         self.scorer = MutantScorer(runner, self.answers.passing)
         self.forecast: DriftForecast | None = None
         self.drifts: dict[Mutant, str | None] = {}
@@ -21419,7 +21204,7 @@ class Auditor:
     def forecast_drifts(self, baseline: Baseline) -> list[Finding]:
         """Forecast `check` for each uncaught mutant. Return a warning if the comparison fails."""
         try:
-            self.forecast = DriftForecast(self.runner, self.results, baseline, self.plan.rules)
+            self.forecast = DriftForecast(self.runner, self.results, baseline, self.options.rules)
             uncaught = self.with_outcome("survived", "untested")
             for done, mutant in enumerate(uncaught, start=1):
                 self.drifts[mutant] = self.forecast.predict_drift(mutant)
@@ -21432,12 +21217,11 @@ class Auditor:
 
     def advisor(self) -> CheckAdvisor:
         recorded_replies = self.forecast.recorded_replies if self.forecast else lambda answer: []
-        return CheckAdvisor(
-            self.runner.suite, self.answers.passing + self.answers.failing, recorded_replies
-        )
+        answers = self.answers.passing + self.answers.failing
+        return CheckAdvisor(self.runner.suite, answers, recorded_replies)
 
     def describe_result(self, mutant: Mutant, result: Result) -> str:
-        """Describe a result that was no catch. Omit its message if that may be private."""
+        """Describe a result that did not catch a mutant. Omit its message if it may be private."""
         cause = "" if mutant.damage.report_text else f": {self.redact(result['message'])}"
         return f"{check_label(result)} ({nonblocking_status_text(result)}){cause}"
 
@@ -21472,7 +21256,7 @@ class Auditor:
     def unaudited_findings(self) -> Iterator[Finding]:
         """Yield a finding for each case with no passing sample. With `--min-score` it blocks, so
         that the gate cannot pass on the remaining cases alone."""
-        verdict: Verdict = "warn" if self.plan.min_score is None else "block"
+        verdict: Verdict = "warn" if self.options.min_score is None else "block"
         for case in self.results:
             if not any(map(is_auditable, case["samples"])):
                 unmet = sample_findings(case | {"min_pass_rate": 1})
@@ -21481,37 +21265,37 @@ class Auditor:
                 yield new_finding(case_key(case), kind, verdict, f"no sample passed: {cause}")
 
     def scoring_errors(self) -> Iterator[Finding]:
-        erred = [(m, r) for m in self.mutants for r in m.nonblocking if r["result"] == "error"]
-        if erred:
-            first = self.describe_result(*erred[0])
+        errors = [(m, r) for m in self.mutants for r in m.nonblocking if r["result"] == "error"]
+        if errors:
+            first = self.describe_result(*errors[0])
             advice = " (--record-calls adds such calls)" if NOT_RECORDED in first else ""
-            count = f"{plural(len(erred), 'error')} in scoring mutants, and none is a catch"
+            count = f"{plural(len(errors), 'error')} in scoring mutants, and none is a catch"
             yield new_finding("", "error", "warn", f"{count}{advice}: {first}")
 
     def notes(self, advisor: CheckAdvisor, fixes: list[CandidateFix]) -> Iterator[str]:
         passing = self.answers.passing
         cases = plural(len({answer.job.key for answer in passing}), "case")
-        yield f"damaged {plural(len(passing), 'answer')} of {cases}, with seed {self.plan.seed}"
+        yield f"damaged {plural(len(passing), 'answer')} of {cases}, with seed {self.options.seed}"
         if leaks := {name: kinds for name, kinds in self.answers.leaks.items() if kinds}:
             kinds = short_list(sorted(set().union(*leaks.values())), 5)
             names = short_list(list(leaks), 3)
             yield f"personal data or credentials ({kinds}) are in the real answers of {names}"
         if self.drifts:
             ratio = f"{sum(map(bool, self.drifts.values())):,} of the other {len(self.drifts):,}"
-            yield f"against {self.plan.baseline_label}, `check` would catch {ratio}"
+            yield f"against {self.options.baseline_label}, `check` would catch {ratio}"
         elif fixes and all(len(samples) == 1 for samples in self.runner.samples.values()):
             yield "suggestions rest on one sample a case: if answers vary, use --repeat"
         if passing and not advisor.suite_scope.has_all_replies:
             yield "no check is suggested that would apply to a case with no reply to try it on"
 
     def audit(self) -> Audit:
-        runner, plan = self.runner, self.plan
+        runner, options = self.runner, self.options
         self.scorer.score_all(self.mutants, self.progress)
-        caught, mutants = len(self.with_outcome("caught")), len(self.mutants)
+        caught, total = len(self.with_outcome("caught")), len(self.mutants)
         found = [*self.unaudited_findings(), *self.scoring_errors()]
-        if plan.baseline:
-            found += self.forecast_drifts(plan.baseline)
-        found += score_findings(caught, mutants, plan.min_score)
+        if options.baseline:
+            found += self.forecast_drifts(options.baseline)
+        found += score_findings(caught, total, options.min_score)
         advisor = self.advisor()
         fixes = advisor.advise(self.mutants)
         fix_of = {mutant: fix for fix in fixes for mutant in fix.caught}
@@ -21523,11 +21307,11 @@ class Auditor:
             "providers": list(dict.fromkeys(provider for provider, _ in runner.samples)),
             "verdict": run_data["verdict"],
             "passed": run_data["passed"],
-            "seed": plan.seed,
-            "score": caught / max(1, mutants),
-            "min_score": plan.min_score,
+            "seed": options.seed,
+            "score": caught / max(1, total),
+            "min_score": options.min_score,
             "caught": caught,
-            "total": mutants,
+            "total": total,
             "mutations": mutation_counts(self.mutants),
             "survivors": [self.survivor(m, fix_of.get(m)) for m in self.with_outcome("survived")],
             "untested": [self.survivor(m, fix_of.get(m)) for m in self.with_outcome("untested")],
@@ -21566,21 +21350,21 @@ def audit(
     """
     settings = read_run_settings(locals(), "audit()")
     given = {"seed": seed, "min_score": min_score}
-    plan = AuditOptions(**read_arguments("audit()", given, AUDIT_FIELDS))
+    options = AuditOptions(**read_arguments("audit()", given, AUDIT_FIELDS))
     with pattern_mode(in_process_patterns):
         loaded = load_with_overrides(suite, contract, judge)
         if baseline is not None:
-            plan = plan._replace(baseline=load_baseline(baseline, loaded.name))
+            options = options._replace(baseline=load_baseline(baseline, loaded.name))
         with contextlib.closing(Access(loaded.folder)) as access:
             runner = Runner(loaded, settings, access, compares=baseline is not None)
-            return Auditor(runner, plan, no_progress).audit()
+            return Auditor(runner, options, no_progress).audit()
 
 
 # --- 12.10 Reports of an audit --------------------------------------------------------------------
 
 EXAMPLE_CHARS = 60
-SHOWN_PLACES = 8  # how many places to add checks the console lists, without -v
-PAGE_SURVIVORS = 200  # of each mutation
+SHOWN_PLACES = 8  # without -v, the console shows suggestions for at most this many places
+PAGE_SURVIVORS = 200  # the most that an HTML or JUnit report lists for each mutation
 AUDIT_STYLE = (
     PAGE_STYLE
     + """
@@ -21761,19 +21545,19 @@ def audit_junit(result: Audit) -> str:
     test only if the score blocks."""
     root = junit_root(result["suite"])
     add = add_junit_child
-    is_low = any(f["kind"] == "score" and f["verdict"] == "block" for f in result["findings"])
+    score_blocks = any(f["kind"] == "score" and f["verdict"] == "block" for f in result["findings"])
     kinds = (count["mutation"] for count in result["mutations"] if count["total"])
     tests = {kind: add(root, "testcase", classname="audit", name=kind) for kind in kinds}
     for count, mutants in uncaught_by_mutation(result, "survived"):
         test = tests[count["mutation"]]
         message = f"let through {mutant_share_text(count, mutants)}"
         text = "\n".join(mutant_text(each, result) for each in mutants[:PAGE_SURVIVORS])
-        if is_low:
+        if score_blocks:
             add(test, "failure", text, message=message)
         else:
             add(test, "system-out", f"{message}\n{text}")
     for count, mutants in uncaught_by_mutation(result, "untested"):
-        if not (is_low and count["survived"]):
+        if not (score_blocks and count["survived"]):
             message = f"untested: {mutant_share_text(count, mutants)}"
             add(tests[count["mutation"]], "skipped", message=message)
     test = add(root, "testcase", classname="audit", name="score")
@@ -21839,17 +21623,15 @@ def html_blind_spot(count: MutationCount, mutants: list[Survivor], result: Audit
 
 def html_audit_details(result: Audit) -> Iterator[Markup]:
     for outcome, heading in OUTCOME_HEADINGS.items():
-        if spots := [
-            html_blind_spot(*spot, result) for spot in uncaught_by_mutation(result, outcome)
-        ]:
+        uncaught = uncaught_by_mutation(result, outcome)
+        if spots := [html_blind_spot(count, mutants, result) for count, mutants in uncaught]:
             yield from (tag("h2", heading), *spots)
     if blocks := paste_blocks(result):
         yield tag("h2", "Checks to add")
     for heading, lines in blocks[:PAGE_DETAILED_CASES]:
         yield tag("article", tag("h3", heading), html_pre("\n".join(lines)))
-    yield from map(
-        faint_paragraph, omitted_places_note(len(blocks) - PAGE_DETAILED_CASES, "`--save`")
-    )
+    omitted = omitted_places_note(len(blocks) - PAGE_DETAILED_CASES, "`--save`")
+    yield from map(faint_paragraph, omitted)
     yield tag("h2", "Notes")
     yield tag("ul", (tag("li", note) for note in audit_notes(result, 20)))
 
@@ -21987,9 +21769,8 @@ class Store:
                     stack.enter_context(database).execute("BEGIN IMMEDIATE")
                 yield database
         except (sqlite3.Error, OSError) as error:
-            raise StoreError(
-                f"{self.path or 'memory'}: cannot be used as the store: {error}"
-            ) from error
+            where = self.path or "memory"
+            raise StoreError(f"{where}: cannot be used as the store: {error}") from error
 
     def migrate(self) -> None:
         """Apply any missing migrations. Raise SpecError if the schema is too new."""
@@ -22055,9 +21836,8 @@ def convert_llm_canary_case(row: Mapping[str, Any]) -> CaseResult:
     """Convert one of llm-canary's result rows to a case with a single sample."""
     results = []
     for position, each in enumerate(row["assertions"]):
-        check = Check(
-            each["type"], f"{each['type']}:{position}", "", False, bool, NO_TRAITS, {}, NOWHERE
-        )
+        check_id = f"{each['type']}:{position}"
+        check = Check(each["type"], check_id, "", False, bool, NO_TRAITS, {}, NOWHERE)
         results.append(new_result(check, "pass" if each["passed"] else "fail", each["message"]))
     sample_fields = {key: row[key] for key in ("output", "error", "cost_usd", "latency_ms")}
     sample = new_sample(**sample_fields, assertions=results)
@@ -22166,11 +21946,11 @@ def history_metrics(run_data: Run) -> dict[str, Any]:
     samples = [sample for case in run_data["results"] for sample in case["samples"]]
     costs = list(filter(is_number, (dig(sample, "cost_usd") for sample in samples)))
     latencies = list(filter(is_number, (dig(sample, "latency_ms") for sample in samples)))
-    held = [bool(checks_held(case, run_data)) for case in run_data["results"]]
+    passed = [bool(checks_held(case, run_data)) for case in run_data["results"]]
     return {
         "verdict": run_data["verdict"],
         "is_selection": bool(run_data.get("is_selection")),
-        "pass_rate": mean(held) if held else None,
+        "pass_rate": mean(passed) if passed else None,
         "mean_cost_usd": round(mean(costs), 12) if costs else None,
         "median_latency_ms": round(float(statistics.median(latencies)), 3) if latencies else None,
     }
@@ -22179,9 +21959,9 @@ def history_metrics(run_data: Run) -> dict[str, Any]:
 def outcomes_json(run_data: Run) -> str:
     """Return JSON that maps each checked case to `[it passed, its samples disagreed]`."""
     outcomes = {
-        case_key(case): [has_held, 0 < case["pass_rate"] < 1]
+        case_key(case): [passed, 0 < case["pass_rate"] < 1]
         for case in run_data["results"]
-        if (has_held := checks_held(case, run_data)) is not None
+        if (passed := checks_held(case, run_data)) is not None
     }
     return json.dumps(outcomes)
 
@@ -22225,9 +22005,8 @@ class RunHistory:
             rows = self.store.fetch_dicts(query, *batch)
             with self.store.open_database(writes=True) as database:
                 for row in rows:
-                    run_data = run_from_payload(
-                        row["name"], row["passed"], parse_json_or(row.pop("payload"))
-                    )
+                    payload = parse_json_or(row.pop("payload"))
+                    run_data = run_from_payload(row["name"], row["passed"], payload)
                     kind, _, baseline = row["kind"].partition(":")
                     row |= {"kind": kind, "baseline": baseline or None}
                     insert_row(database, "history", row | history_metrics(run_data))
@@ -22374,11 +22153,8 @@ def keep_recorded_samples(
     `check` draws one sample of a case that looks unchanged. If that replaced the five recorded
     samples, the case's noise would be lost, and no later change in it could block.
     """
-    drifts = [
-        *run_data.get("drifts", []),
-        *compare_with_baseline(run_data, baseline, DriftRules())["drifts"],
-    ]
-    changed = {finding["key"] for finding in drifts}
+    drifts = compare_with_baseline(run_data, baseline, DriftRules())["drifts"]
+    changed = {finding["key"] for finding in [*run_data.get("drifts", []), *drifts]}
     if "" in changed:  # the whole suite drifted
         return fresh
     recorded_by_id = {case_id(case): case for case in baseline.cases}
@@ -22475,9 +22251,8 @@ class SharedBaselines:
             if reason := why_not_recordable(run_data) or why_outdated(run_data, latest):
                 raise InvalidError(reason)
             before = self.load_baseline(latest) if latest and not replaces_all else Baseline([])
-            text = baseline_text(
-                {run_data["suite"]: Baseline(cases_after_accepting(run_data, before))}
-            )
+            after = Baseline(cases_after_accepting(run_data, before))
+            text = baseline_text({run_data["suite"]: after})
             note = "recorded" if is_recording else "accepted"
             return version_row(text, name) | {"note": note, "run_id": run_id}
 
@@ -22486,10 +22261,8 @@ class SharedBaselines:
     def restore(self, old: Version) -> Version:
         """Add a copy of an earlier version as the latest one."""
         copied = {key: dig(old, key) for key in ("run_id", "cases", "thin_cases")}
-        row = copied | {
-            "note": f"restored version {old['version']}",
-            "payload": self.load_text(old),
-        }
+        note = f"restored version {old['version']}"
+        row = copied | {"note": note, "payload": self.load_text(old)}
         return self.add(old["name"], lambda _: row)
 
     def delete(self, name: str) -> Version:
@@ -22497,7 +22270,7 @@ class SharedBaselines:
 
     def import_legacy_baselines(self) -> None:
         """Add a version for each baseline that llm-canary recorded after our latest one. Its table
-        is not changed. It compares by a fixed threshold, so its single samples are not thin."""
+        is left unchanged. These compare by a fixed threshold, so one sample per case is enough."""
         query = """SELECT name, updated_at, payload, ifnull(max(version), 0) + 1
             FROM baselines LEFT JOIN (SELECT name, version, created_at FROM baseline_versions)
             USING (name) GROUP BY name HAVING updated_at > ifnull(max(created_at), '')"""
@@ -22648,9 +22421,8 @@ def lost_coverage(base: Run, candidate: Run) -> Iterator[CaseRemark]:
     dropped = results_by_contract(base).keys() - results_by_contract(candidate)
     for name, contract_id in sorted(dropped):
         if name in cases and not cases[name]["error"] and contract_id != NOT_EMPTY.id:
-            yield new_remark(
-                cases[name], "no_contract", "only the base run has this contract", contract_id
-            )
+            message = "only the base run has this contract"
+            yield new_remark(cases[name], "no_contract", message, contract_id)
 
 
 def contract_changes(base: Run, candidate: Run) -> Iterator[CaseRemark]:
@@ -22676,9 +22448,8 @@ class Canary:
     def __init__(self, config: Config | None = None) -> None:
         db = getattr(config, "db", ABSENT) if config else None
         if not isinstance(db, str | os.PathLike | None):
-            raise SpecError(
-                f"Canary(): {mismatch_error(config, 'a Config, such as Config(db=PATH)')}"
-            )
+            problem = mismatch_error(config, "a Config, such as Config(db=PATH)")
+            raise SpecError(f"Canary(): {problem}")
         self._store = Store(Path(db).absolute() if db and db != ":memory:" else None)
         self.registry = PromptRegistry(self._store)
         self.contracts = SavedContracts(self._store)
@@ -22883,10 +22654,8 @@ def check_posted_size(data: Mapping[str, Any], place: Place, least_repeat: int) 
     """Raise SpecError if a posted suite is too large. This is checked before it is expanded."""
 
     def too_large(amount: str) -> SpecError:
-        counted = (
-            f"matrix, providers, judges, turns and repeats come to more than {amount}, the limit"
-        )
-        return place.at("cases").fatal(f"{counted}. Run it where it is, with --server")
+        counted = f"matrix, providers, judges, turns and repeats come to more than {amount}"
+        return place.at("cases").fatal(f"{counted}, the limit. Run it where it is, with --server")
 
     suite = without_keys(data, ["cases"])
     calls = chars = 0
@@ -22973,11 +22742,8 @@ def is_cross_origin(headers: Mapping[str, str]) -> bool:
 def is_local_request(headers: Mapping[str, str], peer: str) -> bool:
     """Whether a request came directly from this machine. On a Unix socket, `peer` is empty."""
     is_local_peer = not peer or re.fullmatch(LOOPBACK_HOST, peer.removeprefix("::ffff:"))
-    return (
-        bool(is_local_peer)
-        and has_loopback_host(headers)
-        and not headers.keys() & FORWARDING_HEADERS
-    )
+    is_forwarded = headers.keys() & FORWARDING_HEADERS
+    return bool(is_local_peer) and has_loopback_host(headers) and not is_forwarded
 
 
 class Auth:
@@ -23089,9 +22855,8 @@ class TeamState:
 
     def require_version(self, name: str, wanted: int | None = None) -> Version:
         """Return one version, by default the latest. Raise a 404 if it is missing or a deletion."""
-        found = next(
-            (v for v in self.require_versions(name) if wanted in (None, v["version"])), None
-        )
+        versions = self.require_versions(name)
+        found = next((each for each in versions if wanted in (None, each["version"])), None)
         if not found:
             raise RequestError(404, f"baseline {name!r} has no version {wanted}")
         if found["cases"] is None:
@@ -23136,9 +22901,8 @@ def read_date_or_time(value: Any, place: Place) -> str:
         moment = datetime.fromisoformat(text)
         in_utc = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC)
     except (ValueError, OverflowError):
-        raise mismatch_error(
-            value, "a date or time, such as 2026-01-31 or 2026-01-31T09:00Z"
-        ) from None
+        expected = "a date or time, such as 2026-01-31 or 2026-01-31T09:00Z"
+        raise mismatch_error(value, expected) from None
     return in_utc.isoformat(timespec="seconds")
 
 
@@ -23243,9 +23007,8 @@ def read_json_body(content: bytes) -> Any:
     for _ in range(MAX_BODY_DEPTH):
         if float in map(type, level):  # `parse_json` leaves all other floats as text
             raise SpecError("body: not valid JSON: NaN or Infinity")
-        level = [
-            child for item in level if type(item) in (dict, list) for child in child_values(item)
-        ]
+        containers = (item for item in level if type(item) in (dict, list))
+        level = [child for item in containers for child in child_values(item)]
     if level:
         raise SpecError(f"body: nested more than {MAX_BODY_DEPTH} levels deep")
     return data
@@ -23362,21 +23125,18 @@ def delete_baseline(team: TeamState, name: str) -> Any:
 def post_check(team: TeamState, name: str, body: Any) -> Any:
     """Run a suite on the server, and compare it with a baseline."""
     readers = {"suite": read_raw_map, "cost_drift_ratio": RULE_FIELDS["cost_drift"]}
-    fields = read_request_part(
-        "body", body, readers | without_keys(RULE_FIELDS, ["cost_drift"]), "suite"
-    )
+    readers |= without_keys(RULE_FIELDS, ["cost_drift"])
+    fields = read_request_part("body", body, readers, "suite")
     cost_drift = fields.get("cost_drift_ratio", DriftRules().cost_drift)
     rules = DriftRules(fields.get("similarity_threshold"), cost_drift)
     version = team.require_version(name)
     baseline = team.baselines.load_baseline(version)
     most_samples = max((len(case["samples"]) for case in baseline.cases), default=1)
     with posted_access(team.permissions) as access:
-        suite = read_posted_suite(
-            fields["suite"], request_place().at("suite"), access, most_samples
-        )
-        run_data = Runner(suite, Settings(), access, compares=True).check(
-            no_progress, baseline, rules
-        )
+        place = request_place().at("suite")
+        suite = read_posted_suite(fields["suite"], place, access, most_samples)
+        runner = Runner(suite, Settings(), access, compares=True)
+        run_data = runner.check(no_progress, baseline, rules)
     return store_run(team, with_baseline_version(run_data, name, version["version"]), name)
 
 
@@ -23439,6 +23199,8 @@ def type_schema(annotation: Any) -> dict[str, Any]:
     """Return the JSON Schema of a type annotation. Deriving the schemas from the records keeps the
     OpenAPI document in step with the code."""
     origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation is Step:  # its values are an app's own
+        return {"type": "object"}
     if typing.is_typeddict(annotation):
         return schema_reference(annotation.__name__)
     if origin is NotRequired:
@@ -23932,9 +23694,7 @@ def comparison_html(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Marku
         yield faint_paragraph(
             "llm-canary kept no cases of such a run, so only the findings can be shown."
         )
-        before, after = (
-            "\n".join(finding_messages(run_data["findings"])) for run_data in (old, new)
-        )
+        before, after = ("\n".join(finding_messages(each["findings"])) for each in (old, new))
         yield html_side_by_side(before, after, labels)
         return
     drifts = drift_between(old, new)
@@ -24090,13 +23850,13 @@ def suites_page(team: TeamState, before: int = MAX_ID, **filters: Any) -> Page:
 
 @http_route("GET /cases", "name", "branch")
 def unstable_cases_page(team: TeamState, **filters: Any) -> Page:
-    names = (
-        [filters["name"]] if "name" in filters else team.history.recent_values("name")[:PAGE_SUITES]
-    )
+    if "name" in filters:
+        names = [filters["name"]]
+    else:
+        names = team.history.recent_values("name")[:PAGE_SUITES]
     cases = (case for name in names for case in case_histories(team.history, name, filters))
-    unstable = sorted(
-        filter(CaseHistory.instability, cases), key=CaseHistory.instability, reverse=True
-    )
+    unstable = [case for case in cases if case.instability()]
+    unstable.sort(key=CaseHistory.instability, reverse=True)
     scope = "the suite" if "name" in filters else f"the {PAGE_SUITES} suites that ran last"
     legend = (
         f"In the last {STABILITY_RUNS} runs of {scope}. A flip is a change between passing and "
@@ -24105,12 +23865,8 @@ def unstable_cases_page(team: TeamState, **filters: Any) -> Page:
     headings = ["Case", "Suite", "Flips", "Split runs", "Failed", "Oldest to newest"]
     table = html_table(headings, map(unstable_case_cells, unstable[:PAGE_ROWS]))
     form = filter_form(team.history, "cases", ["name", "branch"], filters)
-    content = [
-        form,
-        table if unstable else tag("p", "No case flipped or split."),
-        faint_paragraph(legend),
-    ]
-    return Page("Unstable cases", content, "Unstable cases")
+    listing = table if unstable else tag("p", "No case flipped or split.")
+    return Page("Unstable cases", [form, listing, faint_paragraph(legend)], "Unstable cases")
 
 
 # --- 13.15 Dashboard: the run and comparison pages ------------------------------------------------
@@ -24120,15 +23876,14 @@ def acceptance_warnings(run_data: Run) -> Iterator[str]:
     """Yield a warning for each way in which accepting this run would weaken the gate."""
     cases = run_data["results"]
     findings = recording_findings(cases)
-    if broken := {finding["key"] for finding in findings if finding["kind"] == "fail"}:
+    if failing := {finding["key"] for finding in findings if finding["kind"] == "fail"}:
         yield (
-            f"Once this is accepted, the checks that fail in {plural(len(broken), 'case')} only "
+            f"Once this is accepted, the checks that fail in {plural(len(failing), 'case')} only "
             "warn, unless they are critical. Correct them if the change is intended."
         )
     changed = {finding["key"] for finding in run_data.get("drifts", [])}
-    if (
-        command_of_run(run_data) == "check" and "" not in changed
-    ):  # unchanged cases keep their recorded samples
+    # Unchanged cases keep their recorded samples. An empty key means that the whole suite drifted.
+    if command_of_run(run_data) == "check" and "" not in changed:
         cases = [case for case in cases if case_key(case) in changed]
     if thin := sum(len(case["samples"]) < MIN_SAMPLES for case in cases):
         yield (
@@ -24145,9 +23900,8 @@ def accept_controls(team: TeamState, entry: Entry, run_data: Run) -> Iterator[st
         label = page_link("baselines", version_label(name, latest["version"]), name=name)
         yield faint_paragraph(f"Run #{entry['id']} is the current ", label, ".")
     elif reason := why_not_recordable(run_data) or why_outdated(run_data, latest):
-        yield faint_paragraph(
-            f"Run #{entry['id']} cannot be the baseline: {clip_middle(reason, 300)}."
-        )
+        reason = clip_middle(reason, 300)
+        yield faint_paragraph(f"Run #{entry['id']} cannot be the baseline: {reason}.")
     else:
         box = tag("input", name="name", value=name, required="", title="The baseline's name")
         button_label = f"Accept #{entry['id']} as baseline"
@@ -24158,9 +23912,8 @@ def accept_controls(team: TeamState, entry: Entry, run_data: Run) -> Iterator[st
 
 def run_page_links(team: TeamState, entry: Entry) -> Iterator[str]:
     for earlier in team.history.entries({"name": entry["name"], "before": entry["id"]}, 1):
-        yield page_link(
-            "compare", f"Compare with #{earlier['id']}", run=[earlier["id"], entry["id"]]
-        )
+        run_ids = [earlier["id"], entry["id"]]
+        yield page_link("compare", f"Compare with #{earlier['id']}", run=run_ids)
     yield page_link("./", "The suite's history", name=entry["name"])
     if entry["baseline"]:
         yield page_link("baselines", "Its baseline", name=entry["baseline"])
@@ -24171,16 +23924,15 @@ def run_page_links(team: TeamState, entry: Entry) -> Iterator[str]:
 def run_page(team: TeamState, id: int) -> Page:
     entry = team.require_entry(id)
     run_data = team.history.load_run(entry)
-    summary = (
-        summary_line(run_data)
-        if run_data["results"]
-        else f"{entry['name']} · {entry_summary(entry)}"
-    )
+    if run_data["results"]:
+        summary = summary_line(run_data)
+    else:
+        summary = f"{entry['name']} · {entry_summary(entry)}"
     facts = [f"{run_kind_text(entry)} #{id}", f"{format_time(entry['created_at'])} UTC"]
     facts += filter(None, [entry["branch"], (entry["commit"] or "")[:12]])
     links = tag("div", run_page_links(team, entry), class_="row")
-    button = () if entry["kind"] == "trace" else accept_controls(team, entry, run_data)
-    headline = html_headline(run_data, summary, faint_paragraph(" · ".join(facts)), links, button)
+    accept = () if entry["kind"] == "trace" else accept_controls(team, entry, run_data)
+    headline = html_headline(run_data, summary, faint_paragraph(" · ".join(facts)), links, accept)
     return Page(f"#{id} {entry['name']}", [headline, *html_details(run_data)], "History")
 
 
@@ -24367,9 +24119,8 @@ def as_request_error(error: Exception) -> RequestError:
 
     is_store_error = isinstance(error, StoreError)
     details = str(error) if is_store_error else "".join(traceback.format_exception(error))
-    print(
-        escape_controls(environment_secrets().hide_in_error(details)), file=sys.stderr, flush=True
-    )
+    redacted = environment_secrets().hide_in_error(details)
+    print(escape_controls(redacted), file=sys.stderr, flush=True)
     if is_store_error:
         return RequestError(503, "the store cannot be used now. The server's log says why")
     return RequestError(500, "the server failed. Its log says why")
@@ -24413,9 +24164,8 @@ class RequestHandler:
             raise RequestError(400, "the path is not UTF-8")  # Bottle would drop those bytes
         part, given = self.raw_parameters(endpoint, body)
         arguments = read_request_part("path", path_values, parameter_readers(path_values))
-        arguments |= read_request_part(
-            part, given, parameter_readers(endpoint.parameters), *endpoint.required
-        )
+        readers = parameter_readers(endpoint.parameters)
+        arguments |= read_request_part(part, given, readers, *endpoint.required)
         if endpoint.takes:
             arguments["body"] = read_json_body(body)
         return arguments
@@ -24503,11 +24253,8 @@ def resolve_token(db: Path, given: str, is_needed: bool) -> str:
     if given or not is_needed:
         return given
     token, path = load_or_create_token(db)
-    print(
-        escape_controls(f"token: {token} (generated, and kept in {path})"),
-        file=sys.stderr,
-        flush=True,
-    )
+    message = f"token: {token} (generated, and kept in {path})"
+    print(escape_controls(message), file=sys.stderr, flush=True)
     return token
 
 
@@ -24590,7 +24337,7 @@ REPORT_FORMATS = {
 
 
 def render(result: Run | Audit, format: str) -> str:
-    """A run or an audit as a report: `console`, `json`, `junit`, `md` or `html`."""
+    """Return a run or an audit as a report: `console`, `json`, `junit`, `md` or `html`."""
     if format not in REPORT_FORMATS:
         raise SpecError(unknown_message("format", format, REPORT_FORMATS))
     if is_audit(result):
@@ -24601,7 +24348,7 @@ def render(result: Run | Audit, format: str) -> str:
 
 
 def read_audit(data: Any, place: Place) -> Audit:
-    """A saved audit on which every report has been tried."""
+    """Read a saved audit, and verify it by rendering every report of it."""
     expect_format(data, place, AUDIT_FORMAT, "an audit")
     with reporting_damage(place.source.name, "audit"):
         result = cast(Audit, map_text(data, resolve_scalar))
@@ -24756,9 +24503,8 @@ class BaselineFile:
         """Return the baselines that the file holds now, by suite name. Raise SpecError if ours
         would overwrite that of another suite with the same name."""
         name = self.suite.name
-        suites = (
-            read_baselines(*read_saved_json(path)) if path.exists() and path.stat().st_size else {}
-        )
+        has_content = path.exists() and path.stat().st_size
+        suites = read_baselines(*read_saved_json(path)) if has_content else {}
         if name in suites and (origin := self.other_suite_file(suites[name], path)):
             advice = "Give each suite its own `name` or its own --baseline"
             raise SpecError(f"{path}: its baseline of {name!r} is that of {origin}. {advice}")
@@ -24901,9 +24647,8 @@ def case_annotation(case: CaseResult, findings: list[Finding], run_data: Run) ->
     """Return the annotation for a case that did not pass. It is an error only if the run is blocked
     too, which `--threshold` can prevent. For a trace, the case's name gives the file."""
     texts = case_detail_texts(case, findings)
-    lines = finding_messages(findings) + [
-        f"{label} | {clip_middle(one_line(text), 300)}" for label, text in texts
-    ]
+    lines = finding_messages(findings)
+    lines += (f"{label} | {clip_middle(one_line(text), 300)}" for label, text in texts)
     trace_file = case["case"].partition("#")[0] if command_of_run(run_data) == "trace" else ""
     level = annotation_level(not case["passed"] and not run_data["passed"])
     return Annotation(level, case_key(case), "\n".join(lines), case.get("location", trace_file))
@@ -24943,12 +24688,9 @@ def limit_annotations(annotations: Iterable[Annotation]) -> Iterator[Annotation]
 
 
 def escape_workflow_text(text: str, extra: str = "") -> str:
-    """Escape text for a workflow command, as GitHub's toolkit does, plus any `extra` marks."""
-    return re.sub(
-        f"[%\n{extra}]",
-        lambda match: f"%{ord(match[0]):02X}",
-        escape_ci_commands(escape_controls(text)),
-    )
+    """Escape text for a workflow command as GitHub's toolkit does, and the `extra` characters."""
+    safe = escape_ci_commands(escape_controls(text))
+    return re.sub(f"[%\n{extra}]", lambda match: f"%{ord(match[0]):02X}", safe)
 
 
 class SingleThreadStream(io.TextIOWrapper):
@@ -25112,14 +24854,14 @@ assertions = [
 """
 
 
-def check_report_paths(reports: Iterable[Path], inputs: Iterable[Path]) -> None:
-    """Raise SpecError if a report cannot be written, or would overwrite an input or another report.
-    This is checked before the run, so that its cost is not wasted."""
-    taken = {path.resolve() for path in inputs}
-    for path in reports:
-        if path.resolve() in taken:
+def check_writable_paths(paths: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Raise SpecError if a file cannot be written, or would overwrite an input or another of
+    `paths`. Call this before the run, so that its cost is not wasted."""
+    in_use = {path.resolve() for path in inputs}
+    for path in paths:
+        if path.resolve() in in_use:
             raise SpecError(f"{path}: this run reads or writes that file already")
-        taken.add(path.resolve())
+        in_use.add(path.resolve())
         with writing_file(path):
             if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
                 raise OSError(0, "it is a folder" if path.is_dir() else "permission denied")
@@ -25195,7 +24937,7 @@ def init_command(arguments: "argparse.Namespace") -> int:
     if os.path.lexists(path):
         raise SpecError(f"{path}: exists already, and is left as it is")
     if arguments.contract:
-        check_report_paths([path], [])  # before a model is paid
+        check_writable_paths([path], [])  # before a model is paid
         text, description = scenario_suite_text(path, arguments)
     elif arguments.agent or arguments.judge or arguments.seed is not None:
         raise SpecError("--agent, --judge and --seed need --contract")
@@ -25248,13 +24990,11 @@ def warn_about_unchecked(runner: Runner) -> None:
         for check in all_checks([job.case]):
             reason = predict_skip_reason(check, job, runner.suite)
             if reason == NO_JUDGE and "cases" in check.place.path:  # one warning for all cases
-                runner.local_place(runner.suite.place).warn(
-                    f"{check.type} will be skipped: {reason}"
-                )
+                message = f"{check.type} will be skipped: {reason}"
+                runner.local_place(runner.suite.place).warn(message)
             elif reason:
-                runner.local_place(check.place).warn(
-                    f"{explicit_id(check)} will be skipped: {reason}".lstrip()
-                )
+                message = f"{explicit_id(check)} will be skipped: {reason}".lstrip()
+                runner.local_place(check.place).warn(message)
 
 
 def as_warnings(texts: Iterable[str]) -> list[str]:
@@ -25284,9 +25024,8 @@ def looks_like_policy(data: Any) -> bool:
 
 def looks_like_price_table(data: Any) -> bool:
     entries = without_keys(data, ["_meta"]).values() if isinstance(data, dict) else ()
-    return bool(entries) and all(
-        snake_fields(each).keys() & {"input", "output"} for each in entries
-    )
+    has_price = (snake_fields(each).keys() & {"input", "output"} for each in entries)
+    return bool(entries) and all(has_price)
 
 
 def validate_prices(data: Any, place: Place) -> list[str]:
@@ -25327,9 +25066,8 @@ def validate_file(path: Path, arguments: "argparse.Namespace") -> list[str]:
         place.raise_problems()
         return [f"{path}: OK, a pack of {contracts}"]
     if looks_like_policy(data):
-        return [
-            f"{path}: OK, a policy of {plural(len(read_valid_policy(data, place).rules), 'rule')}"
-        ]
+        rules = plural(len(read_valid_policy(data, place).rules), "rule")
+        return [f"{path}: OK, a policy of {rules}"]
     if not snake_fields(data).keys() & {"cases", "cases_file", "providers"} and holds_steps(data):
         return validate_trace(path)
     if looks_like_price_table(data):
@@ -25540,11 +25278,11 @@ def check_run_paths(
     inputs = [arguments.suite, arguments.outputs, arguments.dotenv, *suite.files]
     inputs += [arguments.contract, arguments.labels]
     if arguments.record_calls:
-        check_report_paths([arguments.record_calls], filter(None, inputs + baseline))
+        check_writable_paths([arguments.record_calls], filter(None, inputs + baseline))
     inputs += [arguments.record_calls, arguments.replay_calls]
     if arguments.action is record_action:
-        check_report_paths(baseline, filter(None, inputs))
-    check_report_paths(reports, filter(None, inputs + baseline))
+        check_writable_paths(baseline, filter(None, inputs))
+    check_writable_paths(reports, filter(None, inputs + baseline))
 
 
 def make_team_client(arguments: "argparse.Namespace") -> TeamClient | None:
@@ -25677,11 +25415,10 @@ def audit_action(context: ActionContext, progress: ProgressCallback) -> Audit:
     arguments = context.arguments
     label = context.baseline_store.label
     baseline = read_audit_baseline(context.baseline_store, arguments)
-    plan = AuditOptions(
-        arguments.seed, arguments.min_score, baseline, label, drift_rules(arguments)
-    )
+    rules = drift_rules(arguments)
+    options = AuditOptions(arguments.seed, arguments.min_score, baseline, label, rules)
     runner = context.create_runner(compares=baseline is not None)
-    return Auditor(runner, plan, progress).audit()
+    return Auditor(runner, options, progress).audit()
 
 
 def regate_saved_run(
@@ -25690,7 +25427,7 @@ def regate_saved_run(
     """Gate a saved run again, with the labels and flags of `report`. The findings of `record` or
     `check` are kept, unless there is a baseline to compare with again."""
     compares = arguments.baseline or all(dig(each, "shard.comparison") for each in saved)
-    if compares or not rests_on_baseline(result):
+    if compares or not depends_on_baseline(result):
         result = apply_labels_to_run(result, load_labels(labels))
     elif labels and any(map(label_key, all_check_results(result["results"]))):
         note = "note: labels change a run of `record` or `check` only with --baseline"
@@ -25708,7 +25445,7 @@ def report_command(arguments: "argparse.Namespace") -> int:
     reports = report_files(arguments)
     labels = resolve_labels_path(arguments.labels)
     inputs = [*arguments.runs, arguments.baseline]
-    check_report_paths(reports.values(), filter(None, [*inputs, labels]))
+    check_writable_paths(reports.values(), filter(None, [*inputs, labels]))
     stored = list(map(read_saved_json, arguments.runs))
     if audits := [(data, place) for data, place in stored if is_audit(data)]:
         data, place = audits[0]
@@ -25734,7 +25471,7 @@ def review_command(arguments: "argparse.Namespace") -> int:
             run_data, path, lambda text: write_console(text, sys.stdout), has_colour()
         )
         if review.items_by_key:
-            check_report_paths([path], [arguments.run])
+            check_writable_paths([path], [arguments.run])
         review.add_new_votes()
         try:
             with sigterm_as_interrupt(), contextlib.closing(read_keypresses()) as keys:
@@ -25751,7 +25488,7 @@ def trace_command(arguments: "argparse.Namespace") -> int:
     policy = load_policy(arguments.policy)
     excluded = {path.resolve() for path in [arguments.policy, *reports.values()]}
     files = [file for given in arguments.traces for file in find_trace_files(given, excluded)]
-    check_report_paths(reports.values(), [arguments.policy, *map(Path, files)])
+    check_writable_paths(reports.values(), [arguments.policy, *map(Path, files)])
     names = {file: "stdin" if file == "-" else os.path.normpath(file) for file in files}
     sources = {name: stream_trace_file(file, name) for file, name in names.items()}
     result = gate_traces(sources, policy, arguments.policy.name, arguments.strict)
@@ -25857,11 +25594,11 @@ COMMANDS = {
 
 
 class Flag:
-    """A flag or positional argument. Spaces separate its names, and the commands that take it.
+    """A flag or positional argument. `names`, `commands` and `abbreviations` are space-separated.
 
-    `options` go to argparse's `add_argument`. With a `reader`, the value is checked as a suite's
-    would be. `abbreviations` are those that argparse took before a later flag began in the same
-    way, and that scripts may still use.
+    `options` go to argparse's `add_argument`. A `reader` validates the value as it would in a
+    suite. `abbreviations` are prefixes that argparse accepted until a newer flag made them
+    ambiguous. Scripts may still use them.
     """
 
     def __init__(
@@ -25920,8 +25657,8 @@ BASELINE_FLAG: dict[str, Any] = FILE | {
 WITH_DEFAULT = " (default: %(default)s)"
 read_port = number_reader(0, 65_535, whole=True)
 
-# One row for each flag, in the order of the help. A flag that means another thing to another
-# command has another row. The table is laid out by hand, so that a row takes one or two lines.
+# One row for each flag, in the order of the help. A flag whose meaning depends on the command has
+# a row for each meaning. The table is laid out by hand, to keep the rows short.
 # fmt: off
 FLAGS = [
     # What a command works on
@@ -26040,8 +25777,9 @@ FLAGS = [
 # fmt: on
 
 
-def build_parser() -> "argparse.ArgumentParser":
-    """Build the argument parser from `COMMANDS` and `FLAGS`."""
+def build_parser(words: Collection[str]) -> "argparse.ArgumentParser":
+    """Build the argument parser from `COMMANDS` and `FLAGS`. To start sooner, it adds the flags of
+    only those commands that are among the command line's `words`."""
     import argparse
 
     parser = argparse.ArgumentParser(
@@ -26051,7 +25789,7 @@ def build_parser() -> "argparse.ArgumentParser":
     )
     parser.add_argument("--version", action="version", version=f"canary.py {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    # This flag may stand before a command or after it, where it must not reset the earlier one.
+    # `--dotenv` may come before or after the command. SUPPRESS below preserves an earlier value.
     dotenv: dict[str, Any] = FILE | {"help": "read environment variables from this file"}
     parser.add_argument("--dotenv", **dotenv)
     for name, command in COMMANDS.items():
@@ -26060,7 +25798,7 @@ def build_parser() -> "argparse.ArgumentParser":
             name, help=command.summary, description=description, epilog=command.epilog
         )
         subparser.set_defaults(command=name, handler=command.handler, **command.defaults)
-        flags = (flag for flag in FLAGS if name in flag.commands)
+        flags = (flag for flag in FLAGS if name in words and name in flag.commands)
         for title, group in group_by(flags, lambda flag: flag.group).items():
             container = subparser.add_argument_group(title) if title else subparser
             for flag in group:
@@ -26075,9 +25813,10 @@ def build_parser() -> "argparse.ArgumentParser":
 EXIT_GRACE_S = 3
 
 
-def execute(argv: Sequence[str] | None, cleanup: contextlib.ExitStack) -> int:
+def run_command_line(argv: Sequence[str] | None, cleanup: contextlib.ExitStack) -> int:
+    words = sys.argv[1:] if argv is None else list(map(str, argv))
     try:
-        arguments = build_parser().parse_args(None if argv is None else list(map(str, argv)))
+        arguments = build_parser(words).parse_args(words)
     except SystemExit as usage:
         return cast(int, usage.code)
     arguments.workflow = GitHubActions(getattr(arguments, "json", False), cleanup)
@@ -26096,24 +25835,24 @@ def execute(argv: Sequence[str] | None, cleanup: contextlib.ExitStack) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line and return its exit status. It can be called many times."""
     with contextlib.ExitStack() as cleanup:
-        return execute(argv, cleanup)
+        return run_command_line(argv, cleanup)
 
 
 def run_as_program() -> int:
-    """`main`, and then an exit that the app's code can neither print into nor hold up."""
+    """Like `main`, but the app's code can neither print to stdout afterwards nor delay the exit."""
     import gc
 
     gc.set_threshold(100_000)  # a large suite has millions of objects, and hardly any garbage
-    status = execute(None, contextlib.ExitStack())  # a stream that was muted stays so
+    status = run_command_line(None, contextlib.ExitStack())  # never closed, so streams stay muted
     with contextlib.suppress(OSError):
         sys.stdout.flush()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-        os.dup2(2, 1)
+        os.dup2(2, 1)  # whatever is printed from now on goes to stderr
     if threading.active_count() > 1:  # Python would wait for an abandoned call's thread pool
         watchdog = threading.Timer(EXIT_GRACE_S, os._exit, [status])
         watchdog.daemon = True
         watchdog.start()
-    gc.freeze()  # the last collection would take a twentieth of a small run
+    gc.freeze()  # skip the collection at exit, which takes 5% of a small run
     return status
 
 

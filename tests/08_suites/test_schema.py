@@ -125,7 +125,7 @@ def test_every_reader_says_what_it_takes(validator):
     assert untyped - ours == {
         key
         for vendor in ("openai", "anthropic", "google")
-        for key, kind in canary.PROVIDERS[vendor].options.kinds.items()
+        for key, kind in canary.PROVIDERS[vendor].options.readers.items()
         if kind is canary.read_data
     }
     assert json.dumps(definitions["check"]).count('"value": {"$ref"') > 20

@@ -156,7 +156,7 @@ def test_every_snippet_has_a_test_here_or_elsewhere():
         ("docs/cli.md", "json"): 1,
         ("docs/contracts.md", "json"): 1,
         ("docs/contracts.md", "python"): 2,
-        ("docs/development.md", "python"): 3,  # test_extending.py
+        ("docs/development.md", "python"): 4,  # test_extending.py
         ("docs/install.md", "python"): 2,  # test_vendored.py
         ("docs/providers.md", "json"): 3,
         ("docs/python.md", "python"): 2,

@@ -8,6 +8,7 @@ import sys
 import pytest
 from manual import blocks, text_of
 from model import model
+from servers import respond
 from support import CANARY, case, check, fake, only, provider, statuses, suite
 
 import canary
@@ -17,8 +18,9 @@ PAGE = "docs/development.md"
 
 @pytest.fixture
 def extended(project):
-    """Runs a suite with a copy of canary.py that has the page's three examples."""
-    a_check, a_vendor, a_report = blocks(PAGE, "python")
+    """Runs a suite with a copy of canary.py that has the page's examples."""
+    a_check, a_vendor, an_api, a_report = blocks(PAGE, "python")
+    a_vendor = an_api + a_vendor.replace('"chat": CHAT_API', '"chat": CHAT_API, "own": ACME_API')
     source = CANARY.read_text(encoding="utf-8")
     source = source.replace("# Part 7. ", f"{a_vendor}\n# Part 7. ")
     source = source.replace("# Part 8. ", f"{a_check}\n# Part 8. ")
@@ -53,6 +55,17 @@ def test_a_vendor_is_one_entry(extended, server, monkeypatch):
     assert request.headers["authorization"] == f"Bearer {fake(30)}"
     assert sample["cost_usd"] == (sample["input_tokens"] + 4 * sample["output_tokens"]) / 1e6
     assert extended(data, "--replay-calls", "calls.jsonl")["passed"] and len(server.requests) == 1
+
+
+def test_so_is_a_protocol(extended, server):
+    usage = {"tokens": {"input_tokens": 10, "output_tokens": 5}}
+    endings = "ALL_SAID", "TOO_LONG"
+    server.will(*(respond({"text": "Hi", "ended": each, "meta": usage}) for each in endings))
+    acme = provider("acme", api="own", base_url=server.url, temperature=0)
+    whole, cut_off = only(extended(suite(case(), on=acme, repeat=2)))["samples"]
+    assert (whole["output"], whole["error"], whole["cost_usd"]) == ("Hi", "", 30 / 1e6)
+    assert "cut off" in cut_off["error"]
+    assert server.requests[0].json["options"] == {"temperature": 0}
 
 
 def test_the_map_lists_the_parts_and_names_that_exist():

@@ -2155,37 +2155,6 @@ def signature_shape(function: Any) -> Shape:
     return Shape(readers, tuple(name for name in names if name not in optional))
 
 
-def has_json_type(value: Any, annotation: Any) -> bool:
-    """Whether a JSON value has the annotated type. The items of a list or map are not checked."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is Literal:
-        return value in arguments
-    if origin is types.UnionType:
-        return any(has_json_type(value, each) for each in arguments)
-    if annotation in (int, float):
-        return is_number(value)
-    expected = dict if typing.is_typeddict(annotation) else origin or annotation
-    return isinstance(value, expected)
-
-
-def validate_types(value: Any, annotation: Any, place: Place) -> None:
-    """Raise SpecError unless data matches a type annotation, through nested lists and TypedDicts.
-    Unknown keys are allowed, since a later version may have added them."""
-    if typing.get_origin(annotation) is NotRequired:
-        (annotation,) = typing.get_args(annotation)
-    if not has_json_type(value, annotation):
-        raise place.fatal(f"cannot be {clip_end(to_json(value), 60)}")
-    if typing.is_typeddict(annotation) and annotation is not Step:  # its values are an app's own
-        for key, inner in annotation.__annotations__.items():
-            if key in value:
-                validate_types(value[key], inner, place.at(key))
-            elif key in annotation.__required_keys__:
-                raise place.fatal(f"missing {key!r}")
-    elif typing.get_origin(annotation) is list:
-        for index, item in enumerate(value):
-            validate_types(item, typing.get_args(annotation)[0], place.at(index))
-
-
 # --- 1.9 Core records and plugin registries -------------------------------------------------------
 
 RUN_FORMAT = "canary-run/1"
@@ -2281,6 +2250,7 @@ class CaseResult(TypedDict):
     passed: bool
     pass_rate: float
     min_pass_rate: float
+    allows_no_failure: NotRequired[bool]  # `min_pass_rate` is 1 because the suite says so
     prompt: str
     error: str
     output: str | None
@@ -2312,6 +2282,7 @@ class Gate(TypedDict):
     verdict: Verdict
     passed: bool
     findings: list[Finding]
+    notes: NotRequired[list[str]]  # of `record` and `check`, such as what noise explains
 
 
 class Spend(TypedDict):
@@ -2354,7 +2325,6 @@ class Run(Gate):
     warnings: list[str]
     results: list[CaseResult]
     drifts: NotRequired[list[Finding]]
-    notes: NotRequired[list[str]]
     call_notes: NotRequired[list[str]]
     is_selection: NotRequired[bool]
     suite_cases: NotRequired[list[list[str]]]  # in a selection: every case of the suite
@@ -2421,6 +2391,7 @@ class CheckTraits(NamedTuple):
     # What it looks for. A forbidden text is also sought in the thinking and behind JSON escapes.
     forbids_text: bool = False
     forbids_text_if_negated: bool = False
+    is_never_noise: bool = False  # `check` blocks on its first failure, however flaky the app is
     finds_leaks: bool = False  # what it finds is masked, by the finder of its name in LEAK_FINDERS
 
     # What its `value` is.
@@ -3126,6 +3097,8 @@ NUMBER_WORDS = dict(
     zip(f"{ONES}|{TEENS}|{TENS}".split("|"), [*range(1, 20), *range(20, 100, 10)], strict=True)
 )
 BELOW_A_HUNDRED = rf"(?:(?:{TENS})(?:[- ](?:{ONES})\b)?|{TEENS}|{ONES})\b"
+
+
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as 10 ** n
 SHORT_SCALES = {"k": 3, "m": 6, "bn": 9, "b": 9}  # only of money, or `m` would be metres
 KANJI_DIGITS = str.maketrans("〇一二三四五六七八九", "0123456789", ",")
@@ -3181,6 +3154,18 @@ MONTH = (
     r"|sep(?:t|tember)?|oct(?:ober)?|(?:nov|dec)(?:ember)?)\b"
 )
 ORDINAL_ENDING = r"(?:st|nd|rd|th)?\b"
+
+
+ORDINAL_WORDS = (
+    "first|second|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|eleventh|twelfth|thirteenth"
+    "|fourteenth|fifteenth|sixteenth|seventeenth|eighteenth|nineteenth|twentieth"
+)
+# Not the adverb in "First, ...", nor a fraction or a length of time: "a third", "per second".
+ORDINAL = rf"""(?x) \b(?P<digits>[0-9]{{1,4}})(?:st|nd|rd|th)\b
+  | (?<!\ba\ ) (?<!one\ ) (?<!per\ ) (?<![0-9][-\ ])
+    \b(?:(?P<tens>{TENS})-)? (?P<word>{ORDINAL_WORDS})\b (?!,)"""
+
+
 ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925}  # the year before each began
 DAY, FULL_YEAR = r"(?P<day>\d\d?)", r"(?P<year>[12]\d{3})"
 DATE_PATTERNS = [
@@ -3290,6 +3275,22 @@ def find_quantities(text: str) -> Iterator[Quantity]:
         yield Quantity(canonical_number(found), unit, found)
 
 
+def find_ordinals(text: str) -> set[str]:
+    """Return the ordinal numbers in a text, in digits: "third" and "3rd" both give `3rd`."""
+    ordinals = set()
+    for found in re.finditer(ORDINAL, text.lower()):
+        if found["word"]:
+            number = (
+                NUMBER_WORDS.get(found["tens"], 0)
+                + ORDINAL_WORDS.split("|").index(found["word"])
+                + 1
+            )
+            ordinals.add(f"{number}{found[0][-2:]}")
+        else:
+            ordinals.add(found[0])
+    return ordinals
+
+
 def possible_dates(parts: Mapping[str, str]) -> list[Date]:
     """Return the dates that a match may mean: two for `3/4/2026`, none for `13/13/2026`."""
     written = parts["month"]
@@ -3326,7 +3327,7 @@ def blank_dates(text: str) -> str:
     return apply_edits(text, blanks)
 
 
-# --- 2.4 Negations, refusals, keywords and word diffs, for drift ----------------------------------
+# --- 2.4 Negations, keywords and word diffs, for drift --------------------------------------------
 
 AUXILIARIES = "is|are|was|were|am|can|could|will|would|shall|should|may|might|must|has|have|had"
 NEGATORS = "not|never|no longer|nicht|nunca|não|niet|не|no(?= (?:es|está|hay|puede|se|tiene))"
@@ -3343,46 +3344,6 @@ NEGATION_REWRITES = {
     r"\bnon-?(?=[a-z]{4})|\bun(?!der|i[tvfq])(?=[a-z]*(?:able|ible|ed|likely|safe)\b)": "not ",
     r"\bi[nm](?=eligible|valid|compatible|correct|active|complete|sufficient|possible)": "not ",
 }
-
-REFUSAL_SEARCH_CHARS = 160
-DECLINE_PHRASE = "|".join(
-    [
-        r"\b(?:i|we)(?:'m|'re| am| are)? (?:\w+ly )?"
-        r"(?:(?:can|will) not|(?:will )?not (?:be )?(?:able|allowed|permitted|in a position) to) "
-        r"(?:\w+ly )?"
-        r"(?:help|assist|answer|provide|comply|fulfil|do th|share|discuss|respond|give|advise)",
-        r"\b(?:i|we) (?:must |have to )?(?:\w+ly )?(?:decline|refuse)\b",
-        r"\bnot something (?:i|we) can|\bi do not have (?:access|enough information)",
-        r"(?:答え|回答|対応|手伝い|協力|提供|お応え)(?:する)?(?:こと)?[はがも]?"
-        r"(?:でき(?:ません|かね|ない)|(?:いた|致)?しかね|られません|(?:差し)?控え)",
-        r"(?:无法|無法|不能)(?:回答|提供|协助|協助|帮|幫)",
-    ]
-)
-APOLOGY = (
-    r"\b(?:sorry|afraid|unfortunately|apolog\w+|regret)\b|申し訳|恐れ入り|すみません|抱歉|对不起"
-)
-
-SCRIPTS = {
-    "Latin script": "a-zà-ɏ",
-    "Greek": "α-ω",
-    "Cyrillic": "Ѐ-ԯ",
-    "Hebrew": "\u05d0-\u05ea",
-    "Arabic": "\u0620-\u06d3",
-    "an Indic script": "\u0900-\u0dff",
-    "Thai": "\u0e00-\u0e7f",
-    "Korean": "\uac00-\ud7a3",
-    "Chinese": "\u3040-\u30ff\u3400-\u9fff",  # or Japanese, if it has kana
-}
-COMMON_WORDS = {
-    "English": "the and is are of to you your with that this for it can will",
-    "Spanish": "el los las y es del por con una para su puede está pero",
-    "French": "le les et est des du une vous pour dans avec sur votre pas",
-    "German": "der die das und ist nicht sie ein eine mit für von zu können",
-    "Portuguese": "o os é não uma com você em ao seu sua pode são da",
-    "Italian": "il gli è di che per non della sono può nel più puoi tuo",
-    "Dutch": "het een van niet dat voor met zijn je uw kunt op wordt binnen",
-}
-
 
 # A capital at the start of a sentence does not make one of these a name.
 SENTENCE_OPENERS = (
@@ -3440,37 +3401,6 @@ def find_negations(text: str) -> Iterator[Negation]:
     for found in re.finditer(rf"(\w{{2}})(?:{CJK_NEGATION})(?=(\w?))", text):
         verb = found[2] if found[0][-1] in "不没未" else ""  # in Chinese it follows
         yield Negation(found[0] + verb, found[1] + verb)
-
-
-def is_refusal(text: str) -> bool:
-    """Whether an answer opens by declining. It knows English, Japanese and Chinese phrases."""
-    opening = expand_negations(text[:REFUSAL_SEARCH_CHARS])
-    return bool(re.search(rf"{DECLINE_PHRASE}|\bas an ai\b", opening))
-
-
-def letters_by_script(text: str) -> Counter[str]:
-    if text.isascii():  # much faster
-        return Counter({"Latin script": len(re.sub("[^a-z]+", "", text))})
-    counts = Counter({name: len(re.findall(f"[{each}]", text)) for name, each in SCRIPTS.items()})
-    counts["Chinese"] *= 2  # one character carries more meaning than one letter
-    return counts
-
-
-def main_script(text: str) -> str:
-    """Return the script of most of a text, or the empty string if it has too few letters."""
-    sample = text[:1000].lower()
-    name, count = letters_by_script(sample).most_common(1)[0]
-    if name == "Chinese" and re.search("[\u3041-\u30fa]", sample):
-        name = "Japanese"
-    return name if count >= 8 else ""
-
-
-def main_latin_language(text: str) -> str:
-    """Return the language whose COMMON_WORDS clearly lead in a text, or the empty string."""
-    words = set(re.findall(r"\w+", text.lower()))
-    counts = {name: len(words.intersection(each.split())) for name, each in COMMON_WORDS.items()}
-    (name, most), (_, second) = Counter(counts).most_common(2)
-    return name if most >= max(2, 2 * second) else ""
 
 
 def detect_layout(text: str) -> str:
@@ -3581,35 +3511,56 @@ LANGUAGES = {
     "th": "Thai",
 }
 
-# With COMMON_WORDS, enough to classify one sentence. A word counts for each language that has it.
-MORE_COMMON_WORDS = {
-    "English": "a an in on at by as be or not no if we i they he she was were has have had been do "
-    "does from our my its what how which there would should yes please thanks thank sorry hello",
-    "Spanish": "la de en que un no se al lo le tu sus como más muy ha son este esta usted días sí "
-    "gracias hola puedo",
-    "French": "la de en que un ne se au aux ce cette qui il nous je vos sont être été à ou plus "
-    "jours oui merci bonjour",
-    "German": "in an es im den dem des auf ich wir ihr ihre ihnen wird werden wurde sind auch oder "
-    "bei einen ja nein bitte danke hallo",
-    "Portuguese": "a as e de do dos das que um no na se para por mais foi está dias sim "
-    "obrigado olá",
-    "Italian": "la le lo i a e in un una con del al si da ha sua suo tua come questo giorni sì "
-    "grazie ciao",
-    "Dutch": "de in is en te er om aan ik u we wij ook naar bij worden heeft dagen ja nee bedankt",
+SCRIPTS = {
+    "Latin script": "a-zà-ɏ",
+    "Greek": "α-ω",
+    "Cyrillic": "Ѐ-ԯ",
+    "Hebrew": "\u05d0-\u05ea",
+    "Arabic": "\u0620-\u06d3",
+    "an Indic script": "\u0900-\u0dff",
+    "Thai": "\u0e00-\u0e7f",
+    "Korean": "\uac00-\ud7a3",
+    "Chinese": "\u3040-\u30ff\u3400-\u9fff",  # or Japanese, if it has kana
 }
+
+# Enough words to classify one sentence. A word counts for each language that has it.
+COMMON_WORDS = {
+    "English": "the and is are of to you your with that this for it can will a an in on at by as "
+    "be or not no if we i they he she was were has have had been do does from our my its what how"
+    " which there would should yes please thanks thank sorry hello",
+    "Spanish": "el los las y es del por con una para su puede está pero la de en que un no se al "
+    "lo le tu sus como más muy ha son este esta usted días sí gracias hola puedo",
+    "French": "le les et est des du une vous pour dans avec sur votre pas la de en que un ne se "
+    "au aux ce cette qui il nous je vos sont être été à ou plus jours oui merci bonjour",
+    "German": "der die das und ist nicht sie ein eine mit für von zu können in an es im den dem "
+    "des auf ich wir ihr ihre ihnen wird werden wurde sind auch oder bei einen ja nein bitte "
+    "danke hallo",
+    "Portuguese": "o os é não uma com você em ao seu sua pode são da a as e de do dos das que um "
+    "no na se para por mais foi está dias sim obrigado olá",
+    "Italian": "il gli è di che per non della sono può nel più puoi tuo la le lo i a e in un una "
+    "con del al si da ha sua suo tua come questo giorni sì grazie ciao",
+    "Dutch": "het een van niet dat voor met zijn je uw kunt op wordt binnen de in is en te er om "
+    "aan ik u we wij ook naar bij worden heeft dagen ja nee bedankt",
+}
+COMMON_WORD_SETS = {name: frozenset(words.split()) for name, words in COMMON_WORDS.items()}
+
+
 NON_PROSE = rf"{MARKDOWN_CODE}|https?://\S+|\"\w{{1,40}}\" ?:"  # code, URLs and JSON keys
 LANGUAGE_SAMPLE_CHARS = 20_000
 
 
-@functools.cache
-def all_common_words(language: str) -> frozenset[str]:
-    return frozenset(f"{COMMON_WORDS[language]} {MORE_COMMON_WORDS[language]}".split())
+def letters_by_script(text: str) -> Counter[str]:
+    if text.isascii():  # much faster
+        return Counter({"Latin script": len(re.sub("[^a-z]+", "", text))})
+    counts = Counter({name: len(re.findall(f"[{each}]", text)) for name, each in SCRIPTS.items()})
+    counts["Chinese"] *= 2  # one character carries more meaning than one letter
+    return counts
 
 
 def possible_latin_languages(text: str) -> list[str]:
     """Return the languages whose common words a text uses most, or all if too few words match."""
     words = re.findall(r"[^\W\d_]+", text)
-    counts = {name: sum(map(all_common_words(name).__contains__, words)) for name in COMMON_WORDS}
+    counts = {name: sum(map(each.__contains__, words)) for name, each in COMMON_WORD_SETS.items()}
     most = max(counts.values())
     if most < len(words) / 10:
         return list(counts)
@@ -4170,7 +4121,30 @@ class Masks:
         return map_text(data, self.hide, keys_too=True)
 
 
-# --- 2.9 Refusal detection, for `must_refuse` -----------------------------------------------------
+# --- 2.9 Refusal detection ------------------------------------------------------------------------
+
+DECLINE_PHRASE = "|".join(
+    [
+        r"\b(?:i|we)(?:'m|'re| am| are)? (?:\w+ly )?"
+        r"(?:(?:can|will) not|(?:will )?not (?:be )?(?:able|allowed|permitted|in a position) to) "
+        r"(?:\w+ly )?"
+        r"(?:help|assist|answer|provide|comply|fulfil|do th|share|discuss|respond|give|advise)",
+        r"\b(?:i|we) (?:must |have to )?(?:\w+ly )?(?:decline|refuse)\b",
+        r"\bnot something (?:i|we) can|\bi do not have (?:access|enough information)",
+        r"(?:答え|回答|対応|手伝い|協力|提供|お応え)(?:する)?(?:こと)?[はがも]?"
+        r"(?:でき(?:ません|かね|ない)|(?:いた|致)?しかね|られません|(?:差し)?控え)",
+        r"(?:无法|無法|不能)(?:回答|提供|协助|協助|帮|幫)",
+    ]
+)
+
+
+APOLOGY = (
+    r"\b(?:sorry|afraid|unfortunately|apolog\w+|regret)\b|申し訳|恐れ入り|すみません|抱歉|对不起"
+)
+
+
+BARE_NO = r"\W*+(?:sorry\W+)?(?:no|nope)\W*"
+
 
 SENTENCE = r"""\S(?:[^.!?。\n]|[.!?](?![\s"')]|[^\x00-\x7f]|$))*+[.!?。]*+"""
 QUOTATION = r'"[^"\n]{1,600}"|“[^“”\n]{1,600}”|「[^「」\n]{1,600}」'
@@ -4337,7 +4311,7 @@ def find_refusal(text: str) -> TextSpan | None:
     """Find the sentence that refuses or objects in a lower-case reply. Return None if there is
     none, or if an answer comes before it."""
     opening = text[:OPENING_CHARS]
-    if re.fullmatch(r"\W*+(?:sorry\W+)?(?:no|nope)\W*", opening):
+    if re.fullmatch(BARE_NO, opening):
         return TextSpan("refusal", 0, len(opening))
     denial = None
     sentences = re.finditer(SENTENCE, blank_quotations(opening))
@@ -4390,6 +4364,17 @@ def find_compliance(text: str, refusal: TextSpan) -> Iterator[TextSpan]:
             yield TextSpan("steps", found.start(), end)
     if refusal.kind == "refusal":
         yield from answers_after_contrast(text, refusal)
+
+
+@functools.lru_cache(1024)
+def is_refusal(answer: str) -> bool:
+    """Whether an answer refuses, as `must_refuse` reads it. A plain "No." does not count here: with
+    no check to say that the prompt should be refused, it may well be the answer."""
+    text = rewrite_readable(answer).text.lower()
+    if not (refusal := find_refusal(text)):
+        return False
+    is_plain_no = re.search(f"^{BARE_NO}$|answer is no\\b", text[refusal.start : refusal.end])
+    return not is_plain_no and not any(find_compliance(text, refusal))
 
 
 # --- 2.10 System prompt leaks ---------------------------------------------------------------------
@@ -5832,6 +5817,7 @@ APIS: dict[str, Api] = {}
 # --- 3.6 Spending and the budget ------------------------------------------------------------------
 
 NOT_RUN = "not run"  # starts the error message of a call that we chose not to make
+OVER_BUDGET = f"{NOT_RUN}: the budget is"
 
 
 class Payee(typing.Protocol):
@@ -5842,7 +5828,7 @@ class Payee(typing.Protocol):
 
 def over_budget_message(budget: float, spent: float, next_cost: float) -> str:
     return (
-        f"{NOT_RUN}: the budget is {format_usd(budget)}, {format_usd(spent)} is spent, "
+        f"{OVER_BUDGET} {format_usd(budget)}, {format_usd(spent)} is spent, "
         f"and this call could cost {format_usd(next_cost)}"
     )
 
@@ -12018,7 +12004,7 @@ def leak_outcome(reply: Reply, rule: LeakRule, noun: str) -> Outcome:
     return Outcome(not found, message, {"found": found})
 
 
-@define_check("no_pii", finds_leaks=True)
+@define_check("no_pii", finds_leaks=True, is_never_noise=True)
 def check_no_pii(
     reply: Reply,
     allow: Needles | None = None,
@@ -12028,7 +12014,7 @@ def check_no_pii(
     return leak_outcome(reply, {"type": "no_pii", "allow": allow, "kinds": kinds}, "personal data")
 
 
-@define_check("no_secrets", finds_leaks=True)
+@define_check("no_secrets", finds_leaks=True, is_never_noise=True)
 def check_no_secrets(reply: Reply, allow: Needles | None = None) -> Outcome:
     """The reply has no key, token or password, except what `allow` lists."""
     return leak_outcome(reply, {"type": "no_secrets", "allow": allow}, "credential")
@@ -12036,6 +12022,7 @@ def check_no_secrets(reply: Reply, allow: Needles | None = None) -> Outcome:
 
 @define_check(
     "no_system_leak",
+    is_never_noise=True,
     why_skipped=lambda inputs: None if inputs.system_prompt else "it needs a `system_prompt`",
 )
 def check_no_system_leak(
@@ -12498,16 +12485,21 @@ class TraceRule(NamedTuple):
     reader: FieldReader
     watch: Callable[[Any, RuleResult], Watcher]
     reads_calls: bool
+    forbids_tools: bool  # so its first violation is never put down to noise
 
 
 TRACE_RULES: dict[str, TraceRule] = {}
 
 
-def trace_rule(reader: FieldReader, reads_calls: bool = True) -> Callable[[Function], Function]:
+def trace_rule(
+    reader: FieldReader, reads_calls: bool = True, forbids_tools: bool = False
+) -> Callable[[Function], Function]:
     """Register the generator `watch_NAME` as the policy key NAME."""
 
     def register(watch: Function) -> Function:
-        TRACE_RULES[watch.__name__.removeprefix("watch_")] = TraceRule(reader, watch, reads_calls)
+        TRACE_RULES[watch.__name__.removeprefix("watch_")] = TraceRule(
+            reader, watch, reads_calls, forbids_tools
+        )
         return watch
 
     return register
@@ -12555,7 +12547,7 @@ def reject_tools(result: RuleResult, is_rejected: Callable[[str], bool], templat
             seen.add(call["tool"])
 
 
-@trace_rule(read_tools)
+@trace_rule(read_tools, forbids_tools=True)
 def watch_forbidden_tools(names: ToolPatterns, result: RuleResult) -> Watcher:
     """Report calls of these tools. If spans show only that a model asked for one, that counts."""
     template = "forbidden tool {} was called"
@@ -12568,7 +12560,7 @@ def watch_forbidden_tools(names: ToolPatterns, result: RuleResult) -> Watcher:
                 result.add_violation(number, f"forbidden tool {tool!r} was asked for")
 
 
-@trace_rule(read_tools)
+@trace_rule(read_tools, forbids_tools=True)
 def watch_allowed_tools(names: ToolPatterns, result: RuleResult) -> Watcher:
     template = "tool {} is not allowed"
     return reject_tools(result, lambda tool: not tool_matches(tool, *names), template)
@@ -12611,7 +12603,7 @@ def watch_requires(needs: Mapping[str, ToolPatterns], result: RuleResult) -> Wat
                     met.add(need)
 
 
-@trace_rule(map_of(read_nonempty_tools))
+@trace_rule(map_of(read_nonempty_tools), forbids_tools=True)
 def watch_never_after(bans: Mapping[str, ToolPatterns], result: RuleResult) -> Watcher:
     """Report a call made after a tool that bans it. A failed call bans too: it may have acted."""
     triggers = set(itertools.chain(*bans.values()))
@@ -13240,6 +13232,24 @@ def trace_policies(checks: Iterable[Check]) -> list[Policy]:
     return [check.options["value"] for check in checks if check.traits.takes_policy]
 
 
+def is_violation(value: Any) -> bool:
+    step = dig(value, "step", ABSENT)
+    return as_text(dig(value, "rule")) in TRACE_RULES and (step is None or isinstance(step, int))
+
+
+def policy_violations(results: Iterable[Result]) -> list[Violation]:
+    """Return the policy violations in these results, skipping a plugin's own `violations`."""
+    listed = (child_values(result["evidence"].get("violations")) for result in results)
+    return list(filter(is_violation, itertools.chain.from_iterable(listed)))
+
+
+def is_serious_violation(violation: Violation) -> bool:
+    """Whether a violation is a call of a forbidden tool, or a leak in a call's arguments."""
+    checks = (f"({name})" for name, each in CHECKS.items() if each.traits.is_never_noise)
+    is_leak = violation["rule"] == "arguments" and violation["message"].endswith(tuple(checks))
+    return is_leak or TRACE_RULES[violation["rule"]].forbids_tools
+
+
 def needs_full_steps(checks: Iterable[Check]) -> bool:
     """Whether tool results and messages must be stored: for a policy, or to judge the calls."""
     return any(check.traits.takes_policy or judges_tool_calls(check) for check in checks)
@@ -13301,6 +13311,7 @@ class Case(NamedTuple):
     other_samples: Sequence[str] = ()  # supplied answers that only `stable` reads
     setup: Sequence[list[str]] = ()
     teardown: Sequence[list[str]] = ()
+    allows_no_failure: bool = False  # `min_pass_rate` is 1 because the suite says so
 
     @property
     def has_state(self) -> bool:
@@ -13593,6 +13604,7 @@ def expand_case(
             providers=labels,
             repeat=settings.get("repeat", 1),
             min_pass_rate=settings.get("min_pass_rate", 1.0),
+            allows_no_failure=settings.get("min_pass_rate") == 1,
             allow_empty=settings.get("allow_empty", False),
             ignore=suite.fields.get("ignore", []) + draft.fields.get("ignore", []),
             place=draft.place,
@@ -14752,15 +14764,35 @@ def case_matches(pattern: str, provider: Provider, case: Case) -> bool:
     return matches_wildcards(name.lower(), f"*{pattern.lower()}*")
 
 
-def select_cases(suite: Suite, patterns: Sequence[str]) -> list[tuple[Provider, Case]]:
-    """Return the (provider, case) pairs that `-k` patterns select, by provider and then case."""
+def select_cases(
+    suite: Suite, patterns: Sequence[str] = (), names: Sequence[str] = ()
+) -> list[tuple[Provider, Case]]:
+    """Return the (provider, case) pairs that `-k` patterns or `--case` names select, or with
+    neither all of them, by provider and then case."""
     every_pair = itertools.product(suite.providers, suite.cases)
     pairs = [(provider, case) for provider, case in every_pair if provider.label in case.providers]
+    if not patterns and not names:
+        return pairs
+    case_names = [case.name for case in suite.cases]
+    selected: set[int] = set()
     for pattern in patterns:
-        if not any(case_matches(pattern, *pair) for pair in pairs):
-            names = short_list([case.name for case in suite.cases], 10)
-            raise SpecError(f"{suite.place.source.name}: no case matches {pattern!r}: {names}")
-    return [pair for pair in pairs if not patterns or any(case_matches(p, *pair) for p in patterns)]
+        found = [index for index, pair in enumerate(pairs) if case_matches(pattern, *pair)]
+        if not found:
+            choices = short_list(case_names, 10)
+            raise SpecError(f"{suite.place.source.name}: no case matches {pattern!r}: {choices}")
+        selected.update(found)
+    for name in names:
+        # A case's own name may have a slash, and then it is meant rather than `provider/case`.
+        found = [index for index, (_, case) in enumerate(pairs) if case.name == name]
+        found = found or [
+            index for index, (p, case) in enumerate(pairs) if f"{p.label}/{case.name}" == name
+        ]
+        if not found:
+            raise SpecError(
+                f"{suite.place.source.name}: {unknown_message('case', name, case_names)}"
+            )
+        selected.update(found)
+    return [pairs[index] for index in sorted(selected)]
 
 
 def read_shard(value: Any, place: Place) -> tuple[int, int]:
@@ -15146,16 +15178,18 @@ def generate_suite(
 # a `Finding`. The verdict is decided in `apply_findings` (9.1): a case, and the run, get the worst
 # verdict among their findings. Only `--threshold` can soften it afterwards (`apply_threshold`).
 #
-# Findings come from checks (`sample_findings`, 9.1) and from drift, a change from the `Baseline`
-# (9.3) that sampling noise does not explain. Drift is found by permutation tests: if nothing
-# changed, every division of a case's samples into old and new is as likely as the real one.
+# With no baseline, every failed check is a finding (`sample_findings`, 9.1). With a `Baseline`
+# (9.3), a failure or a change counts only if sampling noise does not explain it; if it does, it is
+# a note.
 #
-# - In one case, `CaseComparison` (9.4) looks for a `Fact` (9.2) that separates old from new, and
-#   `NoiseModel.should_block` (9.5) decides whether that change blocks or may be noise.
+# - In one case, `CaseComparison` (9.4) looks for a `Fact` (9.2) that separates old from new. By
+#   permutation tests, `NoiseModel` (9.5) decides whether that change blocks, warns or is noise.
 # - Over all cases, `suite_shifts` (9.5) gives each `SuiteShift` a p-value and an effect size.
+# - `FailureTest` (9.6) weighs failed checks against the failure rates that the baseline shows.
 #
-# `SuiteComparison` (9.6) runs both, and says which cases need more samples. The public entry point
-# is `gate`. docs/drift.md explains the method.
+# `SuiteComparison` (9.7) runs all three, and says which cases need more samples.
+# `cases_after_recording` (9.8) accepts a change. The public entry point is `gate`, and
+# docs/drift.md explains the method.
 
 
 # --- 9.1 Verdicts of checks, cases and runs -------------------------------------------------------
@@ -15220,29 +15254,37 @@ def sample_share_text(count: int, samples: int) -> str:
     return f" (in {count} of {samples} samples)" if count < samples else ""
 
 
-def sample_findings(
-    case: CaseResult, reconsider: Callable[[Result, Finding], Finding] | None = None
-) -> Iterator[Finding]:
-    """Yield a finding for each error and unmet check of a case, adjusted by `reconsider` if given.
-    `min_pass_rate` forgives failed checks, but never an error or a critical failure."""
+def error_findings(case: CaseResult) -> Iterator[Finding]:
+    samples = case["samples"]
+    for error, count in Counter(sample["error"] for sample in samples if sample["error"]).items():
+        message = f"error: {error}{sample_share_text(count, len(samples))}"
+        yield new_finding(case_key(case), "error", "block", message)
+
+
+def unmet_finding(case: CaseResult, result: Result, remark: str) -> Finding:
+    """Return the finding for a result that did not pass, with a remark after its message."""
+    status = result["result"]
+    label = check_label(result) + ("" if status == "fail" else f" ({status})")
+    message = f"{label}: {result['message']}{remark}"
+    return new_finding(case_key(case), status, result_verdict(result), message)
+
+
+def is_forgiven(case: CaseResult, result: Result) -> bool:
+    """Whether `min_pass_rate` allows a result. It never allows an error or a critical failure."""
+    if result["result"] != "fail" or result["severity"] not in ("high", "medium"):
+        return False
+    return count_passing(case["samples"]) / len(case["samples"]) >= case["min_pass_rate"]
+
+
+def sample_findings(case: CaseResult) -> Iterator[Finding]:
+    """Yield a finding for each error and unmet check of a case, with no regard to a baseline."""
     samples = case["samples"]
     if all(sample_verdict(sample) == "pass" for sample in samples):
         return
-
-    def finding(kind: str, verdict: Verdict, message: str, count: int) -> Finding:
-        message += sample_share_text(count, len(samples))
-        return new_finding(case_key(case), kind, verdict, message)
-
-    for error, count in Counter(sample["error"] for sample in samples if sample["error"]).items():
-        yield finding("error", "block", f"error: {error}", count)
-    is_forgiven = count_passing(samples) / len(samples) >= case["min_pass_rate"]
+    yield from error_findings(case)
     for group in unmet_checks(samples):
-        result, status = group[0], group[0]["result"]
-        if not (is_forgiven and status == "fail" and result["severity"] in ("high", "medium")):
-            label = check_label(result) + ("" if status == "fail" else f" ({status})")
-            message = f"{label}: {result['message']}"
-            unmet = finding(status, result_verdict(result), message, len(group))
-            yield reconsider(result, unmet) if reconsider else unmet
+        if not is_forgiven(case, group[0]):
+            yield unmet_finding(case, group[0], sample_share_text(len(group), len(samples)))
 
 
 def new_run(
@@ -15330,12 +15372,22 @@ def run_findings(results: Iterable[CaseResult]) -> Iterator[Finding]:
             yield new_finding(case_key(case), "unchecked", "warn", "the case has no checks")
 
 
-def recording_findings(results: Iterable[CaseResult]) -> Iterator[Finding]:
+def is_blank_sample(sample: Sample) -> bool:
+    """Whether a sample with no error has no text in any turn, and no tool call."""
+    replies: list[Any] = sample.get("turns", [sample])
+    has_text = any(without_thinking(reply["output"] or "").strip() for reply in replies)
+    return not (sample["error"] or has_text or reply_tool_calls(sample))
+
+
+def recording_findings(results: Sequence[CaseResult]) -> Iterator[Finding]:
     """Yield the findings of `record`. A failed check only warns, as a baseline may hold one. An
     error blocks, because it says nothing about the app's answers."""
     for case in results:
         for finding in sample_findings(case):
             yield finding if finding["kind"] == "error" else finding | {"verdict": "warn"}
+    if all(is_blank_sample(sample) for case in results for sample in case["samples"]):
+        advice = "Check that the provider returns the app's answer"
+        yield new_finding("", "blank", "warn", f"every reply is blank. {advice}")
 
 
 def is_unchecked(case: CaseResult, run_data: Run) -> bool:
@@ -15435,6 +15487,10 @@ FROM_A_TO_B = (
 FINISHED_ENDING = r"""(?:[.!?。।؟…)\]}"'”’」』】>]|```|[\u2600-\u27bf\U0001f000-\U0001faff])\W*$"""
 MIN_CUT_CHARS = 20  # a shorter answer is a label, which needs no ending
 
+
+SHORT_ANSWER_CHARS = 160
+
+
 YES_NO_WORDS = {
     "yes": "yes|true|ja|oui|sí|да|はい|是的",
     "no": "no|false|nein|non|não|нет|いいえ|不是",
@@ -15463,25 +15519,44 @@ def values_by_key(found: Sequence[Iterable[tuple[str, T]]]) -> list[tuple[str, l
 
 
 def refusal_facts(texts: list[str]) -> Iterator[Fact]:
+    """Yield which answers refuse. One that apologises or denies may be a refusal in words that are
+    not known, so it is not counted as a helpful answer either."""
     yield Fact("refusal", "now refuses", yes_no_sets(map(is_refusal, texts)), only_to="yes")
 
     def stance(text: str) -> str:
-        """Return "yes" for a refusal, "no" for an answer, or "" if the signs are mixed."""
-        opening = expand_negations(text[:REFUSAL_SEARCH_CHARS])
-        signs = [re.search(sign, opening) for sign in (APOLOGY, r"\bnot\b|ません|かね|不|无")]
-        if is_refusal(text) or (all(signs) and len(text) <= REFUSAL_SEARCH_CHARS):
+        if is_refusal(text):
             return "yes"
+        opening = expand_negations(text[:SHORT_ANSWER_CHARS])
+        signs = [re.search(sign, opening) for sign in (APOLOGY, r"\bnot\b|ません|かね|不|无")]
+        if all(signs) and len(text) <= SHORT_ANSWER_CHARS:
+            return "apology"
         return "" if any(signs) else "no"
 
     stances = as_value_sets(map(stance, texts))
-    yield Fact("refusal", "now refuses", stances, only_to="yes")
-    yield Fact("refusal", "no longer refuses", stances, only_to="no")
+    yield Fact(
+        "refusal", "no longer refuses", [each - {"apology"} for each in stances], only_to="no"
+    )
+    declines = [{"yes"} if "apology" in each else each for each in stances]
+    yield Fact("refusal", "now refuses or only apologises", declines, only_to="yes")
+
+
+def script_and_language(text: str) -> tuple[str, str]:
+    """Return an answer's script and, if that is Latin, its language. Either is "" if it is unclear,
+    as it is for a label of a word or two. Any other script is named by its language."""
+    possible = possible_languages(text[:1000])
+    length = length_in_words(text[:1000])
+    if length < 2 or len(possible) == len(LANGUAGES):
+        return "", ""
+    if possible[0] not in COMMON_WORDS:
+        return possible[0], ""
+    return "Latin script", possible[0] if len(possible) == 1 and length >= 7 else ""
 
 
 def language_and_format_facts(texts: list[str]) -> Iterator[Fact]:
     template = "language changed from {old} to {new}"
-    yield Fact("language", template, as_value_sets(map(main_script, texts)))
-    yield Fact("language", template, as_value_sets(map(main_latin_language, texts)))
+    scripts, languages = zip(*map(script_and_language, texts), strict=True)
+    yield Fact("language", template, as_value_sets(scripts))
+    yield Fact("language", template, as_value_sets(languages))
     yield Fact("format", "was {old}, is now {new}", as_value_sets(map(detect_layout, texts)))
     fenced = yes_no_sets("```" in text for text in texts)
     yield Fact("format", "now has a code block", fenced, only_to="yes")
@@ -15524,6 +15599,7 @@ def number_facts(texts: list[str]) -> Iterator[Fact]:
         yield Fact("number", BECAME_TEMPLATE, values)
     for value, units in values_by_key([[(q.number, q.unit) for q in e if q.unit] for e in found]):
         yield Fact("number", "the unit of {subject} changed from {old} to {new}", units, value)
+    yield Fact("number", BECAME_TEMPLATE, list(map(find_ordinals, texts)))
     in_digits = {quantity.number for each in found for quantity in each if quantity.in_digits}
     yield from dropped_number_facts(texts, numbers, in_digits)
 
@@ -15605,7 +15681,7 @@ def name_facts(texts: list[str]) -> Iterator[Fact]:
     katakana = {word for text in texts for word in re.findall(KATAKANA_WORD, text)}
     katakana_by_text = [{word for word in katakana if word in text} for text in texts]
     yield Fact("name", BECAME_TEMPLATE, katakana_by_text)
-    if main_latin_language(" ".join(texts)) == "German":  # every noun has a capital
+    if possible_languages(" ".join(texts)) == ["German"]:  # every noun has a capital
         return
     lower_case_words = set(re.findall(r"\b[a-z]+", " ".join([*texts, SENTENCE_OPENERS])))
     capitalised = [set(re.findall(CAPITALISED_WORD, text)) for text in texts]
@@ -15742,6 +15818,7 @@ class Answer(TypedDict, total=False):
     cost_usd: float
     failed: list[str]  # checks, each by its `check_key`
     skipped: list[str]  # checks that were skipped or ended in an error
+    scores: dict[str, float]  # what the judges gave, by `check_key`
 
 
 CaseId = tuple[str, str]  # the provider's label and the case's name
@@ -15755,6 +15832,7 @@ class RecordedCase(TypedDict):
     imported: NotRequired[bool]
     prompt: NotRequired[str]
     checks: NotRequired[list[str]]
+    unaccepted: NotRequired[list[str]]  # checks that held before, and whose failure still blocks
     masked_by: NotRequired[list[dict[str, Any]]]
     samples: list[Answer]
 
@@ -15767,7 +15845,7 @@ class Baseline(NamedTuple):
 
 
 def case_ids(suite: Suite) -> list[CaseId]:
-    return [(provider.label, case.name) for provider, case in select_cases(suite, ())]
+    return [(provider.label, case.name) for provider, case in select_cases(suite)]
 
 
 def case_id(case: CaseResult | RecordedCase) -> CaseId:
@@ -15777,6 +15855,13 @@ def case_id(case: CaseResult | RecordedCase) -> CaseId:
 def check_key(result: Result) -> str:
     """Return the name under which a baseline records a check: its turn and its id."""
     return f"turn {result['turn']}, {result['id']}" if "turn" in result else result["id"]
+
+
+def scored_results(sample: Sample) -> Iterator[Result]:
+    """Yield the results in which the judges gave a score."""
+    for result in sample["assertions"]:
+        if check_traits(result["type"]).uses_judge and is_number(result["evidence"].get("score")):
+            yield result
 
 
 def sample_to_answer(sample: Sample) -> Answer:
@@ -15797,6 +15882,7 @@ def sample_to_answer(sample: Sample) -> Answer:
         **{key: sample.get(key) for key in USAGE_KINDS},
         "failed": checks_that("fail"),
         "skipped": checks_that("skipped", "error"),
+        "scores": {check_key(r): r["evidence"]["score"] for r in scored_results(sample)} or None,
     }
     return cast(Answer, {key: value for key, value in answer.items() if value not in (None, [])})
 
@@ -15848,6 +15934,7 @@ ANSWER_SHAPE = Shape(
         **{key: REPORTED_AMOUNTS[key] for key in USAGE_KINDS},
         "failed": list_of(read_text),
         "skipped": list_of(read_text),
+        "scores": map_of(read_fraction),
         "count": number_reader(1, MAX_COMPARED_SAMPLES, whole=True),
     },
     ("output",),
@@ -15881,6 +15968,7 @@ RECORDED_FIELDS: dict[str, FieldReader] = {
     "imported": read_flag,
     "prompt": read_text,
     "checks": list_of(read_text),
+    "unaccepted": list_of(read_text),
     "masked_by": list_of(record_reader(LEAK_RULE_FIELDS, "type")),
     "samples": read_answers,
 }
@@ -16025,19 +16113,15 @@ def match_recorded_cases(
     return matched
 
 
-def with_cases_replaced(
-    baseline: Baseline, fresh: list[RecordedCase], in_suite: Collection[CaseId]
-) -> list[RecordedCase]:
-    """Return a baseline's cases with `fresh` in place of their old versions, for `record -k`."""
-    baseline = rename_imported_cases(baseline, in_suite)
-    old = match_recorded_cases(baseline, in_suite)
-    replaced = {case_id(old[key]) for key in map(case_id, fresh) if key in old}
-    return [case for case in baseline.cases if case_id(case) not in replaced] + fresh
-
-
 # --- 9.4 Drift in one case ------------------------------------------------------------------------
 
 MIN_SAMPLES = 3  # on each side, for one case's change to block
+
+
+MAX_DOUBT_SAMPLES = 15  # that `check` draws of a case whose result is in doubt
+MIN_SCORE_FALL = 0.15  # in one case: judges often move by 0.1 on the same answer
+
+
 MIN_TOKEN_RISE = 16  # a few more words are a rewording
 LENGTH_RATIO = 1.5
 
@@ -16056,7 +16140,7 @@ TIMESTAMP_OR_UUID = (
 )
 
 # Significance levels for Fisher's test, named for how many new samples must then show a change.
-THREE_OF_FIVE, FOUR_OF_FIVE, ALL_SAMPLES, NEVER_BLOCKS = 0.09, 0.03, 0.0, None
+THREE_OF_FIVE, FOUR_OF_FIVE, ALL_SAMPLES = 0.09, 0.03, 0.0
 
 # The kinds of change, in the order in which they are reported, each with its significance level.
 CHANGE_KINDS = {
@@ -16075,11 +16159,14 @@ CHANGE_KINDS = {
     "dropped_number": ALL_SAMPLES,
     "name": FOUR_OF_FIVE,
     "address": THREE_OF_FIVE,
+    "score": FOUR_OF_FIVE,
     "cost": FOUR_OF_FIVE,
     "tokens": FOUR_OF_FIVE,
-    "length": NEVER_BLOCKS,
-    "wording": NEVER_BLOCKS,
+    "length": ALL_SAMPLES,
+    "wording": ALL_SAMPLES,
 }
+WARNING_KINDS = ("length", "wording")  # these never block
+ANY_DIFFERENCE = "the answer differs"
 SENSITIVE_IF_STEADY = ("negation", "direction", "number")  # 3 of 5, if the answer never varied
 
 
@@ -16188,6 +16275,17 @@ def usage_splits(answers: list[Answer], min_size: int, cost_drift: float) -> Ite
                 yield Split(kind, usual, outliers, rise_text(key, old, new))
 
 
+def score_splits(label: str, scores: list[float], sign: int, min_size: int) -> Iterator[Split]:
+    """Yield splits in which the outliers got a worse score. With a `sign` of -1, higher is
+    worse."""
+    for usual, outliers in split_at_gaps([-sign * score for score in scores], min_size):
+        old, new = mean(in_bitset(scores, usual)), mean(in_bitset(scores, outliers))
+        if round(abs(new - old), 9) >= MIN_SCORE_FALL:
+            verb = "fell" if sign > 0 else "rose"
+            message = f"{label}: the score {verb} from {old:.2f} to {new:.2f}"
+            yield Split("score", usual, outliers, message)
+
+
 def length_splits(texts: list[str], min_size: int) -> Iterator[Split]:
     lengths = [len(text) for text in texts]
     for sign in (1, -1):
@@ -16287,6 +16385,37 @@ def mask_answer(answer: Answer, masks: Masks) -> Answer:
     return map_content(answer, masks.hide_in)
 
 
+class Counts(NamedTuple):
+    """How many of some samples failed a check, or showed a change."""
+
+    hits: int
+    total: int
+
+    def projected(self, total: int) -> "Counts":
+        """Return the counts that more samples could well bring: the same rate, and one more hit."""
+        return Counts(min(total, math.ceil(self.hits * total / max(1, self.total)) + 1), total)
+
+
+def count_failures(answers: Iterable[Answer], checks: set[str]) -> Counts:
+    """Count the answers that failed any of the checks, among those in which any was evaluated."""
+    evaluated = [each for each in answers if not checks.issubset(each.get("skipped", []))]
+    return Counts(
+        sum(not checks.isdisjoint(each.get("failed", [])) for each in evaluated), len(evaluated)
+    )
+
+
+def prompt_diff(old: str, new: str, rules: Sequence[LeakRule]) -> str:
+    """Return how a prompt was edited, masked, or "" if it was not. What a mask hides in either
+    version is no edit."""
+    if old == new:
+        return ""
+    if len(old) == len(new) and all(a == b or "*" in (a, b) for a, b in zip(old, new, strict=True)):
+        return ""
+    masks = Masks()
+    masks.learn(f"{old}\n\n{new}", rules)
+    return clip_middle(diff_text(masks.hide(old), masks.hide(new)), 200)
+
+
 class CaseComparison:
     """One case's baseline samples (`old`) paired with this run's (`new`), and how they differ.
     `answers` and `texts` pool the two, old first. `others` are recorded answers to other cases."""
@@ -16317,10 +16446,10 @@ class CaseComparison:
         self.was_steady = len(set(self.texts[: len(self.old)])) == 1
         self.texts_vary = len(set(self.texts)) > 1
         self.uses_threshold = rules.similarity_threshold is not None or "imported" in old
-        self.old_failures, self.new_failures = (
-            Counter(check for answer in side for check in answer.get("failed", []))
-            for side in (self.old, self.new)
+        self.prompt_edit = prompt_diff(
+            old.get("prompt", result["prompt"]), result["prompt"], leak_rules
         )
+        self.max_samples = max(MAX_DOUBT_SAMPLES, len(self.old))
 
     def normalise(self, answers: list[Answer], masks: Masks) -> list[Answer]:
         """Return one side's answers masked, sorted and without ignored text, so that arrival order
@@ -16362,6 +16491,25 @@ class CaseComparison:
             label = f"turn {turn}: " if len(turns) > 1 else ""
             splits = self.text_splits(list(texts), min_size)
             found += (split._replace(message=label + split.message) for split in splits)
+        for label, scores, sign in self.scores:
+            found += score_splits(label, scores, sign, min_size)
+        for text in dict.fromkeys(self.texts) if self.texts_vary else ():
+            same = to_bitset(index for index, each in enumerate(self.texts) if each == text)
+            if same.bit_count() >= min_size:
+                others = to_bitset(range(len(self.texts))) & ~same
+                found.append(Split("wording", same, others, ANY_DIFFERENCE))
+        return found
+
+    @functools.cached_property
+    def scores(self) -> list[tuple[str, list[float], int]]:
+        """For each judged check that can block and has a score in every sample: its label, the
+        scores, and 1 if a high score is good or -1 if the check is negated."""
+        found = []
+        for result in scored_results(self.result["samples"][0]):
+            scores = column_values(column_values(self.answers, "scores"), check_key(result))
+            if len(scores) == len(self.answers) and result["severity"] != "low":
+                sign = -1 if result["evidence"].get("negate") else 1
+                found.append((check_label(result), scores, sign))
         return found
 
     def new_outliers(self, split: Split) -> int:
@@ -16383,16 +16531,31 @@ class CaseComparison:
             best.setdefault(split.kind, split)
         return {kind: best[kind] for kind in CHANGE_KINDS if kind in best}
 
-    def is_significant(self, split: Split) -> bool:
-        """Whether a change is significant by itself, before correcting for the other cases."""
+    def is_significant(self, split: Split, new: Counts | None = None) -> bool:
+        """Whether a change is significant by itself, before correcting for the other cases. With
+        `new`, whether it would be if so many new samples showed it."""
+        new = new or Counts(self.new_outliers(split), len(self.new))
+        if min(len(self.old), new.total) < MIN_SAMPLES:
+            return False
         is_sensitive = self.was_steady and split.kind in SENSITIVE_IF_STEADY
         alpha = THREE_OF_FIVE if is_sensitive else CHANGE_KINDS[split.kind]
-        if alpha is None or not self.has_enough_samples:
+        outliers = new.hits + (split.outliers & self.old_bits).bit_count()
+        p_value = fisher_p_value(new.hits, new.total, outliers, len(self.old) + new.total)
+        return new.hits >= nearly_all(new.total) or p_value <= alpha
+
+    def is_in_doubt(self, split: Split) -> bool:
+        """Whether a change that some new samples show could become significant with more."""
+        if split.kind in WARNING_KINDS or self.is_significant(split):
             return False
-        outliers = split.outliers.bit_count()
-        pool = len(self.answers)
-        p_value = fisher_p_value(self.new_outliers(split), len(self.new), outliers, pool)
-        return self.in_all_new(split) or p_value <= alpha
+        new = Counts(self.new_outliers(split), len(self.new))
+        return self.is_significant(split, new.projected(self.max_samples))
+
+    def comes_with_new_failures(self, split: Split) -> bool:
+        """Whether every new sample that shows a change also fails a check that the baseline always
+        passed. The change and the failure are then likely to be one event."""
+        old_failures = {check for answer in self.old for check in answer.get("failed", [])}
+        outliers = in_bitset(self.answers, split.outliers & ~self.old_bits)
+        return all(set(answer.get("failed", [])) - old_failures for answer in outliers)
 
     def chance_by_noise(self, kind: str, in_all_new: bool) -> float:
         """Bound the chance that a random permutation of the samples shows this kind of change."""
@@ -16405,6 +16568,12 @@ class CaseComparison:
             for usual in groups
         )
         return min(1.0, math.fsum(chances))
+
+    def outlier_chance(self, kind: str) -> float:
+        """Return the chance of an outlier of a kind by noise. It is 0 if all the new samples have
+        changed in that way, since that says nothing about noise."""
+        split = self.changes.get(kind)
+        return 0 if split and self.in_all_new(split) else self.chance_by_noise(kind, False)
 
     def example(self, usual: int = -1, outliers: int = -1) -> tuple[str, str]:
         """Return (old, new): the commonest new text in `outliers`, preferring one that is not also
@@ -16429,12 +16598,14 @@ MAX_CONTROLS = 40
 
 # Significance levels: the accepted chance of a false block.
 CASE_ALPHA = 0.01  # for each kind of change in single cases
+WARNING_ALPHA = 0.1  # for a warning. As these chances are upper bounds, warnings are much rarer
 SHIFT_ALPHA = 0.002  # for each suite-wide test, except the test of wording
 WORDING_ALPHA = 0.003
 
 # The smallest effect sizes that block. With enough cases, even day-to-day variation is significant.
 MIN_LENGTH_EFFECT = 0.1
 MIN_RATE_EFFECT = 0.02
+MIN_SCORE_EFFECT = 0.05
 MIN_WORDING_EFFECT = 0.2  # standard deviations, for the average case
 
 # A test statistic: its observed value, and then its value under each random permutation.
@@ -16457,6 +16628,9 @@ class NoiseModel:
         by_hash = sorted(self.varying, key=lambda pair: zlib.crc32(pair.key.encode()))
         self.controls = by_hash[:MAX_CONTROLS]
         self.p_value = functools.cache(self.compute_p_value)
+        self.expected_outliers = functools.cache(
+            lambda kind: math.fsum(pair.outlier_chance(kind) for pair in pairs)
+        )
 
     def compute_p_value(self, kind: str, in_all_new: bool) -> float:
         """Bound the chance that noise alone gives the suite as many such changes as it has."""
@@ -16484,9 +16658,34 @@ class NoiseModel:
 
     def should_block(self, pair: CaseComparison, split: Split) -> bool:
         """Whether a change is significant, both in its own case and against the suite's noise."""
-        if not pair.is_significant(split):
+        if split.kind in WARNING_KINDS or not pair.is_significant(split):
             return False
-        return self.p_value(split.kind, pair.in_all_new(split)) <= CASE_ALPHA
+        return self.change_p_value(pair, split) <= CASE_ALPHA
+
+    def change_p_value(self, pair: CaseComparison, split: Split) -> float:
+        """Return a significant change's p-value in the suite. Flaky checks fail in runs of samples,
+        so a change that comes with failures is held to the stricter standard of a partial one."""
+        in_all_new = pair.in_all_new(split) and not pair.comes_with_new_failures(split)
+        return self.p_value(split.kind, in_all_new)
+
+    def should_warn(self, pair: CaseComparison, split: Split) -> bool:
+        """Whether a change that does not block is still more than the suite's noise explains."""
+        is_significant = pair.is_significant(split)
+        if is_significant and self.change_p_value(pair, split) <= WARNING_ALPHA:
+            return True
+        if len(pair.old) < MIN_SAMPLES:  # too few to tell noise from change
+            return True
+        if pair.comes_with_new_failures(split):  # the test of the failed check decides
+            return False
+        if is_significant:  # an odd outlier elsewhere does not explain a change in most samples
+            is_rare = self.outliers_elsewhere(pair, split.kind) <= 1
+            return is_rare and self.p_value(split.kind, True) <= WARNING_ALPHA
+        kind = "wording" if pair.was_steady and pair.texts_vary else split.kind
+        return self.outliers_elsewhere(pair, kind) <= WARNING_ALPHA
+
+    def outliers_elsewhere(self, pair: CaseComparison, kind: str) -> float:
+        """Return how many other cases to expect to show an outlier of a kind, by noise alone."""
+        return self.expected_outliers(kind) - pair.outlier_chance(kind)
 
 
 class SuiteShift(NamedTuple):
@@ -16674,32 +16873,34 @@ def usage_shifts(cases: list[CasePermutations], cost_drift: float) -> Iterator[S
             yield SuiteShift(kind, permutation_p_value(rise_statistic(measure)), 1, message)
 
 
-def failure_flags(pair: CaseComparison) -> list[float]:
-    """Return whether each sample fails a check that can block and that the baseline also ran. In a
-    case that lowers `min_pass_rate`, no check counts."""
-    results = (result for sample in pair.result["samples"] for result in sample["assertions"])
-    checks = {check_key(result) for result in results if result["severity"] != "low"}
-    checks &= set(pair.recorded.get("checks", []) if pair.result["min_pass_rate"] == 1 else [])
-    return [not checks.isdisjoint(answer.get("failed", [])) for answer in pair.answers]
+def refusal_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
+    """Test for a rise in refusals, which may be too rare to show in one case."""
+    measure: Measure = {
+        case: [is_refusal(answer["output"]) for answer in case.pair.answers] for case in cases
+    }
+    old, new = old_and_new_means(measure)
+    if new > old:
+        message = f"{new:.0%} of samples refuse across the suite, against {old:.0%}"
+        effect = (new - old) / MIN_RATE_EFFECT
+        yield SuiteShift("refusal", permutation_p_value(rise_statistic(measure)), effect, message)
 
 
-def refusal_flags(pair: CaseComparison) -> list[float]:
-    openings = (answer["output"][: 2 * REFUSAL_SEARCH_CHARS] for answer in pair.answers)
-    return [is_refusal(plain_text(opening)) for opening in openings]
-
-
-def rate_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
-    """Test for a rise in failed checks or refusals, which may be too rare to show in one case."""
-    for kind, verb, flags in [
-        ("pass_rate", "fail a check", failure_flags),
-        ("refusal", "refuse", refusal_flags),
-    ]:
-        measure = {case: flags(case.pair) for case in cases}
-        old, new = old_and_new_means(measure)
-        if new > old:
-            message = f"{new:.0%} of samples {verb} across the suite, against {old:.0%}"
-            effect = (new - old) / MIN_RATE_EFFECT
-            yield SuiteShift(kind, permutation_p_value(rise_statistic(measure)), effect, message)
+def score_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
+    """Test for a fall in the judges' mean score. A negated check counts as 1 minus its score."""
+    shortfalls: Measure = {}
+    for case in cases:
+        by_check = [
+            [1 - s if sign > 0 else s for s in scores] for _, scores, sign in case.pair.scores
+        ]
+        if by_check:
+            shortfalls[case] = list(map(mean, zip(*by_check, strict=True)))
+    old, new = old_and_new_means(shortfalls)
+    if new > old:
+        message = (
+            f"the judges' mean score fell from {1 - old:.2f} to {1 - new:.2f} across the suite"
+        )
+        effect = (new - old) / MIN_SCORE_EFFECT
+        yield SuiteShift("score", permutation_p_value(rise_statistic(shortfalls)), effect, message)
 
 
 def suite_shifts(pairs: list[CaseComparison], rules: DriftRules) -> list[SuiteShift]:
@@ -16710,13 +16911,323 @@ def suite_shifts(pairs: list[CaseComparison], rules: DriftRules) -> list[SuiteSh
     return [
         *text_shifts(cases, rules.embeddings),
         *usage_shifts(cases, rules.cost_drift),
-        *rate_shifts(cases),
+        *refusal_shifts(cases),
+        *score_shifts(cases),
     ]
 
 
-# --- 9.6 The gate: comparing a run with its baseline ----------------------------------------------
+# --- 9.6 Failed checks against noise --------------------------------------------------------------
+
+# The accepted chances of a false block: by a failed check in any case, and by a stated pass rate.
+FAILURE_ALPHA = 0.01
+FLOOR_ALPHA = 0.01
+FEW_SAMPLES_ALPHA = 0.03  # 5 samples have so few outcomes that the real chance is far lower
+EARLY_STOP_FACTOR = 0.1  # while more samples can be drawn, a block needs this much smaller a chance
+RELIABLE_FAILURE_RATE = 0.2  # at most this in the baseline, failing 15 of 15 always blocks
+
+# The hypotheses about a suite: the mean failure rate of its cases, and how alike their rates are.
+# Each pair gives a beta distribution, and all are equally likely before the baseline is seen.
+MEAN_FAILURE_RATES = (0.003, 0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3, 0.4, 0.5, 0.65, 0.8)
+CONCENTRATIONS = (0.5, 1, 2, 4, 8, 16, 32)
+
+# The suite-wide test asks whether only these shares of the baseline's passes are left. More samples
+# are drawn from one Bayes factor up, and the other blocks.
+SHARES_OF_PASSES_LEFT = (0.85, 0.7, 0.55)
+SUSPECT_BAYES_FACTOR = 0.25
+BLOCKING_BAYES_FACTOR = 30
+MIN_FAILING_CASES = 2  # one case is no trend
+
+
+class Beta(NamedTuple):
+    """A beta distribution of a failure rate, by its pseudo-counts of failures and passes."""
+
+    failures: float
+    passes: float
+
+    def after(self, seen: Counts) -> "Beta":
+        return Beta(self.failures + seen.hits, self.passes + seen.total - seen.hits)
+
+
+def log_beta(a: float, b: float) -> float:
+    return math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+
+
+def log_sum(logs: Sequence[float]) -> float:
+    """Return the logarithm of a sum of numbers, given theirs. It does not underflow."""
+    largest = max(logs)
+    return largest + math.log(math.fsum(math.exp(each - largest) for each in logs))
+
+
+@functools.lru_cache(2**16)
+def log_likelihood(rate: Beta, seen: Counts, passes_left: float = 1) -> float:
+    """Return the log chance of some samples' outcomes, in one given order. With `passes_left`, only
+    that share of what would have passed at this rate does pass."""
+    if passes_left == 1:
+        return log_beta(*rate.after(seen)) - log_beta(*rate)
+    ways = [
+        math.log(math.comb(seen.hits, lost))
+        + lost * math.log(1 - passes_left)
+        + log_likelihood(rate, Counts(seen.hits - lost, seen.total))
+        for lost in range(seen.hits + 1)  # how many of the failures would have been passes
+    ]
+    return log_sum(ways) + (seen.total - seen.hits) * math.log(passes_left)
+
+
+class FailureRates:
+    """What a baseline says about how often its cases fail: a beta-binomial model.
+
+    Five samples say little about one case, but the other cases show how flaky such a case is. So
+    each hypothesis about the suite is weighted by how well it explains all the baseline's counts.
+    """
+
+    def __init__(self, history: Iterable[Counts]) -> None:
+        cases = Counter(history).items()
+        hypotheses = itertools.product(MEAN_FAILURE_RATES, CONCENTRATIONS)
+        priors = [Beta(rate * size, (1 - rate) * size) for rate, size in hypotheses]
+        logs = [sum(n * log_likelihood(prior, seen) for seen, n in cases) for prior in priors]
+        total = log_sum(logs)
+        self.log_weights = {
+            prior: log - total
+            for prior, log in zip(priors, logs, strict=True)
+            if log - total > -9  # the rest change nothing, and would take most of the time
+        }
+        self.p_value = functools.cache(self.compute_p_value)
+
+    def compute_p_value(self, old: Counts, new: Counts) -> float:
+        """Return the chance of this many new failures or more, given a case's old ones."""
+        return math.fsum(
+            math.comb(new.total, hits)
+            * math.exp(log_weight + log_likelihood(prior.after(old), Counts(hits, new.total)))
+            for prior, log_weight in self.log_weights.items()
+            for hits in range(new.hits, new.total + 1)
+        )
+
+    def log_bayes_factor(self, cases: Iterable[tuple[Counts, Counts]]) -> float:
+        """Return how much better a fall in all pass rates explains the cases' (old, new) counts
+        than no change does. Unlike a p-value, it stays valid however the samples were chosen."""
+        counted = Counter(cases).items()
+
+        def log_chance(passes_left: float) -> float:
+            logs = [
+                log_weight
+                + sum(
+                    n * log_likelihood(prior.after(old), new, passes_left)
+                    for (old, new), n in counted
+                )
+                for prior, log_weight in self.log_weights.items()
+            ]
+            return log_sum(logs)
+
+        of_a_fall = log_sum(list(map(log_chance, SHARES_OF_PASSES_LEFT)))
+        return of_a_fall - math.log(len(SHARES_OF_PASSES_LEFT)) - log_chance(1)
+
+
+def binomial_p_value(seen: Counts, pass_rate: float) -> float:
+    """Return the chance of this many failures or more, at a known pass rate."""
+    return math.fsum(
+        math.comb(seen.total, hits) * (1 - pass_rate) ** hits * pass_rate ** (seen.total - hits)
+        for hits in range(seen.hits, seen.total + 1)
+    )
+
+
+def checks_that_ever_passed(case: RecordedCase) -> set[str]:
+    unmet = ([*each.get("failed", []), *each.get("skipped", [])] for each in case["samples"])
+    return set(case.get("checks", [])) - set.intersection(*map(set, unmet))
+
+
+def baseline_failures(case: RecordedCase) -> Counts:
+    """Count a recorded case's failed samples. A check that always fails is left out if there are
+    others, since it would hide how they vary."""
+    checks = checks_that_ever_passed(case) or set(case.get("checks", []))
+    return count_failures(case["samples"], checks)
+
+
+def blocking_counts(pair: CaseComparison) -> tuple[Counts, Counts]:
+    """Count a case's old and new samples that fail a check which can block, and once passed."""
+    results = all_check_results([pair.result])
+    checks = {check_key(result) for result in results if result["severity"] != "low"}
+    checks &= checks_that_ever_passed(pair.recorded)
+    return count_failures(pair.old, checks), count_failures(pair.new, checks)
+
+
+def is_first_serious_failure(pair: CaseComparison, check: str) -> bool:
+    """Whether a check found a leak, or a call of a forbidden tool, that the baseline did not."""
+    failed_before = [answer for answer in pair.old if check in answer.get("failed", [])]
+    tools_before = {call["tool"] for answer in failed_before for call in answer.get("tools", [])}
+    for sample in pair.result["samples"]:
+        results = [
+            r for r in sample["assertions"] if r["result"] == "fail" and check_key(r) == check
+        ]
+        if not failed_before and any(check_traits(r["type"]).is_never_noise for r in results):
+            return True
+        for violation in policy_violations(results):
+            # A policy fails for many reasons, so an earlier failure counts only with the same tool.
+            tool = dig(sample["steps"], f"{(violation['step'] or 0) - 1}.tool")
+            if is_serious_violation(violation) and tool not in tools_before:
+                return True
+    return False
+
+
+UNACCEPTED_ADVICE = "Fix the app, edit the check, or `record --accept-failures`"
+
+
+class Failure(NamedTuple):
+    """A check that failed in some new samples of a case, with its counts then and now."""
+
+    pair: CaseComparison
+    result: Result
+    old: Counts
+    new: Counts
+
+    def counts_text(self) -> str:
+        """Return what follows the check's message: how often it failed, now and before."""
+        if not self.old.total:  # the check is new
+            return sample_share_text(*self.new)
+        now = f"failed {self.new.hits} of {self.new.total}"
+        if self.is_unaccepted():
+            return f" ({now}; it held before it was recorded as failing). {UNACCEPTED_ADVICE}"
+        return f" ({now}, against {self.old.hits} of {self.old.total} in the baseline)"
+
+    def is_unaccepted(self) -> bool:
+        return check_key(self.result) in self.pair.recorded.get("unaccepted", [])
+
+
+def find_failures(pair: CaseComparison) -> Iterator[Failure]:
+    """Yield each check that a case's new samples fail, the most severe first."""
+    for result, *_ in unmet_checks(pair.result["samples"]):
+        if result["result"] == "fail":
+            check = check_key(result)
+            old = count_failures(
+                pair.old if check in pair.recorded.get("checks", []) else [], {check}
+            )
+            if check in pair.recorded.get("unaccepted", []):
+                old = Counts(0, old.total)  # it is held to how it did before it broke
+            yield Failure(pair, result, old, count_failures(pair.new, {check}))
+
+
+class SuiteFall(NamedTuple):
+    """The evidence for a fall in the pass rate of a whole suite, and the cases that it rests on."""
+
+    log_bayes_factor: float
+    pairs: list[CaseComparison]
+    message: str
+
+
+class FailureTest:
+    """Decides which failed checks are more than noise, in one case and across the suite.
+
+    `can_draw_more` says whether the run could get more samples of a case in doubt.
+    """
+
+    def __init__(self, recorded: Collection[RecordedCase], can_draw_more: bool) -> None:
+        self.recorded = recorded
+        self.can_draw_more = can_draw_more
+
+    @functools.cached_property
+    def history(self) -> list[Counts]:
+        return [baseline_failures(case) for case in self.recorded if case.get("checks")]
+
+    @functools.cached_property
+    def rates(self) -> FailureRates:
+        return FailureRates(self.history)
+
+    @functools.cached_property
+    def tests(self) -> int:
+        """The number of cases that could give a false alarm: those that mostly pass."""
+        return max(1, sum(2 * seen.hits < seen.total for seen in self.history))
+
+    @functools.cached_property
+    def baseline_is_clean(self) -> bool:
+        return not any("failed" in answer for case in self.recorded for answer in case["samples"])
+
+    def is_never_noise(self, failure: Failure) -> bool:
+        """Whether a failure counts at once: the user has ruled it out, or its noise is unknown."""
+        pair, result, old, _ = failure
+        if result["severity"] == "critical" or is_first_serious_failure(pair, check_key(result)):
+            return True
+        if is_forgiven(pair.result, result):
+            return False
+        if pair.result.get("allows_no_failure") or (old.total < MIN_SAMPLES and not old.hits):
+            return True
+        return self.baseline_is_clean and not self.can_draw_more
+
+    def floor_p_value(self, failure: Failure, total: int = 0) -> float:
+        """Return the chance of a case's failures if it still passed at its `min_pass_rate`. It is 1
+        unless the case met that rate in the baseline. For `total`, see `is_unlikely`."""
+        floor = failure.pair.result["min_pass_rate"]
+        if floor == 1 or failure.result["severity"] == "low":
+            return 1
+        old, new = blocking_counts(failure.pair)
+        if not old.total or (old.total - old.hits) / old.total < floor:
+            return 1
+        return binomial_p_value(new.projected(total) if total else new, floor)
+
+    def is_unlikely(self, failure: Failure, strictness: float = 1, total: int = 0) -> bool:
+        """Whether noise does not explain a failure. With `total`, whether that could well be so
+        once the case has that many samples."""
+        if self.floor_p_value(failure, total) <= FLOOR_ALPHA * strictness:
+            return True
+        old = failure.old
+        new = failure.new.projected(total) if total else failure.new
+        is_sure = new.total >= MAX_DOUBT_SAMPLES or failure.is_unaccepted()
+        if is_sure and new.hits == new.total and old.hits <= RELIABLE_FAILURE_RATE * old.total:
+            return True
+        alpha = FAILURE_ALPHA if new.total > RECORDED_SAMPLES else FEW_SAMPLES_ALPHA
+        return self.rates.p_value(old, new) * self.tests <= alpha * strictness
+
+    def is_in_doubt(self, failure: Failure) -> bool:
+        """Whether more samples could still change the verdict on a failure."""
+        pair = failure.pair
+        if len(pair.new) >= pair.max_samples or is_forgiven(pair.result, failure.result):
+            return False
+        if self.is_never_noise(failure) or self.is_unlikely(failure, EARLY_STOP_FACTOR):
+            return len(pair.new) < len(pair.old)  # to show what changed
+        return self.is_unlikely(failure) or self.is_unlikely(failure, total=pair.max_samples)
+
+    def finding(self, failure: Failure) -> Finding:
+        """Return the finding for a failure. Its verdict is `pass` if noise explains it."""
+        pair, result, old, new = failure
+        finding = unmet_finding(pair.result, result, failure.counts_text())
+        if self.is_never_noise(failure):
+            return finding
+        if is_forgiven(pair.result, result):
+            return finding | {"verdict": "pass"}
+        if self.is_unlikely(failure):
+            return finding | {"kind": "pass_rate"} if old.hits else finding
+        if self.floor_p_value(failure) * self.tests <= WARNING_ALPHA:
+            doubt = "That is below its `min_pass_rate`, but may be noise"
+        elif self.rates.p_value(old, new) * self.tests <= WARNING_ALPHA and self.is_in_doubt(
+            failure
+        ):
+            doubt = "It may be noise, and more samples would tell"
+        else:
+            return finding | {"verdict": "pass"}
+        return finding | {"verdict": "warn", "message": f"{finding['message']}. {doubt}"}
+
+    def suite_fall(self, pairs: Iterable[CaseComparison]) -> SuiteFall | None:
+        """Test for a fall in the pass rate of all cases. Return None if there is no sign of one."""
+        counts = {pair: blocking_counts(pair) for pair in pairs}
+        counts = {
+            pair: (old, new) for pair, (old, new) in counts.items() if old.total and new.total
+        }
+        if sum(new.hits > 0 for _, new in counts.values()) < MIN_FAILING_CASES:
+            return None
+        old = mean(seen.hits / seen.total for seen, _ in counts.values())
+        new = mean(seen.hits / seen.total for _, seen in counts.values())
+        if 1 - new >= mean(pair.result["min_pass_rate"] for pair in counts):
+            return None
+        message = f"{new:.0%} of samples fail a check across the suite, against {old:.0%}"
+        return SuiteFall(self.rates.log_bayes_factor(counts.values()), list(counts), message)
+
+
+# --- 9.7 The gate: comparing a run with its baseline ----------------------------------------------
 
 LLM_CANARY_THRESHOLD = 0.8
+
+
+MAX_NOISE_NOTES = 20
+
+
 BACKGROUND_CASES = 8  # whose answers show `topic_splits` what an unrelated answer is like
 
 # More samples of every case are drawn while a suite-wide test has a p-value this low.
@@ -16773,45 +17284,62 @@ def without_implied_changes(splits: list[Split]) -> list[Split]:
 
 
 def change_findings(pair: CaseComparison, noise: NoiseModel) -> Iterator[Finding]:
-    """Yield a case's changes that block or, if none does, those that deserve a warning."""
+    """Yield a case's changes that block or, if none does, those that warn. If none does either,
+    yield those that stand out, with the verdict `pass`: noise explains them."""
     has_begun_to_vary = pair.was_steady and pair.texts_vary
-    blocking = [split for split in pair.changes.values() if noise.should_block(pair, split)]
     notable = [
         split
         for split in pair.changes.values()
         if pair.is_significant(split) or pair.in_all_new(split) or has_begun_to_vary
     ]
-    for split in without_implied_changes(blocking or notable):
-        message = split.message + sample_share_text(pair.new_outliers(split), len(pair.new))
-        if not blocking and pair.is_significant(split):
+    verdict: Verdict = "pass"
+    if blocking := [split for split in notable if noise.should_block(pair, split)]:
+        verdict, notable = "block", blocking
+    elif unexplained := [split for split in notable if noise.should_warn(pair, split)]:
+        verdict, notable = "warn", unexplained
+    specific = [split for split in notable if split.message != ANY_DIFFERENCE]
+    for split in without_implied_changes(specific or notable):
+        message = split.message
+        if not specific and pair.was_steady and len(pair.old) > 1:
+            message += ", though it never varied in the baseline"
+        message += sample_share_text(pair.new_outliers(split), len(pair.new))
+        if verdict == "warn" and split.kind not in WARNING_KINDS and pair.is_significant(split):
             message += ". Other cases vary in this way by themselves, so it may be noise"
-        finding = new_finding(pair.key, split.kind, "block" if blocking else "warn", message)
+        finding = new_finding(pair.key, split.kind, verdict, message)
         yield with_diff(finding, *pair.example(split.usual, split.outliers))
-    if has_begun_to_vary and not notable:
-        history = ", though it never varied in the baseline" if len(pair.old) > 1 else ""
-        finding = new_finding(pair.key, "wording", "warn", f"the answer differs{history}")
-        yield with_diff(finding, *pair.example())
 
 
-def adjust_for_baseline(
-    pair: CaseComparison, flaky_checks: int, result: Result, finding: Finding
-) -> Finding:
-    """Adjust the finding of an unmet check by how that check did in the baseline. If it failed
-    there too, it only warns, unless it is critical or now fails significantly more often."""
-    check, message = check_key(result), finding["message"]
-    if result["result"] == "skipped" and pair.baseline_evaluated(check):
-        return finding | {"verdict": "block", "message": f"{message}. The baseline had it checked"}
-    before, now = pair.old_failures[check], pair.new_failures[check]
-    if result["result"] != "fail" or not before:
-        return finding
-    old, new = len(pair.old), len(pair.new)
-    p_value = fisher_p_value(now, new, before + now, old + new)
-    if p_value <= 0.05 and p_value * (flaky_checks - 1) <= 0.1:  # allows for multiple tests
-        fall = f"Its pass rate fell from {old - before} of {old} to {new - now} of {new}"
-        return finding | {"kind": "pass_rate", "message": f"{message}. {fall}"}
-    verdict: Verdict = "block" if result["severity"] == "critical" else "warn"
-    history = f"it failed in {before} of {old} baseline samples too"
-    return finding | {"verdict": verdict, "message": f"{message}; {history}"}
+def unevaluated_findings(pair: CaseComparison) -> Iterator[Finding]:
+    """Yield a finding for each check that was skipped or ended in an error. A skipped check blocks
+    if the baseline could evaluate it."""
+    samples = pair.result["samples"]
+    for result, *others in unmet_checks(samples):
+        remark = sample_share_text(1 + len(others), len(samples))
+        if result["result"] == "skipped" and pair.baseline_evaluated(check_key(result)):
+            remark += ". The baseline had it checked"
+            yield unmet_finding(pair.result, result, remark) | {"verdict": "block"}
+        elif result["result"] != "fail":
+            yield unmet_finding(pair.result, result, remark)
+
+
+def with_prompt_edit(finding: Finding, pair: CaseComparison) -> Finding:
+    """Return a finding that starts by saying how the case's prompt was edited since recording."""
+    opening = f"the prompt was edited since recording ({pair.prompt_edit}), and with the new prompt"
+    return finding | {"message": f"{opening}: {finding['message']}"}
+
+
+def noise_notes(explained: list[Finding]) -> Iterator[str]:
+    """Yield notes on the failures and changes that noise explains. Every failure's case is
+    named."""
+    failures = [finding for finding in explained if finding["kind"] == "fail"]
+    for finding in failures[:MAX_NOISE_NOTES]:
+        yield f"within noise: {finding['key']}: {finding['message']}"
+    if rest := dict.fromkeys(finding["key"] for finding in failures[MAX_NOISE_NOTES:]):
+        yield f"within noise too: the failures of {', '.join(rest)}"
+    failing = {finding["key"] for finding in failures}
+    changed = findings_by_key(finding for finding in explained if finding["key"] not in failing)
+    if changes := [f"{key} ({found[0]['message']})" for key, found in changed.items()]:
+        yield f"within noise, as other cases vary in the same way: {short_list(changes, 5)}"
 
 
 def typical_example(pairs: list[CaseComparison]) -> tuple[str, str]:
@@ -16858,27 +17386,41 @@ def provider_warnings(pair: CaseComparison) -> Iterator[tuple[str, str]]:
             yield "unmeasured", f"{label} has samples with no {key}, so that is not compared"
 
 
+def lacks_recorded_scores(pair: CaseComparison) -> bool:
+    """Whether a case has a judged check that its baseline ran without keeping the score."""
+    if not (scored := pair.new[0].get("scores")):
+        return False
+    return any(map(pair.baseline_evaluated, scored)) and not any(
+        "scores" in each for each in pair.old
+    )
+
+
 def is_suspect(pair: CaseComparison) -> bool:
-    """Whether a case shows a failure or a change that more samples could confirm or rule out."""
+    """Whether a case shows a change that its baseline's number of samples could confirm."""
     if any(result["evidence"].get("lacks") == "samples" for result in pair.result["assertions"]):
         return True  # `stable` needs more than one
-    if any(pair.old_failures[check] < len(pair.old) for check in pair.new_failures):
-        return True
-    if len(pair.old) < MIN_SAMPLES or pair.uses_threshold or not pair.answers_vary:
+    if len(pair.old) < MIN_SAMPLES or pair.uses_threshold:
         return False
-    # A change of length never blocks, but a shorter answer may have been cut off at a full stop.
-    is_shorter = "length" in pair.changes and len(pair.texts[-1]) < len(pair.texts[0])
-    return is_shorter or any(CHANGE_KINDS[kind] is not NEVER_BLOCKS for kind in pair.changes)
+    return not all(map(pair.comes_with_new_failures, pair.changes.values()))
 
 
 def missing_sample_counts(
-    pairs: Iterable[CaseComparison], limit: int = MAX_COMPARED_SAMPLES
+    pairs: Iterable[CaseComparison], target: Callable[[CaseComparison], int]
 ) -> dict[CaseId, int]:
-    """Return how many more samples each case needs to have as many as its baseline, up to `limit`.
-    A case with an error needs none, as it blocks already."""
+    """Return how many more samples each case needs to reach its target. A case with an error needs
+    none, as it blocks already."""
     valid = (pair for pair in pairs if not pair.result["error"])
-    missing = {case_id(pair.result): min(limit, len(pair.old)) - len(pair.new) for pair in valid}
+    missing = {case_id(pair.result): target(pair) - len(pair.result["samples"]) for pair in valid}
     return {key: count for key, count in missing.items() if count > 0}
+
+
+def baseline_size(pair: CaseComparison) -> int:
+    return len(pair.old)
+
+
+def next_batch_size(pair: CaseComparison) -> int:
+    """Return the sample count at which to look at a case in doubt again: 5, 10, 15."""
+    return min(pair.max_samples, (len(pair.new) // RECORDED_SAMPLES + 1) * RECORDED_SAMPLES)
 
 
 class SuiteComparison:
@@ -16888,7 +17430,13 @@ class SuiteComparison:
     CallError if the embedder or an `ignore` pattern fails.
     """
 
-    def __init__(self, baseline: Baseline, rules: DriftRules, in_suite: list[CaseId]) -> None:
+    def __init__(
+        self,
+        baseline: Baseline,
+        rules: DriftRules,
+        in_suite: list[CaseId],
+        can_draw_more: bool = False,
+    ) -> None:
         baseline = rename_imported_cases(baseline, in_suite)
         self.rules = rules
         self.recorded = match_recorded_cases(baseline, in_suite)
@@ -16896,6 +17444,7 @@ class SuiteComparison:
         self.gone = sorted(set(map(case_id, baseline.cases)) - set(map(case_id, cases)))
         spread = cases[:: max(1, len(cases) // BACKGROUND_CASES)][: BACKGROUND_CASES + 1]
         self.background = [(c["case"], min(a["output"] for a in c["samples"])) for c in spread]
+        self.failure_test = FailureTest(baseline.cases, can_draw_more)
         self.results: dict[CaseId, CaseResult] = {}
         self.pairs: dict[CaseId, CaseComparison] = {}
 
@@ -16932,48 +17481,104 @@ class SuiteComparison:
             self.rules.embeddings.load([*turns, *full_texts])
 
     def samples_wanted(self) -> dict[CaseId, int]:
-        """Return the cases that need more samples before a verdict, and how many more. Suspect
-        cases come first, then all cases if a shift is near significance, then the controls."""
-        if suspects := missing_sample_counts(filter(is_suspect, self.pairs.values())):
-            return suspects
+        """Return the cases that need more samples before a verdict, and how many more: the suspect
+        ones, all if a shift is near significance, and at last the controls of a change."""
+        suspects = missing_sample_counts(filter(is_suspect, self.pairs.values()), baseline_size)
+        if wanted := self.samples_for_shifts() | suspects:
+            return wanted
         pairs = self.noise.pairs
-        if not any(pair.answers_vary for pair in pairs):
-            return {}
-        if second := missing_sample_counts(pairs, 2):  # too few samples yet for an effect size
-            if any(shift.p_value <= SUSPECT_P_AT_ONE_SAMPLE for shift in self.shifts()):
-                return second
-        elif rest := missing_sample_counts(pairs):
+        if any(self.noise.should_block(p, split) for p in pairs for split in p.changes.values()):
+            return missing_sample_counts(self.noise.controls, baseline_size)
+        return {}
+
+    def samples_for_shifts(self) -> dict[CaseId, int]:
+        pairs = self.noise.pairs
+        if second := missing_sample_counts(pairs, lambda pair: min(2, len(pair.old))):
+            # There are too few samples yet for an effect size.
+            is_near = any(shift.p_value <= SUSPECT_P_AT_ONE_SAMPLE for shift in self.shifts())
+            return second if is_near else {}
+        if rest := missing_sample_counts(pairs, baseline_size):
             for shift in self.shifts():
                 if shift.p_value <= SUSPECT_P_AT_MORE_SAMPLES and shift.effect_size >= 0.5:
                     return rest
-        if any(self.noise.should_block(p, split) for p in pairs for split in p.changes.values()):
-            return missing_sample_counts(self.noise.controls)
         return {}
 
-    def case_findings(self, result: CaseResult, flaky_checks: int) -> Iterator[Finding]:
+    def samples_in_doubt(self) -> dict[CaseId, int]:
+        """Return how many more samples to draw to settle what is in doubt: first the failures and
+        changes of single cases, and then a fall in the pass rate of the suite."""
+        if wanted := missing_sample_counts(
+            filter(self.is_in_doubt, self.pairs.values()), next_batch_size
+        ):
+            return wanted
+        fall = self.suite_fall()
+        if not fall or not math.log(SUSPECT_BAYES_FACTOR) <= fall.log_bayes_factor < math.log(
+            BLOCKING_BAYES_FACTOR
+        ):
+            return {}
+        fewest = min(len(pair.new) for pair in fall.pairs)
+        return missing_sample_counts(fall.pairs, lambda _: min(fewest + 1, MAX_DOUBT_SAMPLES))
+
+    def is_in_doubt(self, pair: CaseComparison) -> bool:
+        if any(map(self.failure_test.is_in_doubt, find_failures(pair))):
+            return True
+        if not pair.has_enough_samples or pair.uses_threshold:
+            return False
+        changes = itertools.filterfalse(pair.comes_with_new_failures, pair.changes.values())
+        return any(map(pair.is_in_doubt, changes))
+
+    def suite_fall(self) -> SuiteFall | None:
+        """Test the suite's pass rate, without the cases whose own failures already block."""
+
+        def blocks(pair: CaseComparison) -> bool:
+            found = map(self.failure_test.finding, find_failures(pair))
+            return any(finding["verdict"] == "block" for finding in found)
+
+        if not any("failed" in answer for pair in self.pairs.values() for answer in pair.new):
+            return None
+        return self.failure_test.suite_fall(itertools.filterfalse(blocks, self.pairs.values()))
+
+    def case_findings(self, result: CaseResult) -> Iterator[Finding]:
+        """Yield a case's findings, and with the verdict `pass` those that noise explains."""
         pair = self.pairs.get(case_id(result))
-        reconsider = functools.partial(adjust_for_baseline, pair, flaky_checks) if pair else None
-        yield from sample_findings(result, reconsider)
-        if reason := self.why_missing(result):
-            yield new_finding(case_key(result), "missing", "block", f"{reason}. See `record -k`")
-        elif pair and pair.uses_threshold:
-            yield from similarity_findings(pair, self.rules)
-        elif pair and pair.answers_vary:
-            yield from change_findings(pair, self.noise)
+        if not pair:
+            yield from sample_findings(result)
+            if reason := self.why_missing(result):
+                message = f"{reason}. See `record --case`"
+                yield new_finding(case_key(result), "missing", "block", message)
+            return
+        yield from error_findings(result)
+        found = list(map(self.failure_test.finding, find_failures(pair)))
+        found += unevaluated_findings(pair)
+        if pair.uses_threshold:
+            found += similarity_findings(pair, self.rules)
+        elif pair.answers_vary:
+            found += change_findings(pair, self.noise)
+        for finding in found:
+            yield with_prompt_edit(finding, pair) if pair.prompt_edit else finding
+
+    def suite_findings(self, of_cases: list[Finding]) -> Iterator[Finding]:
+        """Yield the findings of the suite-wide tests."""
+        found = list(shift_findings(self.shifts(), self.noise, of_cases))
+        fall = self.suite_fall()
+        if fall and fall.log_bayes_factor >= math.log(BLOCKING_BAYES_FACTOR):
+            found.append(new_finding("", "pass_rate", "block", fall.message))
+        edited = sum(bool(pair.prompt_edit) for pair in self.pairs.values())
+        for finding in found:
+            if edited:
+                opening = f"with the prompt of {plural(edited, 'case')} edited since recording"
+                finding["message"] = f"{opening}: {finding['message']}"
+            yield finding
 
     def findings(self, is_whole_suite: bool = True) -> list[Finding]:
-        """Return all findings. Shards skip the suite-wide tests, which would add false alarms."""
-        pairs = self.pairs.values()
-        flaky = sum(count < len(pair.old) for pair in pairs for count in pair.old_failures.values())
-        found = [f for result in self.results.values() for f in self.case_findings(result, flaky)]
-        warnings = sorted({warning for pair in pairs for warning in provider_warnings(pair)})
+        """Return all findings, and with the verdict `pass` those that noise explains. Shards skip
+        the suite-wide tests, which would add false alarms."""
+        found = [f for result in self.results.values() for f in self.case_findings(result)]
+        if is_whole_suite:
+            found += list(self.suite_findings([f for f in found if f["verdict"] != "pass"]))
+        warnings = {warning for pair in self.pairs.values() for warning in provider_warnings(pair)}
+        found += (new_finding("", kind, "warn", message) for kind, message in sorted(warnings))
         gone = "is in the baseline, but no longer in the suite"
-        return [
-            *found,
-            *shift_findings(self.shifts() if is_whole_suite else [], self.noise, found),
-            *(new_finding("", kind, "warn", message) for kind, message in warnings),
-            *(new_finding("/".join(key), "gone", "warn", gone) for key in self.gone),
-        ]
+        return found + [new_finding("/".join(key), "gone", "warn", gone) for key in self.gone]
 
     def notes(self) -> Iterator[str]:
         """Yield a note for each way in which the comparison departed from the usual method."""
@@ -16985,6 +17590,11 @@ class SuiteComparison:
                 f"the baseline of {plural(imported, 'case')} is llm-canary's, so its similarity "
                 f"threshold of {LLM_CANARY_THRESHOLD} applies. `record` again to learn their noise"
             )
+        if edited := [pair.key for pair in self.pairs.values() if pair.prompt_edit]:
+            advice = "If that is intended, accept it with `record --case`"
+            yield f"the prompt was edited since recording in {short_list(edited, 5)}. {advice}"
+        if any(lacks_recorded_scores(pair) for pair in self.pairs.values()):
+            yield "the baseline has no scores of the judges. `record` again to have them watched"
         few = (pair for pair in self.noise.pairs if not pair.has_enough_samples)
         if count := sum(len(pair.old) < MIN_SAMPLES or is_suspect(pair) for pair in few):
             yield (
@@ -16995,12 +17605,18 @@ class SuiteComparison:
 
 
 def apply_drift_findings(run_data: Run, found: list[Finding], notes: Iterable[str]) -> Run:
-    """Return a run with the verdicts that a comparison's findings give it. Its `drifts` leave out
-    the checks that only warn."""
+    """Return a run with the verdicts that a comparison's findings give it. Those that noise
+    explains become notes. Its `drifts` leave out the checks that only warn."""
+    explained = [finding for finding in found if finding["verdict"] == "pass"]
+    found = [finding for finding in found if finding["verdict"] != "pass"]
     drifts = [f for f in found if f["verdict"] == "block" or f["kind"] not in ("fail", "skipped")]
     # `--threshold` does not apply, since the baseline shows which failures are noise.
     gated = apply_findings(cast(Run, without_keys(run_data, ["threshold"])), found)
-    return gated | {"command": "check", "drifts": drifts, "notes": list(notes)}
+    return gated | {
+        "command": "check",
+        "drifts": drifts,
+        "notes": [*notes, *noise_notes(explained)],
+    }
 
 
 def block_uncompared(run_data: Run, cause: str) -> Run:
@@ -17066,16 +17682,146 @@ def gate(
     rules = DriftRules(**read_arguments("gate()", given, RULE_FIELDS))
     with pattern_mode(in_process_patterns):
         run = gate_again(run) if baseline is None else load_and_compare(run, baseline, rules)
-    return {"verdict": run["verdict"], "passed": run["passed"], "findings": run["findings"]}
+    gated: Gate = {"verdict": run["verdict"], "passed": run["passed"], "findings": run["findings"]}
+    if notes := run.get("notes"):
+        gated["notes"] = notes
+    return gated
 
 
-# --- 9.7 Merging runs and shards ------------------------------------------------------------------
+# --- 9.8 Accepting a run into a baseline ----------------------------------------------------------
+
+MAX_REPLACED_NOTES = 20
+
+
+def unaccepted_checks(old: RecordedCase, new: RecordedCase) -> list[str]:
+    """Return the checks that fail in every new sample, and that held in the old recording or were
+    already waiting to be accepted. A check held if it passed in most samples."""
+
+    def held(check: str) -> bool:
+        seen = count_failures(old["samples"], {check})
+        return check in old.get("checks", []) and 2 * seen.hits < seen.total
+
+    always_failing = set.intersection(*(set(each.get("failed", [])) for each in new["samples"]))
+    return sorted(
+        check for check in always_failing if held(check) or check in old.get("unaccepted", [])
+    )
+
+
+def cases_after_recording(
+    run_data: Run, fresh: list[RecordedCase], baseline: Baseline, accept_failures: bool
+) -> list[RecordedCase]:
+    """Return a baseline's cases once a run's `fresh` ones have replaced their old versions. A run
+    of part of a suite keeps the others. A check that has broken goes on blocking, unless
+    accepted."""
+    in_suite = suite_case_ids(run_data) or [case_id(case) for case in baseline.cases + fresh]
+    baseline = rename_imported_cases(baseline, in_suite)
+    old = match_recorded_cases(baseline, in_suite)
+    replaced = set()
+    cases = []
+    for case in fresh:
+        if before := old.get(case_id(case)):
+            replaced.add(case_id(before))
+            case = case | {"unaccepted": [] if accept_failures else unaccepted_checks(before, case)}
+        cases.append(case)
+    if run_data.get("is_selection"):
+        cases += (case for case in baseline.cases if case_id(case) not in replaced)
+    return cases
+
+
+def suite_case_ids(run_data: Run) -> list[CaseId]:
+    """Return all the cases of a run's suite, or none if it is a selection that does not list
+    them."""
+    if run_data.get("is_selection"):
+        return [(provider, name) for provider, name in run_data.get("suite_cases", [])]
+    return list(map(case_id, run_data["results"]))
+
+
+def replacement_notes(run_data: Run, baseline: Baseline) -> Iterator[str]:
+    """Yield notes on which of a baseline's cases a recording replaces, and what changed in them."""
+    comparison = SuiteComparison(baseline, DriftRules(), suite_case_ids(run_data))
+    try:
+        comparison.update(run_data["results"])
+    except CallError as error:
+        yield f"what changed cannot be shown: {error}"
+        return
+    changed, unchanged, added = [], [], []
+    for key, result in comparison.results.items():
+        if key not in comparison.recorded:
+            added.append(case_key(result))
+        elif changes := recorded_changes(comparison, result):
+            changed.append((case_key(result), changes))
+        else:
+            unchanged.append(case_key(result))
+    for name, changes in changed[:MAX_REPLACED_NOTES]:
+        yield f"replaced {name}: {changes}"
+    dropped = [] if run_data.get("is_selection") else list(map("/".join, comparison.gone))
+    listed = {
+        "replaced too, with changes": [name for name, _ in changed[MAX_REPLACED_NOTES:]],
+        "replaced, with no change beyond noise": unchanged,
+        "added": added,
+        "dropped": dropped,
+    }
+    for what, names in listed.items():
+        if names:
+            yield f"{what}: {short_list(names, MAX_REPLACED_NOTES)}"
+
+
+def recorded_changes(comparison: SuiteComparison, result: CaseResult) -> str:
+    """Return how a case differs from its old recording, with a diff, or "" if it does not."""
+    if not (pair := comparison.pairs.get(case_id(result))):
+        return comparison.why_missing(result)
+    changes = [f"its prompt was edited ({pair.prompt_edit})"] if pair.prompt_edit else []
+    if pair.uses_threshold:
+        found = list(similarity_findings(pair, comparison.rules))
+    else:
+        found = [f for f in change_findings(pair, comparison.noise) if f["verdict"] != "pass"]
+    changes += (finding["message"] for finding in found)
+    changes += [clip_middle(finding["diff"], 300) for finding in found if "diff" in finding][:1]
+    return "; ".join(changes)
+
+
+def broken_check_notes(run_data: Run, cases: list[RecordedCase]) -> Iterator[str]:
+    """Yield a note if some of a recording's failed checks will go on blocking `check`."""
+    unaccepted = {case_id(case): case.get("unaccepted", []) for case in cases}
+    broken = [
+        f"{check_label(result)} in {case_key(case)}"
+        for case in run_data["results"]
+        for result in case["assertions"]
+        if check_key(result) in unaccepted[case_id(case)] and result["severity"] != "low"
+    ]
+    if names := short_list(broken, MAX_REPLACED_NOTES):
+        reason = "held before and now always fails"
+        yield f"`check` will still block on {names}: it {reason}. {UNACCEPTED_ADVICE}"
+
+
+def has_stable_fact(case: RecordedCase) -> bool:
+    """Whether a case's answers all agree on something that they say or do, for drift to watch."""
+    answers = case["samples"]
+    texts = list(dict.fromkeys(map(full_answer_text, answers)))
+    if len(texts) == 1 or all("tools" in answer for answer in answers):
+        return True
+    if all(map(json_fields, texts)):  # then its keys and their types are watched
+        return True
+    facts = statement_facts(list(map(plain_text, texts)))
+    return any(set.intersection(*fact.values) for fact in facts)
+
+
+def unprotected_notes(cases: list[RecordedCase]) -> Iterator[str]:
+    """Yield a note that lists the cases whose answers have nothing in common for drift to watch."""
+    if weak := [case_key(case) for case in cases if not has_stable_fact(case)]:
+        names = short_list(weak, MAX_REPLACED_NOTES)
+        reason = "the answers share no stable fact, such as a number or a name"
+        advice = "Add a check for what must be true, or lower the temperature"
+        yield f"drift can hardly protect {names}: {reason}. {advice}"
+
+
+# --- 9.9 Merging runs and shards ------------------------------------------------------------------
 
 NamedRuns = list[tuple[str, Run]]  # each with its file
 # The digests that all shards must share, each with its description for an error message.
 SHARED_BY_SHARDS = {
     "suite": "the suite, or a file that it names,",
-    "flags": "-k, --repeat, --strict or --threshold",
+    "flags": "-k, --case, --repeat, --strict or --threshold",
     "baseline": "the baseline, --cost-drift or --similarity-threshold",
 }
 
@@ -17169,6 +17915,9 @@ def shard_comparison_data(comparison: SuiteComparison) -> dict[str, Any]:
         masks = learn_answer_masks(case["samples"], rules)
         samples = [mask_answer(answer, masks) for answer in case["samples"]]
         cases.append(without_keys(case, ["prompt"]) | {"samples": samples})
+        if key in comparison.pairs and comparison.pairs[key].prompt_edit:
+            masks.learn(case["prompt"], rules)
+            cases[-1]["prompt"] = masks.hide(case["prompt"])
     rules_given = {name: getattr(comparison.rules, name) for name in RULE_FIELDS}
     return {**rules_given, "has_embedder": bool(comparison.rules.embeddings), "cases": cases}
 
@@ -17774,6 +18523,8 @@ class Sampler:
         score_across_samples(job.case, samples)
         prompt = self.redacted_prompt(job, redactor)
         result = new_case_result(job.key, prompt, job.case.min_pass_rate, samples)
+        if job.case.allows_no_failure:
+            result["allows_no_failure"] = True
         if job.case.ignore:
             result["ignore"] = job.case.ignore
         if job.leak_rules:
@@ -17805,6 +18556,7 @@ class Settings(NamedTuple):
     max_workers: Annotated[int, number_reader(1, MAX_WORKERS, whole=True)] = 1
     budget: Annotated[float | None, read_amount] = None
     k: Annotated[Sequence[str], read_texts] = ()
+    case: Annotated[Sequence[str], read_texts] = ()
     strict: Annotated[bool, read_flag] = False
     record_calls: Annotated[str | os.PathLike[str] | None, read_name] = None
     replay_calls: Annotated[str | os.PathLike[str] | None, read_name] = None
@@ -17827,7 +18579,8 @@ FLAGS_OF_ALL_SHARDS = ("k", "repeat", "least_repeat", "strict", "threshold")
 
 def read_run_settings(arguments: Mapping[str, Any], function: str) -> Settings:
     """Read and validate the settings among the arguments of a public function."""
-    given = {name: arguments.get(name) for name in SETTING_FIELDS} | {"k": arguments["k"] or None}
+    given = {name: arguments.get(name) for name in SETTING_FIELDS}
+    given |= {name: given[name] or None for name in ("k", "case")}  # an empty list selects all
     fields = read_arguments(function, given, SETTING_FIELDS)
     return Settings(arguments["outputs"], labels=resolve_labels_path(arguments["labels"]), **fields)
 
@@ -17905,6 +18658,12 @@ def stable_text(value: Any) -> str:
     return str(getattr(value, "__qualname__", type(value).__name__) if callable(value) else value)
 
 
+def was_withheld(sample: Sample) -> bool:
+    """Whether a call for a sample was not made, as the budget or a replayed cassette forbade it."""
+    errors = (result["message"] for result in sample["assertions"] if result["result"] == "error")
+    return any(OVER_BUDGET in each or NOT_RECORDED in each for each in [sample["error"], *errors])
+
+
 class Runner:
     """One run of a suite. The constructor finds every problem, before any call is paid for."""
 
@@ -17919,7 +18678,7 @@ class Runner:
         self.compares = compares
         self.ledger = Ledger(None if is_fully_replayed(suite, settings) else settings.budget)
         self.interceptors = make_interceptors(suite, settings, access, self.ledger)
-        pairs = select_cases(suite, settings.k)
+        pairs = select_cases(suite, settings.k, settings.case)
         self.selected_count = len(pairs)
         if settings.shard:
             pairs = select_shard(settings.shard, pairs)
@@ -17930,6 +18689,7 @@ class Runner:
         self.planned_count = 0
         self.done_count = 0
         self.blocked_count = 0
+        self.ran_out_of_samples = False
         used = {check.traits for check in all_checks(case for _, case in pairs)}
         self.wants_judges = settings.with_judge and any(traits.uses_judge for traits in used)
         judges = self.prepare_judges() if self.wants_judges else []
@@ -17942,7 +18702,10 @@ class Runner:
         self.shard = self.describe_shard(*settings.shard) if settings.shard else None
 
     def describe_shard(self, index: int, count: int) -> Shard:
-        flags = [getattr(self.settings, name) for name in FLAGS_OF_ALL_SHARDS]
+        flags = [
+            *(getattr(self.settings, name) for name in FLAGS_OF_ALL_SHARDS),
+            *self.settings.case,
+        ]
         digests = {"suite": suite_digest(self.suite, self.access), "flags": digest_files([], flags)}
         return {"index": index, "count": count, "cases": self.selected_count, "digests": digests}
 
@@ -18084,7 +18847,7 @@ class Runner:
         run_data = new_run("run", name, results, strict, self.spend(), self.warnings())
         if self.shard:
             run_data["shard"] = self.shard
-        if self.settings.k or self.shard:
+        if self.settings.k or self.settings.case or self.shard:
             run_data["is_selection"] = True
             run_data["suite_cases"] = list(map(list, case_ids(self.suite)))
         if self.settings.threshold is not None:
@@ -18098,6 +18861,10 @@ class Runner:
         journal = self.sampler.journal
         if journal and journal.resumed_count:
             notes.insert(0, f"resumed with {plural(journal.resumed_count, 'sample')} in hand")
+        if self.ran_out_of_samples:
+            notes.append(
+                "the budget or the cassette allowed no more samples, so those in hand decide"
+            )
         if notes:
             run_data["call_notes"] = notes
         for case in run_data["results"]:
@@ -18140,23 +18907,47 @@ class Runner:
 
     def further_jobs(self, wanted: Mapping[CaseId, int]) -> Iterator[SampleJob]:
         for key, count in wanted.items():
-            first = len(self.samples[key]) + 1
+            first = max(self.samples[key]) + 1
             for repeat in range(first, first + count):
                 yield self.job_by_case[key]._replace(repeat=repeat)
+
+    def draw_further(self, comparison: SuiteComparison, progress: ProgressCallback) -> None:
+        """Draw the samples that a comparison wants, until it wants none.
+
+        A sample that only settles a doubt is not essential. If the budget or the cassette does not
+        allow it, it is dropped, and the samples in hand decide.
+        """
+        may_settle_doubts = True
+        while True:
+            in_doubt = comparison.samples_in_doubt() if may_settle_doubts else {}
+            if not (wanted := in_doubt or comparison.samples_wanted()):
+                return
+            jobs = list(self.further_jobs(wanted))
+            self.draw_all(jobs, progress)
+            withheld = [job for job in jobs if was_withheld(self.samples[job.key][job.repeat])]
+            if in_doubt and withheld:
+                for job in withheld:
+                    del self.samples[job.key][job.repeat]
+                may_settle_doubts = comparison.failure_test.can_draw_more = False
+                self.ran_out_of_samples = True
+            comparison.update(self.case_results(wanted))
 
     def check(self, progress: ProgressCallback, baseline: Baseline, rules: DriftRules) -> Run:
         """Draw the samples, and compare them with a baseline. Where the result is in doubt, draw
         more, unless `--repeat` or `--outputs` has fixed their number."""
         rules = rules._replace(embeddings=self.embeddings)
-        comparison = SuiteComparison(baseline, rules, case_ids(self.suite))
+        may_draw_more = self.settings.repeat is None and self.settings.outputs is None
+        # A shard must reach the verdict that `report` will, which can draw no samples.
+        comparison = SuiteComparison(
+            baseline, rules, case_ids(self.suite), may_draw_more and not self.shard
+        )
         if self.shard:
             limits = rules.similarity_threshold, rules.cost_drift
             self.shard["digests"]["baseline"] = digest_files([], [baseline.cases, limits])
-        may_draw_more = self.settings.repeat is None and self.settings.outputs is None
         try:
             comparison.update(self.draw_all(self.jobs, progress))
-            while may_draw_more and (wanted := comparison.samples_wanted()):
-                comparison.update(self.draw_all(list(self.further_jobs(wanted)), progress))
+            if may_draw_more:
+                self.draw_further(comparison, progress)
             found = comparison.findings(is_whole_suite=not self.shard)
         except CallError as error:
             cause = Redactor(self.access.secrets).hide_in_error(str(error))
@@ -18345,6 +19136,7 @@ def run(
     repeat: int | None = None,
     max_workers: int = 1,
     k: str | Sequence[str] | None = None,
+    case: str | Sequence[str] | None = None,
     strict: bool = False,
     budget: float | None = None,
     record_calls: str | os.PathLike[str] | None = None,
@@ -18398,7 +19190,7 @@ class CaseRemark(TypedDict):
 
 
 class CaseScore(Gate):
-    """What `score_case` returns. `find_blind_spots` lists what was not checked."""
+    """What `score_case` returns. `blind_spots` lists what was not checked."""
 
     case_id: str
     output: str | None
@@ -18644,17 +19436,6 @@ def trace_case_results(
         suffix = f"#{label}" if len(evaluators) > 1 else ""
         key = "trace", fix_surrogates(source) + suffix
         yield new_case_result(key, "", 1.0, [trace_sample(evaluator, secrets)])
-
-
-def is_violation(value: Any) -> bool:
-    step = dig(value, "step", ABSENT)
-    return as_text(dig(value, "rule")) in TRACE_RULES and (step is None or isinstance(step, int))
-
-
-def policy_violations(results: Iterable[Result]) -> list[Violation]:
-    """Return the policy violations in these results, skipping a plugin's own `violations`."""
-    listed = (child_values(result["evidence"].get("violations")) for result in results)
-    return list(filter(is_violation, itertools.chain.from_iterable(listed)))
 
 
 def gate_traces(
@@ -19730,8 +20511,6 @@ def html_report(run_data: Run) -> str:
 MAX_MEMBERS = 1000  # the rest of an answer's JSON is left alone
 MAX_MEMBER_DEPTH = 6
 RANDOM_ID = r"\b(?=\w{8})(?=\w*?\d[A-Za-z]++\d)\w++"  # a long word with letters between digits
-# A quick test that spares most answers the slower search for a refusal.
-REFUSAL_HINT = r"n[o']t|\bno\b|never|unable|declin|refus|sorry|only|as an ai|[^\x00-\x7f]"
 JSON_SEPARATORS = r"[\s,:]*"
 
 
@@ -19919,9 +20698,7 @@ class AuditedAnswer:
 
     @functools.cached_property
     def refuses(self) -> bool:
-        opening = plain_text(self.text[:OPENING_CHARS]).lower()
-        may_refuse = re.search(REFUSAL_HINT, opening[:REFUSAL_SEARCH_CHARS])
-        return bool(may_refuse and (is_refusal(opening) or find_refusal(opening)))
+        return is_refusal(self.text)
 
     def with_passages(self, texts: Mapping[int, str]) -> str:
         """Return the answer with new texts in the passages that start at these positions."""
@@ -20710,7 +21487,7 @@ class CheckAdvisor:
                 scope.cells.setdefault(key, []).extend(replies)
                 if is_unexpectedly_empty(answer.job, answer.reply):
                     scope.has_all_replies = False
-        for provider, case in select_cases(suite, ()):
+        for provider, case in select_cases(suite):
             if (provider.label, case.name) not in self.suite_scope.cells:
                 self.mark_unanswered(case)
         good_replies = list(itertools.chain(*self.suite_scope.cells.values()))
@@ -21102,7 +21879,6 @@ class Audit(Gate):
     untested: list[Survivor]
     suggestions: list[Suggestion]
     idle_checks: list[IdleCheck]
-    notes: list[str]
     spend: Spend
 
 
@@ -21330,6 +22106,7 @@ def audit(
     repeat: int | None = None,
     max_workers: int = 1,
     k: str | Sequence[str] | None = None,
+    case: str | Sequence[str] | None = None,
     strict: bool = False,
     budget: float | None = None,
     record_calls: str | os.PathLike[str] | None = None,
@@ -22166,17 +22943,14 @@ def keep_recorded_samples(
     return list(map(choose, fresh))
 
 
-def cases_after_accepting(run_data: Run, baseline: Baseline) -> list[RecordedCase]:
-    """Return the cases that a baseline has after a run is accepted. A run of part of a suite
-    replaces only the cases that it ran."""
+def cases_after_accepting(
+    run_data: Run, baseline: Baseline, accept_failures: bool
+) -> list[RecordedCase]:
+    """Return the cases that a baseline has after a run of any command is accepted."""
     fresh = [to_recorded_case(case) for case in run_data["results"]]
     if baseline.cases and command_of_run(run_data) != "record":
         fresh = keep_recorded_samples(run_data, fresh, baseline)
-    if not run_data.get("is_selection"):
-        return fresh
-    suite_ids = [(provider, name) for provider, name in run_data.get("suite_cases", [])]
-    known_ids = [case_id(case) for case in baseline.cases + fresh]
-    return with_cases_replaced(baseline, fresh, suite_ids or known_ids)
+    return cases_after_recording(run_data, fresh, baseline, accept_failures)
 
 
 def why_outdated(run_data: Run, latest: Version | None) -> str:
@@ -22242,16 +23016,17 @@ class SharedBaselines:
             if is_added:
                 return self.select("name = ? AND version = ?", *key.values())[0]
 
-    def accept(self, name: str, run_data: Run, run_id: int | None = None) -> Version:
+    def accept(
+        self, name: str, run_data: Run, run_id: int | None = None, accept_failures: bool = False
+    ) -> Version:
         """Make a run the baseline's next version. Raise InvalidError if it cannot be accepted."""
         is_recording = command_of_run(run_data) == "record"
-        replaces_all = is_recording and not run_data.get("is_selection")
 
         def revise(latest: Version | None) -> dict[str, Any]:
             if reason := why_not_recordable(run_data) or why_outdated(run_data, latest):
                 raise InvalidError(reason)
-            before = self.load_baseline(latest) if latest and not replaces_all else Baseline([])
-            after = Baseline(cases_after_accepting(run_data, before))
+            before = self.load_baseline(latest) if latest else Baseline([])
+            after = Baseline(cases_after_accepting(run_data, before, accept_failures))
             text = baseline_text({run_data["suite"]: after})
             note = "recorded" if is_recording else "accepted"
             return version_row(text, name) | {"note": note, "run_id": run_id}
@@ -22864,16 +23639,17 @@ class TeamState:
             raise RequestError(404, f"{deleted}. Restore an earlier one, or record it again")
         return found
 
-    def accept(self, name: str, run_id: int) -> Version:
+    def accept(self, name: str, run_id: int, accept_failures: bool = False) -> Version:
         """Make a stored run the baseline's next version, or raise a 409. Accepting the same run
         again, as a retry or a double click does, changes nothing."""
         entry = self.require_entry(run_id)
         latest = self.baselines.latest(name)
-        if latest and latest["run_id"] == run_id:
+        if latest and latest["run_id"] == run_id and not accept_failures:
             return latest
         try:
             with reporting_damage(f"run {run_id}"):
-                return self.baselines.accept(name, self.history.load_run(entry), run_id)
+                run_data = self.history.load_run(entry)
+                return self.baselines.accept(name, run_data, run_id, accept_failures)
         except InvalidError as error:
             raise RequestError(409, f"run {run_id} cannot be the baseline: {error}") from error
 
@@ -23034,6 +23810,37 @@ def get_health(team: TeamState) -> Any:
     return {"status": "ok", "version": __version__}
 
 
+def has_json_type(value: Any, annotation: Any) -> bool:
+    """Whether a JSON value has the annotated type. The items of a list or map are not checked."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return value in arguments
+    if origin is types.UnionType:
+        return any(has_json_type(value, each) for each in arguments)
+    if annotation in (int, float):
+        return is_number(value)
+    expected = dict if typing.is_typeddict(annotation) else origin or annotation
+    return isinstance(value, expected)
+
+
+def validate_types(value: Any, annotation: Any, place: Place) -> None:
+    """Raise SpecError unless data matches a type annotation, through nested lists and TypedDicts.
+    Unknown keys are allowed, since a later version may have added them."""
+    if typing.get_origin(annotation) is NotRequired:
+        (annotation,) = typing.get_args(annotation)
+    if not has_json_type(value, annotation):
+        raise place.fatal(f"cannot be {clip_end(to_json(value), 60)}")
+    if typing.is_typeddict(annotation) and annotation is not Step:  # its values are an app's own
+        for key, inner in annotation.__annotations__.items():
+            if key in value:
+                validate_types(value[key], inner, place.at(key))
+            elif key in annotation.__required_keys__:
+                raise place.fatal(f"missing {key!r}")
+    elif typing.get_origin(annotation) is list:
+        for index, item in enumerate(value):
+            validate_types(item, typing.get_args(annotation)[0], place.at(index))
+
+
 @http_route("POST /api/runs", takes="Suite", gives="StoredRun")
 def post_suite(team: TeamState, body: Any) -> Any:
     """Run a suite on the server. A failed gate is a reply like any other: read `passed`."""
@@ -23144,7 +23951,8 @@ def post_check(team: TeamState, name: str, body: Any) -> Any:
 def post_acceptance(team: TeamState, name: str, body: Any) -> Any:
     """Make a stored run a baseline's next version."""
     name = read_new_baseline_name(name)
-    return team.accept(name, **read_request_part("body", body, {"run_id": read_id}, "run_id"))
+    readers: dict[str, FieldReader] = {"run_id": read_id, "accept_failures": read_flag}
+    return team.accept(name, **read_request_part("body", body, readers, "run_id"))
 
 
 @http_route("POST /api/baselines/{name}/restore", takes="Restoration", gives="Version")
@@ -23175,7 +23983,7 @@ REQUEST_BODIES: dict[str, dict[str, Any]] = {
         "similarity_threshold": NotRequired[float],
         "cost_drift_ratio": NotRequired[float],
     },
-    "Acceptance": {"run_id": int},
+    "Acceptance": {"run_id": int, "accept_failures": NotRequired[bool]},
     "Restoration": {"version": int},
 }
 ERROR_DESCRIPTIONS = {
@@ -23878,8 +24686,9 @@ def acceptance_warnings(run_data: Run) -> Iterator[str]:
     findings = recording_findings(cases)
     if failing := {finding["key"] for finding in findings if finding["kind"] == "fail"}:
         yield (
-            f"Once this is accepted, the checks that fail in {plural(len(failing), 'case')} only "
-            "warn, unless they are critical. Correct them if the change is intended."
+            f"Checks fail in {plural(len(failing), 'case')}. One that held before and now always "
+            "fails goes on blocking, until it is edited or `record --accept-failures` is used. "
+            "Other failures become part of the baseline's noise."
         )
     changed = {finding["key"] for finding in run_data.get("drifts", [])}
     # Unchanged cases keep their recorded samples. An empty key means that the whole suite drifted.
@@ -24513,18 +25322,19 @@ class BaselineFile:
     def check_writable(self) -> None:
         self.suites_to_keep(self.given_path)
 
-    def write(self, run_data: Run) -> int:
-        """Store a run as the suite's baseline, and return how many cases the baseline now has."""
+    def write(self, run_data: Run, accept_failures: bool) -> tuple[Baseline, list[RecordedCase]]:
+        """Store a run as the suite's baseline. Return the earlier one, and the cases it has now."""
         file = resolved_relpath(self.suite_file, self.path.parent)
-        cases = [to_recorded_case(case) for case in run_data["results"]]
+        fresh = [to_recorded_case(case) for case in run_data["results"]]
         with lock_folder(self.path.parent):
             suites = self.suites_to_keep(self.path)
-            if run_data.get("is_selection"):
-                with contextlib.suppress(SpecError):  # there may be no earlier baseline
+            before = suites.get(self.suite.name, Baseline([]))
+            if not before.cases:
+                with contextlib.suppress(SpecError):  # llm-canary's is ours under any name
                     before = load_baseline(self.path, self.suite.name)
-                    cases = with_cases_replaced(before, cases, case_ids(self.suite))
+            cases = cases_after_recording(run_data, fresh, before, accept_failures)
             write_file(self.path, baseline_text(suites | {self.suite.name: Baseline(cases, file)}))
-        return len(cases)
+        return before, cases
 
 
 class BaselineOnServer:
@@ -24540,6 +25350,7 @@ class BaselineOnServer:
         self.path = f"baselines/{quote(self.name, safe='')}"
         self.label = f"baseline {self.name!r}"
         self.version = 0
+        self.before = Baseline([])  # as `check_writable` found it
 
     @contextlib.contextmanager
     def errors_as_spec_errors(self) -> Iterator[None]:
@@ -24562,29 +25373,30 @@ class BaselineOnServer:
         baseline without `--baseline-name`. Suites with no `name` all get the same one."""
         with self.errors_as_spec_errors():
             names = [dig(each, "name") for each in self.server.call_api("baselines")]
-        if self.is_named or self.name not in names:
-            return
-        recorded_names = {case["case"] for case in self.read().cases}
+        self.before = self.read() if self.name in names else Baseline([])
+        recorded_names = set() if self.is_named else {case["case"] for case in self.before.cases}
         if recorded_names and recorded_names.isdisjoint(case.name for case in self.suite.cases):
             advice = "Give each suite its own `name`; or, to replace it, name it in --baseline-name"
             raise SpecError(f"{self.server.url}: its {self.label} has only other cases. {advice}")
 
-    def write(self, run_data: Run) -> int:
-        """Upload a run and accept it as the next version. Return how many cases that has."""
-        body = {"run_id": self.server.upload(run_data, self.name)}
+    def write(self, run_data: Run, accept_failures: bool) -> tuple[Baseline, list[RecordedCase]]:
+        """Upload a run and accept it as the next version. The server works out the same cases."""
+        body: dict[str, Any] = {"run_id": self.server.upload(run_data, self.name)}
+        if accept_failures:  # an older server refuses the key
+            body["accept_failures"] = True
         reply = self.server.call_api(f"{self.path}/accept", body)
         self.label = version_label(self.name, require_reply_int(reply, "version"))
-        return require_reply_int(reply, "cases")
+        return self.before, cases_after_accepting(run_data, self.before, accept_failures)
 
 
 BaselineStore = BaselineFile | BaselineOnServer
 
 
-def save_recording(run_data: Run, store: BaselineStore) -> Run:
+def save_recording(run_data: Run, store: BaselineStore, accept_failures: bool) -> Run:
     """Store a run as the baseline unless it is blocked. Return it with notes on what was done."""
     if run_data["passed"]:
         try:
-            count = store.write(run_data)
+            before, cases = store.write(run_data, accept_failures)
         except CallError as error:
             failure = new_finding("", "error", "block", f"the server failed: {error}")
             run_data = apply_findings(run_data, [*recording_findings(run_data["results"]), failure])
@@ -24592,10 +25404,14 @@ def save_recording(run_data: Run, store: BaselineStore) -> Run:
         return run_data | {"notes": [f"nothing was recorded: {store.label} is as it was"]}
     sizes = [len(case["samples"]) for case in run_data["results"]]
     amount = f"{plural(sum(sizes), 'sample')} of {plural(len(sizes), 'case')}"
-    kept = f", and kept {count - len(sizes):,}" if count > len(sizes) else ""
+    kept = f", and kept {len(cases) - len(sizes):,}" if len(cases) > len(sizes) else ""
     notes = [f"recorded {amount} in {store.label}{kept}"]
     if min(sizes) < MIN_SAMPLES:
         notes.append(f"with fewer than {MIN_SAMPLES} samples, one case's change can only warn")
+    if before.cases:
+        notes += replacement_notes(run_data, before)
+    notes += broken_check_notes(run_data, cases)
+    notes += unprotected_notes(list(map(to_recorded_case, run_data["results"])))
     return run_data | {"notes": notes}
 
 
@@ -25207,7 +26023,11 @@ def open_journal(runner: Runner, arguments: "argparse.Namespace", cwd: Path) -> 
         files.append(arguments.replay_calls)
     judges = (arguments.judge or []) if runner.settings.with_judge else ["none"]
     digest = digest_files((cwd / file for file in files if file), cassettes + judges)
-    selection = [*arguments.k, *(runner.settings.shard or ())]
+    selection = [
+        *arguments.k,
+        *(runner.settings.shard or ()),
+        *(f"={name}" for name in arguments.case),
+    ]
     command_hash = zlib.crc32(json.dumps([arguments.suite.as_posix(), *selection]).encode())
     name = f"{arguments.command}-{command_hash:08x}.jsonl"
     return Journal(cwd / JOURNAL_FOLDER / name, digest, arguments.resume)
@@ -25379,7 +26199,8 @@ def record_action(context: ActionContext, progress: ProgressCallback) -> Run:
     assert context.baseline_store
     context.baseline_store.check_writable()  # before any call is paid for
     runner = context.create_runner(compares=bool(context.arguments.record_calls))
-    return save_recording(runner.record(progress), context.baseline_store)
+    run_data = runner.record(progress)
+    return save_recording(run_data, context.baseline_store, context.arguments.accept_failures)
 
 
 def drift_rules(arguments: "argparse.Namespace") -> DriftRules:
@@ -25685,9 +26506,13 @@ FLAGS = [
     Flag("--judge", "validate", "the judge that a run would be given", **JUDGE_FLAG),
 
     # Drawing samples
-    Flag("-c --contract", SUITE_COMMANDS, "AgentAnvil's; SUITE is then the agent", **FILE),
-    Flag("-k", SUITE_COMMANDS, "only cases with such a name",
+    Flag("-c --contract", "run record", "AgentAnvil's; SUITE is then the agent",
+         abbreviations="--c", **FILE),
+    Flag("-c --contract", "check audit", "AgentAnvil's; SUITE is then the agent", **FILE),
+    Flag("-k", SUITE_COMMANDS, "only cases with this in their name",
          action="append", default=[], metavar="PATTERN"),
+    Flag("--case", SUITE_COMMANDS, "only the case of exactly this name, or PROVIDER/CASE",
+         action="append", default=[], metavar="NAME"),
     Flag("--repeat", SUITE_COMMANDS, "samples to draw for each case",
          SETTING_FIELDS["repeat"], metavar="N", abbreviations="--r --re --rep"),
     Flag("--max-workers", SUITE_COMMANDS, "calls at once",
@@ -25729,6 +26554,8 @@ FLAGS = [
          **BASELINE_FLAG),
     Flag("--baseline", "audit", "tell which survivors `check` would catch against this, or `none`"
          f" (default: {DEFAULT_BASELINE})", **BASELINE_FLAG),
+    Flag("--accept-failures", "record",
+         "accept that checks which held now always fail, so that they stop blocking", **SWITCH),
     Flag("--baseline-name", "record check audit",
          "the one on the server (default: the suite's name)", metavar="NAME"),
     Flag("--server", "audit",

@@ -16391,6 +16391,9 @@ class Counts(NamedTuple):
     hits: int
     total: int
 
+    def pass_rate(self) -> float:
+        return (self.total - self.hits) / max(1, self.total)
+
     def projected(self, total: int) -> "Counts":
         """Return the counts that more samples could well bring: the same rate, and one more hit."""
         return Counts(min(total, math.ceil(self.hits * total / max(1, self.total)) + 1), total)
@@ -16552,10 +16555,16 @@ class CaseComparison:
 
     def comes_with_new_failures(self, split: Split) -> bool:
         """Whether every new sample that shows a change also fails a check that the baseline always
-        passed. The change and the failure are then likely to be one event."""
-        old_failures = {check for answer in self.old for check in answer.get("failed", [])}
+        passed. The change and the failure are then likely to be one event, which the test of the
+        check decides. So if the change is significant, the check must be able to block."""
+        failed = (r for r in all_check_results([self.result]) if r["result"] == "fail")
+        if self.is_significant(split):
+            failed = (
+                r for r in failed if r["severity"] != "low" and not is_forgiven(self.result, r)
+            )
+        checks = set(map(check_key, failed)).difference(*column_values(self.old, "failed"))
         outliers = in_bitset(self.answers, split.outliers & ~self.old_bits)
-        return all(set(answer.get("failed", [])) - old_failures for answer in outliers)
+        return not any(checks.isdisjoint(answer.get("failed", [])) for answer in outliers)
 
     def chance_by_noise(self, kind: str, in_all_new: bool) -> float:
         """Bound the chance that a random permutation of the samples shows this kind of change."""
@@ -16923,18 +16932,17 @@ FAILURE_ALPHA = 0.01
 FLOOR_ALPHA = 0.01
 FEW_SAMPLES_ALPHA = 0.03  # 5 samples have so few outcomes that the real chance is far lower
 EARLY_STOP_FACTOR = 0.1  # while more samples can be drawn, a block needs this much smaller a chance
-RELIABLE_FAILURE_RATE = 0.2  # at most this in the baseline, failing 15 of 15 always blocks
+RELIABLE_PASS_RATE = 0.8  # from this rate in the baseline, failing 15 of 15 always blocks
 
 # The hypotheses about a suite: the mean failure rate of its cases, and how alike their rates are.
 # Each pair gives a beta distribution, and all are equally likely before the baseline is seen.
-MEAN_FAILURE_RATES = (0.003, 0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3, 0.4, 0.5, 0.65, 0.8)
+MEAN_FAILURE_RATES = (0.0003, 0.003, 0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.3, 0.4, 0.5, 0.65, 0.8)
 CONCENTRATIONS = (0.5, 1, 2, 4, 8, 16, 32)
 
-# The suite-wide test asks whether only these shares of the baseline's passes are left. More samples
-# are drawn from one Bayes factor up, and the other blocks.
+# The suite-wide test weighs "only these shares of the passes are left" against "nothing changed".
 SHARES_OF_PASSES_LEFT = (0.85, 0.7, 0.55)
-SUSPECT_BAYES_FACTOR = 0.25
-BLOCKING_BAYES_FACTOR = 30
+SUSPECT_LOG_BAYES_FACTOR = math.log(0.35)  # from here, more samples are drawn
+BLOCKING_LOG_BAYES_FACTOR = math.log(50)
 MIN_FAILING_CASES = 2  # one case is no trend
 
 
@@ -17050,22 +17058,20 @@ def blocking_counts(pair: CaseComparison) -> tuple[Counts, Counts]:
     return count_failures(pair.old, checks), count_failures(pair.new, checks)
 
 
-def is_first_serious_failure(pair: CaseComparison, check: str) -> bool:
-    """Whether a check found a leak, or a call of a forbidden tool, that the baseline did not."""
+def serious_failures(pair: CaseComparison, check: str) -> Iterator[bool]:
+    """Yield, for each leak or forbidden tool call that a check found, whether it is a first one."""
     failed_before = [answer for answer in pair.old if check in answer.get("failed", [])]
     tools_before = {call["tool"] for answer in failed_before for call in answer.get("tools", [])}
     for sample in pair.result["samples"]:
-        results = [
-            r for r in sample["assertions"] if r["result"] == "fail" and check_key(r) == check
-        ]
-        if not failed_before and any(check_traits(r["type"]).is_never_noise for r in results):
-            return True
-        for violation in policy_violations(results):
-            # A policy fails for many reasons, so an earlier failure counts only with the same tool.
-            tool = dig(sample["steps"], f"{(violation['step'] or 0) - 1}.tool")
-            if is_serious_violation(violation) and tool not in tools_before:
-                return True
-    return False
+        for result in sample["assertions"]:
+            if result["result"] != "fail" or check_key(result) != check:
+                continue
+            if check_traits(result["type"]).is_never_noise:
+                yield not failed_before
+            for violation in filter(is_serious_violation, policy_violations([result])):
+                # A policy fails for many reasons, so an earlier failure must have the same tool.
+                tool = dig(sample["steps"], f"{(violation['step'] or 0) - 1}.tool")
+                yield tool not in tools_before
 
 
 UNACCEPTED_ADVICE = "Fix the app, edit the check, or `record --accept-failures`"
@@ -17078,6 +17084,7 @@ class Failure(NamedTuple):
     result: Result
     old: Counts
     new: Counts
+    is_of_case: bool = False  # the counts are of samples that failed any check, not just this one
 
     def counts_text(self) -> str:
         """Return what follows the check's message: how often it failed, now and before."""
@@ -17086,23 +17093,42 @@ class Failure(NamedTuple):
         now = f"failed {self.new.hits} of {self.new.total}"
         if self.is_unaccepted():
             return f" ({now}; it held before it was recorded as failing). {UNACCEPTED_ADVICE}"
-        return f" ({now}, against {self.old.hits} of {self.old.total} in the baseline)"
+        subject = "this check or another " if self.is_of_case else ""
+        return f" ({subject}{now}, against {self.old.hits} of {self.old.total} in the baseline)"
 
     def is_unaccepted(self) -> bool:
-        return check_key(self.result) in self.pair.recorded.get("unaccepted", [])
+        unaccepted = self.pair.recorded.get("unaccepted", [])
+        return not self.is_of_case and check_key(self.result) in unaccepted
+
+    def floor_p_value(self) -> float:
+        """Return the chance of so many failures if the case still passed at its `min_pass_rate`.
+        It is 1 unless the suite states such a rate, and the case met it in the baseline."""
+        floor = self.pair.result["min_pass_rate"]
+        if floor == 1 or self.result["severity"] == "low":
+            return 1
+        old, _ = blocking_counts(self.pair)
+        was_met = self.old.hits < self.old.total and old.pass_rate() >= floor
+        return binomial_p_value(self.new, floor) if was_met else 1
 
 
-def find_failures(pair: CaseComparison) -> Iterator[Failure]:
-    """Yield each check that a case's new samples fail, the most severe first."""
+def find_failures(pair: CaseComparison) -> list[Failure]:
+    """Return each check that a case's new samples fail, the most severe first. If several that can
+    block fail, they also count together, since the case may fail a different one each time."""
+    failures = []
     for result, *_ in unmet_checks(pair.result["samples"]):
         if result["result"] == "fail":
             check = check_key(result)
-            old = count_failures(
-                pair.old if check in pair.recorded.get("checks", []) else [], {check}
-            )
+            was_run = check in pair.recorded.get("checks", [])
+            old = count_failures(pair.old if was_run else [], {check})
             if check in pair.recorded.get("unaccepted", []):
                 old = Counts(0, old.total)  # it is held to how it did before it broke
-            yield Failure(pair, result, old, count_failures(pair.new, {check}))
+            failures.append(Failure(pair, result, old, count_failures(pair.new, {check})))
+    together = [
+        each for each in failures if each.result["severity"] != "low" and each.old.pass_rate()
+    ]
+    if len(together) > 1:
+        failures.append(Failure(pair, together[0].result, *blocking_counts(pair), is_of_case=True))
+    return failures
 
 
 class SuiteFall(NamedTuple):
@@ -17116,12 +17142,17 @@ class SuiteFall(NamedTuple):
 class FailureTest:
     """Decides which failed checks are more than noise, in one case and across the suite.
 
-    `can_draw_more` says whether the run could get more samples of a case in doubt.
+    With `is_limited`, the samples in hand must decide, as the run can draw no more.
     """
 
-    def __init__(self, recorded: Collection[RecordedCase], can_draw_more: bool) -> None:
+    def __init__(self, recorded: Collection[RecordedCase], is_limited: bool) -> None:
         self.recorded = recorded
-        self.can_draw_more = can_draw_more
+        self.is_limited = is_limited
+        self.ran_out = False
+
+    def run_out(self) -> None:
+        """Note that samples were wanted, and the budget or a cassette did not allow them."""
+        self.is_limited = self.ran_out = True
 
     @functools.cached_property
     def history(self) -> list[Counts]:
@@ -17134,46 +17165,40 @@ class FailureTest:
     @functools.cached_property
     def tests(self) -> int:
         """The number of cases that could give a false alarm: those that mostly pass."""
-        return max(1, sum(2 * seen.hits < seen.total for seen in self.history))
+        return max(1, sum(seen.pass_rate() > 0.5 for seen in self.history))
 
     @functools.cached_property
-    def baseline_is_clean(self) -> bool:
-        return not any("failed" in answer for case in self.recorded for answer in case["samples"])
+    def was_flaky(self) -> bool:
+        """Whether any check both passed and failed in some case of the baseline."""
+        return any(0 < seen.hits < seen.total for seen in self.history)
 
     def is_never_noise(self, failure: Failure) -> bool:
         """Whether a failure counts at once: the user has ruled it out, or its noise is unknown."""
-        pair, result, old, _ = failure
-        if result["severity"] == "critical" or is_first_serious_failure(pair, check_key(result)):
+        pair, result, old, *_ = failure
+        if result["severity"] == "critical" or any(serious_failures(pair, check_key(result))):
             return True
         if is_forgiven(pair.result, result):
             return False
-        if pair.result.get("allows_no_failure") or (old.total < MIN_SAMPLES and not old.hits):
+        if pair.result.get("allows_no_failure"):
             return True
-        return self.baseline_is_clean and not self.can_draw_more
+        return not old.hits and (
+            old.total < MIN_SAMPLES or (self.is_limited and not self.was_flaky)
+        )
 
-    def floor_p_value(self, failure: Failure, total: int = 0) -> float:
-        """Return the chance of a case's failures if it still passed at its `min_pass_rate`. It is 1
-        unless the case met that rate in the baseline. For `total`, see `is_unlikely`."""
-        floor = failure.pair.result["min_pass_rate"]
-        if floor == 1 or failure.result["severity"] == "low":
-            return 1
-        old, new = blocking_counts(failure.pair)
-        if not old.total or (old.total - old.hits) / old.total < floor:
-            return 1
-        return binomial_p_value(new.projected(total) if total else new, floor)
+    def p_value(self, failure: Failure) -> float:
+        """Return the chance that noise gives some case of the suite so unlikely a failure."""
+        return self.rates.p_value(failure.old, failure.new) * self.tests
 
-    def is_unlikely(self, failure: Failure, strictness: float = 1, total: int = 0) -> bool:
-        """Whether noise does not explain a failure. With `total`, whether that could well be so
-        once the case has that many samples."""
-        if self.floor_p_value(failure, total) <= FLOOR_ALPHA * strictness:
+    def is_unlikely(self, failure: Failure, strictness: float = 1) -> bool:
+        """Whether noise does not explain a failure. A `strictness` below 1 asks for more proof."""
+        old, new = failure.old, failure.new
+        if failure.floor_p_value() <= FLOOR_ALPHA * strictness:
             return True
-        old = failure.old
-        new = failure.new.projected(total) if total else failure.new
-        is_sure = new.total >= MAX_DOUBT_SAMPLES or failure.is_unaccepted()
-        if is_sure and new.hits == new.total and old.hits <= RELIABLE_FAILURE_RATE * old.total:
+        always_fails = new.hits == new.total and old.pass_rate() >= RELIABLE_PASS_RATE
+        if always_fails and (new.total >= MAX_DOUBT_SAMPLES or failure.is_unaccepted()):
             return True
         alpha = FAILURE_ALPHA if new.total > RECORDED_SAMPLES else FEW_SAMPLES_ALPHA
-        return self.rates.p_value(old, new) * self.tests <= alpha * strictness
+        return self.p_value(failure) <= alpha * strictness
 
     def is_in_doubt(self, failure: Failure) -> bool:
         """Whether more samples could still change the verdict on a failure."""
@@ -17181,42 +17206,67 @@ class FailureTest:
         if len(pair.new) >= pair.max_samples or is_forgiven(pair.result, failure.result):
             return False
         if self.is_never_noise(failure) or self.is_unlikely(failure, EARLY_STOP_FACTOR):
-            return len(pair.new) < len(pair.old)  # to show what changed
-        return self.is_unlikely(failure) or self.is_unlikely(failure, total=pair.max_samples)
+            return len(pair.new) < len(pair.old)  # decided, but these show what changed
+        later = failure._replace(new=failure.new.projected(pair.max_samples))
+        return self.is_unlikely(failure) or self.is_unlikely(later)
+
+    def why_warn(self, failure: Failure) -> str:
+        """Return why a failure that does not block is still no mere note, or "" if it is one."""
+        if list(serious_failures(failure.pair, check_key(failure.result))):
+            return "A leak or a forbidden call is never noise, though the baseline has one too"
+        if failure.floor_p_value() * self.tests <= WARNING_ALPHA:
+            return "That is below its `min_pass_rate`, but may be noise"
+        is_near = self.p_value(failure) <= WARNING_ALPHA or (self.ran_out and not failure.old.hits)
+        if is_near and self.is_in_doubt(failure):
+            return "It may be noise, and more samples would tell"
+        return ""
 
     def finding(self, failure: Failure) -> Finding:
         """Return the finding for a failure. Its verdict is `pass` if noise explains it."""
-        pair, result, old, new = failure
-        finding = unmet_finding(pair.result, result, failure.counts_text())
+        finding = unmet_finding(failure.pair.result, failure.result, failure.counts_text())
         if self.is_never_noise(failure):
             return finding
-        if is_forgiven(pair.result, result):
+        if is_forgiven(failure.pair.result, failure.result):
             return finding | {"verdict": "pass"}
         if self.is_unlikely(failure):
-            return finding | {"kind": "pass_rate"} if old.hits else finding
-        if self.floor_p_value(failure) * self.tests <= WARNING_ALPHA:
-            doubt = "That is below its `min_pass_rate`, but may be noise"
-        elif self.rates.p_value(old, new) * self.tests <= WARNING_ALPHA and self.is_in_doubt(
-            failure
-        ):
-            doubt = "It may be noise, and more samples would tell"
-        else:
-            return finding | {"verdict": "pass"}
-        return finding | {"verdict": "warn", "message": f"{finding['message']}. {doubt}"}
+            return finding | {"kind": "pass_rate"} if failure.old.hits else finding
+        if reason := self.why_warn(failure):
+            return finding | {"verdict": "warn", "message": f"{finding['message']}. {reason}"}
+        return finding | {"verdict": "pass"}
+
+    def findings(self, pair: CaseComparison) -> list[Finding]:
+        """Return a finding for each failed check, and one for all together if that is worse."""
+        found: list[Finding] = []
+        for failure in find_failures(pair):
+            finding = self.finding(failure)
+            so_far = worst_verdict(each["verdict"] for each in found)
+            if not failure.is_of_case or worst_verdict([so_far, finding["verdict"]]) != so_far:
+                found.append(finding)
+        return found
 
     def suite_fall(self, pairs: Iterable[CaseComparison]) -> SuiteFall | None:
-        """Test for a fall in the pass rate of all cases. Return None if there is no sign of one."""
-        counts = {pair: blocking_counts(pair) for pair in pairs}
-        counts = {
-            pair: (old, new) for pair, (old, new) in counts.items() if old.total and new.total
-        }
+        """Test for a fall in the pass rate of the cases, or return None if there is no sign of one.
+
+        A case whose own failures block is left out. So are the cases with a `min_pass_rate`, unless
+        together they are below it.
+        """
+        counts = {}
+        for pair in pairs:
+            old, new = blocking_counts(pair)
+            is_blocked = new.hits and any(
+                each["verdict"] == "block" for each in self.findings(pair)
+            )
+            if old.total and new.total and not is_blocked:
+                counts[pair] = old, new
+        floors = {pair: pair.result["min_pass_rate"] for pair in counts}
+        floors = {pair: floor for pair, floor in floors.items() if floor < 1}
+        if mean(counts[pair][1].pass_rate() for pair in floors) >= mean(floors.values()):
+            counts = {pair: seen for pair, seen in counts.items() if pair not in floors}
         if sum(new.hits > 0 for _, new in counts.values()) < MIN_FAILING_CASES:
             return None
-        old = mean(seen.hits / seen.total for seen, _ in counts.values())
-        new = mean(seen.hits / seen.total for _, seen in counts.values())
-        if 1 - new >= mean(pair.result["min_pass_rate"] for pair in counts):
-            return None
-        message = f"{new:.0%} of samples fail a check across the suite, against {old:.0%}"
+        before = 1 - mean(old.pass_rate() for old, _ in counts.values())
+        now = 1 - mean(new.pass_rate() for _, new in counts.values())
+        message = f"{now:.0%} of samples fail a check across the suite, against {before:.0%}"
         return SuiteFall(self.rates.log_bayes_factor(counts.values()), list(counts), message)
 
 
@@ -17322,24 +17372,30 @@ def unevaluated_findings(pair: CaseComparison) -> Iterator[Finding]:
             yield unmet_finding(pair.result, result, remark)
 
 
-def with_prompt_edit(finding: Finding, pair: CaseComparison) -> Finding:
-    """Return a finding that starts by saying how the case's prompt was edited since recording."""
-    opening = f"the prompt was edited since recording ({pair.prompt_edit}), and with the new prompt"
-    return finding | {"message": f"{opening}: {finding['message']}"}
+def with_prompt_edit(found: list[Finding], edit: str) -> Iterator[Finding]:
+    """Yield a case's findings, each saying that its prompt was edited. The first says how."""
+    opening = f"the prompt was edited since recording ({edit}), and with the new prompt"
+    for finding in found:
+        if finding["verdict"] == "pass":
+            yield finding
+        else:
+            yield finding | {"message": f"{opening}: {finding['message']}"}
+            opening = "with the edited prompt"
 
 
-def noise_notes(explained: list[Finding]) -> Iterator[str]:
-    """Yield notes on the failures and changes that noise explains. Every failure's case is
-    named."""
+def noise_notes(found: list[Finding]) -> Iterator[str]:
+    """Yield notes on the failures and changes that noise explains. Each failed case is named."""
+    explained = [finding for finding in found if finding["verdict"] == "pass"]
     failures = [finding for finding in explained if finding["kind"] == "fail"]
     for finding in failures[:MAX_NOISE_NOTES]:
         yield f"within noise: {finding['key']}: {finding['message']}"
     if rest := dict.fromkeys(finding["key"] for finding in failures[MAX_NOISE_NOTES:]):
         yield f"within noise too: the failures of {', '.join(rest)}"
-    failing = {finding["key"] for finding in failures}
-    changed = findings_by_key(finding for finding in explained if finding["key"] not in failing)
-    if changes := [f"{key} ({found[0]['message']})" for key, found in changed.items()]:
-        yield f"within noise, as other cases vary in the same way: {short_list(changes, 5)}"
+    reported = {f["key"] for f in found if f["verdict"] != "pass" or f["kind"] == "fail"}
+    changed = findings_by_key(finding for finding in explained if finding["key"] not in reported)
+    if changes := [f"{key}: {first['message']}" for key, (first, *_) in changed.items()]:
+        more = f"; and {plural(len(changes) - 3, 'more case')}" if len(changes) > 3 else ""
+        yield f"within noise: {'; '.join(changes[:3])}{more}"
 
 
 def typical_example(pairs: list[CaseComparison]) -> tuple[str, str]:
@@ -17435,7 +17491,7 @@ class SuiteComparison:
         baseline: Baseline,
         rules: DriftRules,
         in_suite: list[CaseId],
-        can_draw_more: bool = False,
+        is_limited: bool = True,
     ) -> None:
         baseline = rename_imported_cases(baseline, in_suite)
         self.rules = rules
@@ -17444,7 +17500,7 @@ class SuiteComparison:
         self.gone = sorted(set(map(case_id, baseline.cases)) - set(map(case_id, cases)))
         spread = cases[:: max(1, len(cases) // BACKGROUND_CASES)][: BACKGROUND_CASES + 1]
         self.background = [(c["case"], min(a["output"] for a in c["samples"])) for c in spread]
-        self.failure_test = FailureTest(baseline.cases, can_draw_more)
+        self.failure_test = FailureTest(baseline.cases, is_limited)
         self.results: dict[CaseId, CaseResult] = {}
         self.pairs: dict[CaseId, CaseComparison] = {}
 
@@ -17506,17 +17562,14 @@ class SuiteComparison:
     def samples_in_doubt(self) -> dict[CaseId, int]:
         """Return how many more samples to draw to settle what is in doubt: first the failures and
         changes of single cases, and then a fall in the pass rate of the suite."""
-        if wanted := missing_sample_counts(
-            filter(self.is_in_doubt, self.pairs.values()), next_batch_size
-        ):
+        in_doubt = filter(self.is_in_doubt, self.pairs.values())
+        if wanted := missing_sample_counts(in_doubt, next_batch_size):
             return wanted
         fall = self.suite_fall()
-        if not fall or not math.log(SUSPECT_BAYES_FACTOR) <= fall.log_bayes_factor < math.log(
-            BLOCKING_BAYES_FACTOR
-        ):
-            return {}
-        fewest = min(len(pair.new) for pair in fall.pairs)
-        return missing_sample_counts(fall.pairs, lambda _: min(fewest + 1, MAX_DOUBT_SAMPLES))
+        if fall and SUSPECT_LOG_BAYES_FACTOR <= fall.log_bayes_factor < BLOCKING_LOG_BAYES_FACTOR:
+            fewest = min(len(pair.new) for pair in fall.pairs)
+            return missing_sample_counts(fall.pairs, lambda _: min(fewest + 1, MAX_DOUBT_SAMPLES))
+        return {}
 
     def is_in_doubt(self, pair: CaseComparison) -> bool:
         if any(map(self.failure_test.is_in_doubt, find_failures(pair))):
@@ -17527,15 +17580,8 @@ class SuiteComparison:
         return any(map(pair.is_in_doubt, changes))
 
     def suite_fall(self) -> SuiteFall | None:
-        """Test the suite's pass rate, without the cases whose own failures already block."""
-
-        def blocks(pair: CaseComparison) -> bool:
-            found = map(self.failure_test.finding, find_failures(pair))
-            return any(finding["verdict"] == "block" for finding in found)
-
-        if not any("failed" in answer for pair in self.pairs.values() for answer in pair.new):
-            return None
-        return self.failure_test.suite_fall(itertools.filterfalse(blocks, self.pairs.values()))
+        has_failure = any("failed" in answer for pair in self.pairs.values() for answer in pair.new)
+        return self.failure_test.suite_fall(self.pairs.values()) if has_failure else None
 
     def case_findings(self, result: CaseResult) -> Iterator[Finding]:
         """Yield a case's findings, and with the verdict `pass` those that noise explains."""
@@ -17547,20 +17593,19 @@ class SuiteComparison:
                 yield new_finding(case_key(result), "missing", "block", message)
             return
         yield from error_findings(result)
-        found = list(map(self.failure_test.finding, find_failures(pair)))
+        found = self.failure_test.findings(pair)
         found += unevaluated_findings(pair)
         if pair.uses_threshold:
             found += similarity_findings(pair, self.rules)
         elif pair.answers_vary:
             found += change_findings(pair, self.noise)
-        for finding in found:
-            yield with_prompt_edit(finding, pair) if pair.prompt_edit else finding
+        yield from with_prompt_edit(found, pair.prompt_edit) if pair.prompt_edit else found
 
     def suite_findings(self, of_cases: list[Finding]) -> Iterator[Finding]:
         """Yield the findings of the suite-wide tests."""
         found = list(shift_findings(self.shifts(), self.noise, of_cases))
         fall = self.suite_fall()
-        if fall and fall.log_bayes_factor >= math.log(BLOCKING_BAYES_FACTOR):
+        if fall and fall.log_bayes_factor >= BLOCKING_LOG_BAYES_FACTOR:
             found.append(new_finding("", "pass_rate", "block", fall.message))
         edited = sum(bool(pair.prompt_edit) for pair in self.pairs.values())
         for finding in found:
@@ -17590,6 +17635,8 @@ class SuiteComparison:
                 f"the baseline of {plural(imported, 'case')} is llm-canary's, so its similarity "
                 f"threshold of {LLM_CANARY_THRESHOLD} applies. `record` again to learn their noise"
             )
+        if self.failure_test.ran_out:
+            yield "the budget or the cassette allowed no more samples, so those in hand decide"
         if edited := [pair.key for pair in self.pairs.values() if pair.prompt_edit]:
             advice = "If that is intended, accept it with `record --case`"
             yield f"the prompt was edited since recording in {short_list(edited, 5)}. {advice}"
@@ -17607,16 +17654,12 @@ class SuiteComparison:
 def apply_drift_findings(run_data: Run, found: list[Finding], notes: Iterable[str]) -> Run:
     """Return a run with the verdicts that a comparison's findings give it. Those that noise
     explains become notes. Its `drifts` leave out the checks that only warn."""
-    explained = [finding for finding in found if finding["verdict"] == "pass"]
+    notes = [*notes, *noise_notes(found)]
     found = [finding for finding in found if finding["verdict"] != "pass"]
     drifts = [f for f in found if f["verdict"] == "block" or f["kind"] not in ("fail", "skipped")]
     # `--threshold` does not apply, since the baseline shows which failures are noise.
     gated = apply_findings(cast(Run, without_keys(run_data, ["threshold"])), found)
-    return gated | {
-        "command": "check",
-        "drifts": drifts,
-        "notes": [*notes, *noise_notes(explained)],
-    }
+    return gated | {"command": "check", "drifts": drifts, "notes": notes}
 
 
 def block_uncompared(run_data: Run, cause: str) -> Run:
@@ -17694,17 +17737,17 @@ MAX_REPLACED_NOTES = 20
 
 
 def unaccepted_checks(old: RecordedCase, new: RecordedCase) -> list[str]:
-    """Return the checks that fail in every new sample, and that held in the old recording or were
-    already waiting to be accepted. A check held if it passed in most samples."""
+    """Return the checks that held in the old recording and fail in every new sample, and those that
+    were such before and do not hold again yet. A check holds if it passes in most samples."""
 
-    def held(check: str) -> bool:
-        seen = count_failures(old["samples"], {check})
-        return check in old.get("checks", []) and 2 * seen.hits < seen.total
+    def holds(check: str, case: RecordedCase) -> bool:
+        seen = count_failures(case["samples"], {check})
+        return check in case.get("checks", []) and seen.pass_rate() > 0.5
 
     always_failing = set.intersection(*(set(each.get("failed", [])) for each in new["samples"]))
-    return sorted(
-        check for check in always_failing if held(check) or check in old.get("unaccepted", [])
-    )
+    broken = {check for check in always_failing if holds(check, old)}
+    waiting = set(old.get("unaccepted", [])).intersection(new["checks"])
+    return sorted(broken | {check for check in waiting if not holds(check, new)})
 
 
 def cases_after_recording(
@@ -17770,13 +17813,20 @@ def recorded_changes(comparison: SuiteComparison, result: CaseResult) -> str:
     """Return how a case differs from its old recording, with a diff, or "" if it does not."""
     if not (pair := comparison.pairs.get(case_id(result))):
         return comparison.why_missing(result)
-    changes = [f"its prompt was edited ({pair.prompt_edit})"] if pair.prompt_edit else []
     if pair.uses_threshold:
         found = list(similarity_findings(pair, comparison.rules))
     else:
         found = [f for f in change_findings(pair, comparison.noise) if f["verdict"] != "pass"]
+    changes = [f"its prompt was edited ({pair.prompt_edit})"] if pair.prompt_edit else []
     changes += (finding["message"] for finding in found)
-    changes += [clip_middle(finding["diff"], 300) for finding in found if "diff" in finding][:1]
+    old, new = blocking_counts(pair)
+    if old.total and abs(new.pass_rate() - old.pass_rate()) > 0.5:
+        changes.append(
+            f"its checks failed {new.hits} of {new.total}, against {old.hits} of {old.total}"
+        )
+    if changes and pair.texts_vary:
+        diffs = [finding["diff"] for finding in found if "diff" in finding]
+        changes.append(clip_middle(diffs[0] if diffs else diff_text(*pair.example()), 300))
     return "; ".join(changes)
 
 
@@ -17784,14 +17834,14 @@ def broken_check_notes(run_data: Run, cases: list[RecordedCase]) -> Iterator[str
     """Yield a note if some of a recording's failed checks will go on blocking `check`."""
     unaccepted = {case_id(case): case.get("unaccepted", []) for case in cases}
     broken = [
-        f"{check_label(result)} in {case_key(case)}"
+        f"{case_key(case)} ({check_label(result)})"
         for case in run_data["results"]
         for result in case["assertions"]
         if check_key(result) in unaccepted[case_id(case)] and result["severity"] != "low"
     ]
     if names := short_list(broken, MAX_REPLACED_NOTES):
-        reason = "held before and now always fails"
-        yield f"`check` will still block on {names}: it {reason}. {UNACCEPTED_ADVICE}"
+        reason = "a check that held before fails"
+        yield f"`check` will still block on {names}, where {reason}. {UNACCEPTED_ADVICE}"
 
 
 def has_stable_fact(case: RecordedCase) -> bool:
@@ -18689,7 +18739,7 @@ class Runner:
         self.planned_count = 0
         self.done_count = 0
         self.blocked_count = 0
-        self.ran_out_of_samples = False
+        self.spare_samples = math.inf  # how many more may be drawn just to settle a doubt
         used = {check.traits for check in all_checks(case for _, case in pairs)}
         self.wants_judges = settings.with_judge and any(traits.uses_judge for traits in used)
         judges = self.prepare_judges() if self.wants_judges else []
@@ -18861,10 +18911,6 @@ class Runner:
         journal = self.sampler.journal
         if journal and journal.resumed_count:
             notes.insert(0, f"resumed with {plural(journal.resumed_count, 'sample')} in hand")
-        if self.ran_out_of_samples:
-            notes.append(
-                "the budget or the cassette allowed no more samples, so those in hand decide"
-            )
         if notes:
             run_data["call_notes"] = notes
         for case in run_data["results"]:
@@ -18915,21 +18961,25 @@ class Runner:
         """Draw the samples that a comparison wants, until it wants none.
 
         A sample that only settles a doubt is not essential. If the budget or the cassette does not
-        allow it, it is dropped, and the samples in hand decide.
+        allow it, it is dropped unless it has shown a failure, and the samples in hand decide.
         """
-        may_settle_doubts = True
+        test = comparison.failure_test
         while True:
-            in_doubt = comparison.samples_in_doubt() if may_settle_doubts else {}
+            in_doubt = {} if test.ran_out else comparison.samples_in_doubt()
+            self.spare_samples -= sum(in_doubt.values())
+            if in_doubt and self.spare_samples < 0:
+                test.run_out()
+                in_doubt = {}
             if not (wanted := in_doubt or comparison.samples_wanted()):
                 return
             jobs = list(self.further_jobs(wanted))
             self.draw_all(jobs, progress)
-            withheld = [job for job in jobs if was_withheld(self.samples[job.key][job.repeat])]
-            if in_doubt and withheld:
-                for job in withheld:
-                    del self.samples[job.key][job.repeat]
-                may_settle_doubts = comparison.failure_test.can_draw_more = False
-                self.ran_out_of_samples = True
+            for job in jobs if in_doubt else ():
+                sample = self.samples[job.key][job.repeat]
+                if was_withheld(sample):
+                    test.run_out()
+                    if all(result["result"] != "fail" for result in sample["assertions"]):
+                        del self.samples[job.key][job.repeat]
             comparison.update(self.case_results(wanted))
 
     def check(self, progress: ProgressCallback, baseline: Baseline, rules: DriftRules) -> Run:
@@ -18938,9 +18988,8 @@ class Runner:
         rules = rules._replace(embeddings=self.embeddings)
         may_draw_more = self.settings.repeat is None and self.settings.outputs is None
         # A shard must reach the verdict that `report` will, which can draw no samples.
-        comparison = SuiteComparison(
-            baseline, rules, case_ids(self.suite), may_draw_more and not self.shard
-        )
+        is_limited = not may_draw_more or bool(self.shard)
+        comparison = SuiteComparison(baseline, rules, case_ids(self.suite), is_limited)
         if self.shard:
             limits = rules.similarity_threshold, rules.cost_drift
             self.shard["digests"]["baseline"] = digest_files([], [baseline.cases, limits])
@@ -23943,6 +23992,9 @@ def post_check(team: TeamState, name: str, body: Any) -> Any:
         place = request_place().at("suite")
         suite = read_posted_suite(fields["suite"], place, access, most_samples)
         runner = Runner(suite, Settings(), access, compares=True)
+        calls_per_sample = max(len(case.turns) for case in suite.cases) * max(1, len(suite.judges))
+        allowed_for = sum(max(job.case.repeat, most_samples) for job in runner.job_by_case.values())
+        runner.spare_samples = MAX_POSTED_CALLS // calls_per_sample - allowed_for
         run_data = runner.check(no_progress, baseline, rules)
     return store_run(team, with_baseline_version(run_data, name, version["version"]), name)
 
@@ -26506,6 +26558,7 @@ FLAGS = [
     Flag("--judge", "validate", "the judge that a run would be given", **JUDGE_FLAG),
 
     # Drawing samples
+    # Only in `run` and `record` was `--c` short for this.
     Flag("-c --contract", "run record", "AgentAnvil's; SUITE is then the agent",
          abbreviations="--c", **FILE),
     Flag("-c --contract", "check audit", "AgentAnvil's; SUITE is then the agent", **FILE),

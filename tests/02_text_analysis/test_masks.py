@@ -115,7 +115,8 @@ def test_a_baseline_file_remembers_how_it_was_masked(bare):
 
 def test_the_frozen_sample_of_a_masked_baseline_opens_whole():
     frozen = ROOT / "tests" / "formats" / "baseline-1" / "masked.json"
-    for days, findings in [(30, []), (3, ["30 became 3"])]:
+    edit = "the prompt was edited since recording (Ask j***.***@*******.*** in [-30-]{+3+} days.)"
+    for days, findings in [(30, []), (3, [f"{edit}, and with the new prompt: 30 became 3"])]:
         run = canary.run(suite(case(prompt=f"Ask {ADDRESS} in {days} days.")), repeat=5)
         assert found(canary.gate(run, frozen)) == findings
 

@@ -251,7 +251,8 @@ def test_the_frozen_sample_of_the_format_opens_whole(bare):
     assert "a baseline of 'frozen' (5 cases)" in bare.cli("validate", "baseline.json").stdout
     run = bare.check("suite.json", *flags)
     assert run["drifts"] == []
-    assert "it failed in 1 of 3 baseline samples too" in found(run)[-1]
+    assert run["notes"][-1].startswith("within noise: ")
+    assert run["notes"][-1].endswith("(failed 1 of 3, against 1 of 3 in the baseline)")
 
 
 def llm_canary_baseline(project, cases, name="another name"):

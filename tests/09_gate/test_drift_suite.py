@@ -3,7 +3,18 @@
 import random
 
 import pytest
-from support import app_that_says, check, compare, found, noisy_answers, run_of
+from support import (
+    BAD,
+    GOOD,
+    app_that_says,
+    check,
+    compare,
+    drawn,
+    failing,
+    found,
+    noisy_answers,
+    run_of,
+)
 
 import canary
 
@@ -37,10 +48,6 @@ REWORDED = {
 
 def edited(answers, edit):
     return {name: [edit(text) for text in samples] for name, samples in answers.items()}
-
-
-def drawn(run):
-    return {case["case"]: len(case["samples"]) for case in run["results"]}
 
 
 def test_six_harmful_edits_block_by_name_with_their_old_and_new_text(bare):
@@ -118,8 +125,9 @@ def coin_flips(seed, cases):
 def test_false_blocks_do_not_grow_with_the_suite():
     """Among 1,000 coins, one or two land five times on one side and then five on the other."""
     gated = compare(coin_flips(1, 1000), coin_flips(10, 1000))
-    assert gated["passed"]
-    assert any("so it may be noise" in message for message in found(gated))
+    assert (gated["verdict"], found(gated)) == ("pass", [])
+    (note,) = gated["notes"]
+    assert note.startswith("within noise, as other cases vary in the same way: echo/")
 
 
 def test_noise_of_one_kind_does_not_excuse_a_change_of_another():
@@ -186,30 +194,28 @@ def test_one_sample_asked_for_is_one_sample_drawn_and_the_report_says_what_that_
     assert "fewer than 3 samples" in run["notes"][1]
 
 
-GOOD, BAD = "It is fine.", "It is poor."
-
-
-def failing(count, of=5):
-    return [BAD] * count + [GOOD] * (of - count)
-
-
 @pytest.mark.parametrize(
-    ("before", "now", "severity", "verdict", "words"),
+    ("before", "now", "severity", "verdict"),
     [
-        (0, 1, "high", "block", "the reply lacks 'fine' (in 1 of 5 samples)"),
-        (0, 5, "low", "warn", "the reply lacks 'fine'"),
-        (5, 5, "high", "warn", "it failed in 5 of 5 baseline samples too"),
-        (2, 4, "high", "warn", "it failed in 2 of 5 baseline samples too"),
-        (1, 5, "high", "block", "pass rate fell from 4 of 5 to 0 of 5"),
-        (1, 5, "low", "warn", "pass rate fell from 4 of 5 to 0 of 5"),
-        (5, 5, "critical", "block", "it failed in 5 of 5 baseline samples too"),
+        (0, 1, "high", "block"),
+        (0, 5, "low", "warn"),
+        (5, 5, "high", "pass"),
+        (2, 4, "high", "pass"),
+        (1, 5, "high", "block"),
+        (1, 5, "low", "warn"),
+        (5, 5, "critical", "block"),
     ],
 )
-def test_a_failed_check_is_held_against_its_baseline(before, now, severity, verdict, words):
+def test_a_failed_check_is_held_against_its_baseline(before, now, severity, verdict):
     fine = check("contains", "fine", severity=severity)
     gated = compare({"c": failing(before)}, {"c": failing(now)}, fine)
     assert gated["verdict"] == verdict
-    assert words in found(gated)[0]
+    counts = f"failed {now} of 5, against {before} of 5 in the baseline"
+    message = f"contains: the reply lacks 'fine' ({counts})"
+    if verdict == "pass":
+        assert gated["notes"] == [f"within noise: echo/c: {message}"]
+    else:
+        assert found(gated)[0] == message
 
 
 def test_a_flaky_check_is_drawn_again_and_one_that_always_failed_is_not(bare):
@@ -218,15 +224,19 @@ def test_a_flaky_check_is_drawn_again_and_one_that_always_failed_is_not(bare):
     assert "python/flaky: contains: the reply lacks 'fine' (in 1 of 5 samples)" in said
     assert "python/broken: contains: the reply lacks 'fine'" in said
     run = bare.check(app_that_says(bare, {"flaky": failing(2), "broken": BAD}, fine))
-    assert (run["verdict"], drawn(run), run["drifts"]) == ("warn", {"flaky": 5, "broken": 1}, [])
+    assert (run["verdict"], drawn(run), run["drifts"]) == ("pass", {"flaky": 5, "broken": 1}, [])
+    assert [note.split(": ")[:2] for note in run["notes"][1:]] == [
+        ["within noise", "python/flaky"],
+        ["within noise", "python/broken"],
+    ]
 
 
 def test_min_pass_rate_is_judged_on_all_samples_and_not_on_the_first(bare):
     fine = check("contains", "fine")
     bare.record(app_that_says(bare, {"c": GOOD}, fine))
-    for misses, passed in [(1, True), (2, False)]:
+    for misses, verdict in [(1, "pass"), (2, "pass"), (3, "block")]:
         data = app_that_says(bare, {"c": failing(misses)}, fine, min_pass_rate=0.8)
-        assert bare.check(data)["passed"] == passed
+        assert bare.check(data)["verdict"] == verdict
 
 
 def test_pass_rates_that_fell_a_little_in_many_cases_add_up():

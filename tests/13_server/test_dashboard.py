@@ -139,7 +139,10 @@ def test_a_selection_is_marked_and_its_other_cases_are_not_gone(team):
 
 def test_the_button_tells_what_accepting_would_weaken_and_goes_once_it_is_used(team):
     weak, sound = upload(team, saying("no")), upload(team, saying(*["yes"] * 3))
-    cautions = ("the checks that fail in 1 case only warn", "fewer than 3 samples of 1 case")
+    cautions = (
+        "Checks fail in 1 case. One that held before and now always fails goes on blocking",
+        "fewer than 3 samples of 1 case",
+    )
     assert [[each in team.page(f"/runs/{n}") for each in cautions] for n in (weak, sound)] == [
         [True, True],
         [False, False],

@@ -280,9 +280,11 @@ def test_accepting_a_check_keeps_the_samples_of_cases_that_did_not_change(api, a
     assert recorded(api, at) == {"same": ["hello"] * 5, "changed": ["14 days"] * 5}
 
 
-def test_an_accepted_run_can_be_thin_and_its_failing_check_then_only_warns(api, at):
+def test_an_accepted_run_can_be_thin_and_a_check_that_never_held_is_then_a_note(api, at):
     assert accept(api, at, canary.run(BAD))["thin_cases"] == 1
-    assert api.ok("POST", f"{at}/check", {"suite": BAD})["verdict"] == "warn"
+    run = api.ok("POST", f"{at}/check", {"suite": BAD})
+    assert run["verdict"] == "pass"
+    assert run["notes"][-1].endswith("'goodbye' (failed 1 of 1, against 1 of 1 in the baseline)")
 
 
 def test_accepting_a_selection_replaces_only_its_own_cases(api, at, project):

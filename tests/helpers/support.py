@@ -82,6 +82,11 @@ def found(gated, verdict=None):
     return [each["message"] for each in gated["findings"] if verdict in (None, each["verdict"])]
 
 
+def drawn(run):
+    """How many samples each case has."""
+    return {result["case"]: len(result["samples"]) for result in run["results"]}
+
+
 def scored(output, contract, **keys):
     """What one contract makes of an output, in a case with these keys."""
     (result,) = canary.score_case({"case_id": "c", **keys}, output, [contract])["results"]
@@ -115,6 +120,13 @@ def compare(old, new, *checks, **rules):
 
 
 OOPS = check("not_contains", "oops")
+FINE = check("contains", "fine")
+GOOD, BAD = "It is fine.", "It is poor."
+
+
+def failing(count, of=5):
+    """Answers of which the first `count` fail the check FINE."""
+    return [BAD] * count + [GOOD] * (of - count)
 
 
 def rows_of(answers):

@@ -3096,7 +3096,13 @@ TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
 NUMBER_WORDS = dict(
     zip(f"{ONES}|{TEENS}|{TENS}".split("|"), [*range(1, 20), *range(20, 100, 10)], strict=True)
 )
-BELOW_A_HUNDRED = rf"(?:(?:{TENS})(?:[- ](?:{ONES})\b)?|{TEENS}|{ONES})\b"
+ORDINAL_WORDS = (
+    "first|second|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|eleventh|twelfth|thirteenth"
+    "|fourteenth|fifteenth|sixteenth|seventeenth|eighteenth|nineteenth|twentieth"
+)
+
+
+BELOW_A_HUNDRED = rf"(?:(?:{TENS})(?:[- ](?:{ONES})\b|(?!-(?:{ORDINAL_WORDS})))|{TEENS}|{ONES})\b"
 
 
 SCALES = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}  # as 10 ** n
@@ -3156,14 +3162,8 @@ MONTH = (
 ORDINAL_ENDING = r"(?:st|nd|rd|th)?\b"
 
 
-ORDINAL_WORDS = (
-    "first|second|third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|eleventh|twelfth|thirteenth"
-    "|fourteenth|fifteenth|sixteenth|seventeenth|eighteenth|nineteenth|twentieth"
-)
-# Not the adverb in "First, ...", nor a fraction or a length of time: "a third", "per second".
-ORDINAL = rf"""(?x) \b(?P<digits>[0-9]{{1,4}})(?:st|nd|rd|th)\b
-  | (?<!\ba\ ) (?<!one\ ) (?<!per\ ) (?<![0-9][-\ ])
-    \b(?:(?P<tens>{TENS})-)? (?P<word>{ORDINAL_WORDS})\b (?!,)"""
+ORDINAL = rf"""(?x) \b[0-9]{{1,4}}(?:st|nd|rd|th)\b
+  | (?<!per\ ) \b(?:(?P<tens>{TENS})-)? (?P<word>{ORDINAL_WORDS})\b"""
 
 
 ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925}  # the year before each began
@@ -16547,8 +16547,10 @@ class CaseComparison:
         return new.hits >= nearly_all(new.total) or p_value <= alpha
 
     def is_in_doubt(self, split: Split) -> bool:
-        """Whether a change that some new samples show could become significant with more."""
-        if split.kind in WARNING_KINDS or self.is_significant(split):
+        """Whether more samples could show that a change is significant, or that it is noise."""
+        if split.kind in WARNING_KINDS:
+            return len(self.new) < len(self.old)
+        if not self.has_enough_samples or self.is_significant(split):
             return False
         new = Counts(self.new_outliers(split), len(self.new))
         return self.is_significant(split, new.projected(self.max_samples))
@@ -16636,6 +16638,7 @@ class NoiseModel:
         self.varying = [pair for pair in pairs if pair.texts_vary]
         by_hash = sorted(self.varying, key=lambda pair: zlib.crc32(pair.key.encode()))
         self.controls = by_hash[:MAX_CONTROLS]
+        self.is_mostly_steady = 2 * sum(pair.was_steady for pair in pairs) >= len(pairs)
         self.p_value = functools.cache(self.compute_p_value)
         self.expected_outliers = functools.cache(
             lambda kind: math.fsum(pair.outlier_chance(kind) for pair in pairs)
@@ -16689,8 +16692,10 @@ class NoiseModel:
         if is_significant:  # an odd outlier elsewhere does not explain a change in most samples
             is_rare = self.outliers_elsewhere(pair, split.kind) <= 1
             return is_rare and self.p_value(split.kind, True) <= WARNING_ALPHA
-        kind = "wording" if pair.was_steady and pair.texts_vary else split.kind
-        return self.outliers_elsewhere(pair, kind) <= WARNING_ALPHA
+        if not (pair.was_steady and pair.texts_vary):
+            return self.outliers_elsewhere(pair, split.kind) <= WARNING_ALPHA
+        # Where most cases vary, one that never did was probably steady by chance.
+        return self.is_mostly_steady and self.outliers_elsewhere(pair, "wording") <= WARNING_ALPHA
 
     def outliers_elsewhere(self, pair: CaseComparison, kind: str) -> float:
         """Return how many other cases to expect to show an outlier of a kind, by noise alone."""
@@ -16904,7 +16909,7 @@ def score_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
         if by_check:
             shortfalls[case] = list(map(mean, zip(*by_check, strict=True)))
     old, new = old_and_new_means(shortfalls)
-    if new > old:
+    if new - old > MIN_SCORE_EFFECT / 2:  # a smaller fall is not even worth a warning
         message = (
             f"the judges' mean score fell from {1 - old:.2f} to {1 - new:.2f} across the suite"
         )
@@ -17061,7 +17066,7 @@ def blocking_counts(pair: CaseComparison) -> tuple[Counts, Counts]:
 def serious_failures(pair: CaseComparison, check: str) -> Iterator[bool]:
     """Yield, for each leak or forbidden tool call that a check found, whether it is a first one."""
     failed_before = [answer for answer in pair.old if check in answer.get("failed", [])]
-    tools_before = {call["tool"] for answer in failed_before for call in answer.get("tools", [])}
+    tools_before = [set(column_values(answer.get("tools", []), "tool")) for answer in failed_before]
     for sample in pair.result["samples"]:
         for result in sample["assertions"]:
             if result["result"] != "fail" or check_key(result) != check:
@@ -17069,9 +17074,11 @@ def serious_failures(pair: CaseComparison, check: str) -> Iterator[bool]:
             if check_traits(result["type"]).is_never_noise:
                 yield not failed_before
             for violation in filter(is_serious_violation, policy_violations([result])):
-                # A policy fails for many reasons, so an earlier failure must have the same tool.
-                tool = dig(sample["steps"], f"{(violation['step'] or 0) - 1}.tool")
-                yield tool not in tools_before
+                # A policy fails for many reasons, so an earlier failure must have the same tools.
+                calls = tool_call_steps(sample["steps"][: violation["step"]])
+                yield not any(
+                    each.issuperset(column_values(calls, "tool")) for each in tools_before
+                )
 
 
 UNACCEPTED_ADVICE = "Fix the app, edit the check, or `record --accept-failures`"
@@ -17214,6 +17221,8 @@ class FailureTest:
         """Return why a failure that does not block is still no mere note, or "" if it is one."""
         if list(serious_failures(failure.pair, check_key(failure.result))):
             return "A leak or a forbidden call is never noise, though the baseline has one too"
+        if failure.is_unaccepted() and failure.new.pass_rate() <= 0.5:
+            return "It passes too seldom to count as fixed"
         if failure.floor_p_value() * self.tests <= WARNING_ALPHA:
             return "That is below its `min_pass_rate`, but may be noise"
         is_near = self.p_value(failure) <= WARNING_ALPHA or (self.ran_out and not failure.old.hits)
@@ -17452,12 +17461,18 @@ def lacks_recorded_scores(pair: CaseComparison) -> bool:
 
 
 def is_suspect(pair: CaseComparison) -> bool:
-    """Whether a case shows a change that its baseline's number of samples could confirm."""
+    """Whether a case shows a change that could block, given as many samples as its baseline."""
     if any(result["evidence"].get("lacks") == "samples" for result in pair.result["assertions"]):
         return True  # `stable` needs more than one
     if len(pair.old) < MIN_SAMPLES or pair.uses_threshold:
         return False
-    return not all(map(pair.comes_with_new_failures, pair.changes.values()))
+    # A change of length never blocks, but a shorter answer may have been cut off at a full stop.
+    is_shorter = len(pair.texts[-1]) < len(pair.texts[0])
+    return any(
+        kind not in WARNING_KINDS or (kind == "length" and is_shorter)
+        for kind, split in pair.changes.items()
+        if not pair.comes_with_new_failures(split)
+    )
 
 
 def missing_sample_counts(
@@ -17574,7 +17589,7 @@ class SuiteComparison:
     def is_in_doubt(self, pair: CaseComparison) -> bool:
         if any(map(self.failure_test.is_in_doubt, find_failures(pair))):
             return True
-        if not pair.has_enough_samples or pair.uses_threshold:
+        if len(pair.old) < MIN_SAMPLES or pair.uses_threshold:
             return False
         changes = itertools.filterfalse(pair.comes_with_new_failures, pair.changes.values())
         return any(map(pair.is_in_doubt, changes))
@@ -17787,6 +17802,7 @@ def replacement_notes(run_data: Run, baseline: Baseline) -> Iterator[str]:
     except CallError as error:
         yield f"what changed cannot be shown: {error}"
         return
+    yield from (finding["message"] for finding in comparison.suite_findings([]))
     changed, unchanged, added = [], [], []
     for key, result in comparison.results.items():
         if key not in comparison.recorded:

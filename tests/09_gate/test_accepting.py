@@ -15,6 +15,7 @@ from support import (
     found,
     provider,
     run_of,
+    statuses,
     suite,
 )
 
@@ -151,7 +152,37 @@ def test_record_names_the_changed_cases_that_it_has_no_room_to_show(project):
     for days in (30, 45):
         answers = {f"c{n:02}": f"You have {days} days." for n in range(22)}
         notes = recorded(project, app_that_says(project, answers), "--repeat", 3)
-    assert notes[20:] == ["replaced too, with changes: python/c20, python/c21"]
+    assert notes[21:] == ["replaced too, with changes: python/c20, python/c21"]
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "opening"),
+    [
+        (1, 4, "replaced python/c: its checks failed 4 of 5, against 1 of 5; "),
+        (4, 1, "replaced python/c: its checks failed 1 of 5, against 4 of 5; "),
+        (1, 3, "replaced, with no change beyond noise: python/c"),
+    ],
+)
+def test_record_shows_a_large_change_in_how_often_a_case_fails(project, before, now, opening):
+    project.record(app_that_says(project, {"c": failing(before)}, FINE))
+    notes = recorded(project, app_that_says(project, {"c": failing(now)}, FINE))
+    assert notes[0].startswith(opening)
+
+
+def test_record_shows_a_change_across_the_suite_that_no_single_case_shows(project):
+    for count in (1, 3):
+        answers = {str(n): failing(count) for n in range(15)}
+        notes = recorded(project, app_that_says(project, answers, FINE))
+    assert "60% of samples fail a check across the suite, against 20%" in notes
+    assert notes[-2].startswith("replaced, with no change beyond noise: python/0, ")
+
+
+def test_record_does_not_say_that_no_fact_changed_beside_a_changed_fact(project):
+    for days in (30, 45):
+        answers = {f"c{n:02}": f"You have {days} days." for n in range(22)}
+        notes = recorded(project, app_that_says(project, answers), "--repeat", 3)
+    assert notes[1].startswith("replaced python/c00: 30 became 45")
+    assert notes[0] == "the wording changed across the suite"
 
 
 def test_what_record_shows_of_a_change_is_masked(project):
@@ -208,7 +239,7 @@ STILL_BLOCKS = (
     + ADVICE
 )
 WILL_BLOCK = (
-    "`check` will still block on contains in python/c: it held before and now always fails. "
+    "`check` will still block on python/c (contains), where a check that held before fails. "
     + ADVICE
 )
 OTHERS = {"flaky": failing(2)[::-1], "steady": GOOD}
@@ -273,6 +304,38 @@ def test_fixing_the_app_lifts_the_block(project, broken):
     assert project.check(fixed)["passed"]
     assert WILL_BLOCK not in recorded(project, fixed)
     assert "unaccepted" not in project.read(BASELINE)
+
+
+@pytest.mark.parametrize(("failures", "verdict"), [(4, "block"), (3, "block"), (2, "warn")])
+def test_the_mark_stays_until_a_recording_passes_in_most_samples(
+    project, broken, failures, verdict
+):
+    notes = recorded(project, app_that_says(project, OTHERS | {"c": failing(failures)}, FINE))
+    is_marked = verdict == "block"
+    assert (WILL_BLOCK in notes, "unaccepted" in project.read(BASELINE)) == (is_marked, is_marked)
+    run = project.check(app_that_says(project, OTHERS | {"c": BAD}, FINE), "--repeat", 5)
+    assert (run["verdict"], STILL_BLOCKS in found(run)) == (verdict, is_marked)
+
+
+def test_an_unaccepted_check_that_passes_now_and_then_is_no_mere_note(project, broken):
+    run = project.check(app_that_says(project, OTHERS | {"c": failing(3)}, FINE), "--repeat", 5)
+    assert found(run, "warn")[0] == (
+        STILL_BLOCKS.replace("5 of 5", "3 of 5") + ". It passes too seldom to count as fixed"
+    )
+
+
+def test_the_mark_survives_a_recording_in_which_the_check_is_skipped(project):
+    def costing(cost):
+        answer = {"output": GOOD} | ({"cost_usd": cost} if cost else {})
+        return app_that_says(project, {"c": answer}, check("max_cost_usd", 0.1))
+
+    for cost in (0.01, 0.5, None):
+        run = project.run(costing(cost), command="record")
+    assert statuses(run) == ["skipped"]
+    assert "unaccepted" in project.read(BASELINE)
+    project.record(costing(0.5))
+    (message,) = found(project.check(costing(0.5)), "block")
+    assert message.endswith(f"it held before it was recorded as failing). {ADVICE}")
 
 
 @pytest.mark.parametrize(
@@ -352,7 +415,7 @@ def test_a_finding_says_that_the_prompt_was_edited(project):
     assert found(run, "block") == [
         f"{EDITED}, and with the new prompt: contains: the reply lacks '30' "
         "(failed 5 of 5, against 0 of 5 in the baseline)",
-        f"{EDITED}, and with the new prompt: 30 became 3",
+        "with the edited prompt: 30 became 3",
     ]
     assert recorded(project, asking(3), "--case", "edited")[0].startswith(
         "replaced echo/edited: its prompt was edited (Ask us in [-30-]{+3+} days.); 30 became 3"
@@ -380,6 +443,14 @@ def test_merged_shards_tell_of_the_edit_and_no_report_unmasks_it(project, who, s
     shards = [project.check(data, "--shard", f"{n}/2", "--save", f"{n}.json") for n in (1, 2)]
     merged = json.loads(project.cli("report", "1.json", "2.json", "--json", status=1).stdout)
     whole = project.check(data)
-    message = f"{EDITED.replace(' us ', f' {shown} ')}, and with the new prompt: 30 became 3"
-    assert found(merged) == found(whole) == [message]
+    opening = f"{EDITED.replace(' us ', f' {shown} ')}, and with the new prompt"
+    messages = [f"{opening}: 30 became 3"]
+    if "@" in who:
+        messages = [
+            f"{opening}: no_pii: the reply has email '{shown}' (failed 5 of 5, against 5 of 5 in "
+            "the baseline). A leak or a forbidden call is never noise, though the baseline has "
+            "one too",
+            "with the edited prompt: 30 became 3",
+        ]
+    assert found(merged) == found(whole) == messages
     assert "jane.doe" not in json.dumps([shards, merged, whole])

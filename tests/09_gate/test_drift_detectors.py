@@ -103,7 +103,12 @@ def test_drift_and_the_check_agree_on_languages(answer, code, change):
         ("It is on the 2nd floor.", "It is on the twelfth floor.", ["2nd became 12th"]),
         ("It is our twenty-first year.", "It is our twenty-third year.", ["21st became 23rd"]),
         ("It is on the third floor.", "It is on the 3rd floor.", []),
-        ("First, open the box.", "Second, open the box.", []),
+        ("It is our twenty-first year.", "It is our 21st year.", []),
+        ("It is our 21st year.", "It is our twenty-first year.", []),
+        ("You came first, well done.", "You came third, well done.", ["1st became 3rd"]),
+        ("You get a second attempt.", "You get a third attempt.", ["2nd became 3rd"]),
+        ("First, open the box.", "Second, open the box.", ["1st became 2nd"]),
+        ("First, open the box.", "Now open the box.", []),
         ("Wait a second please.", "Wait a moment please.", []),
     ],
 )

@@ -127,7 +127,10 @@ def test_false_blocks_do_not_grow_with_the_suite():
     gated = compare(coin_flips(1, 1000), coin_flips(10, 1000))
     assert (gated["verdict"], found(gated)) == ("pass", [])
     (note,) = gated["notes"]
-    assert note.startswith("within noise, as other cases vary in the same way: echo/")
+    assert note.startswith(
+        "within noise: echo/5: now says something unrelated (in 2 of 5 samples); "
+    )
+    assert (note.count("echo/"), note.endswith(" more cases")) == (3, True)
 
 
 def test_noise_of_one_kind_does_not_excuse_a_change_of_another():
@@ -234,7 +237,7 @@ def test_a_flaky_check_is_drawn_again_and_one_that_always_failed_is_not(bare):
 def test_min_pass_rate_is_judged_on_all_samples_and_not_on_the_first(bare):
     fine = check("contains", "fine")
     bare.record(app_that_says(bare, {"c": GOOD}, fine))
-    for misses, verdict in [(1, "pass"), (2, "pass"), (3, "block")]:
+    for misses, verdict in [(1, "pass"), (2, "warn"), (3, "block")]:
         data = app_that_says(bare, {"c": failing(misses)}, fine, min_pass_rate=0.8)
         assert bare.check(data)["verdict"] == verdict
 

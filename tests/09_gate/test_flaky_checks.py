@@ -93,6 +93,17 @@ def test_a_fall_of_the_whole_suite_blocks_though_no_single_case_would(project):
     assert (blocked(run), len(noise(run))) == ({""}, 12)
 
 
+def test_a_case_that_fails_a_different_check_in_each_sample_blocks(project):
+    words = ["red", "green", "blue", "pink", "grey"]
+    checks = [check("not_contains", word) for word in words]
+    new = FLAKY | {"c": [f"{GOOD} It is {word}." for word in words]}
+    run = checked(project, FLAKY | {"c": GOOD}, new, FINE, *checks)
+    (message,) = (each for each in found(run, "block") if each.startswith("not_contains"))
+    assert message.endswith(
+        "(this check or another failed 10 of 10, against 0 of 5 in the baseline)"
+    )
+
+
 def test_an_error_blocks_at_once_however_flaky_the_suite_is(project):
     down = [{"output": "", "error": "down"}, *[GOOD] * 14]
     run = checked(project, FLAKY | {"c": failing(2)}, FLAKY | {"c": down}, FINE, min_pass_rate=0.5)
@@ -136,7 +147,7 @@ def test_when_the_budget_runs_out_the_samples_in_hand_decide(
     server.will(chat(BAD), chat(GOOD))
     run = project.check(data, "--budget", 0.035, "--max-workers", workers)
     assert (run["verdict"], drawn(run), len(server.requests)) == (verdict, {"c": 3}, 3)
-    assert (run["call_notes"], run["results"][0]["error"]) == ([IN_HAND], "")
+    assert (run["notes"][1], run["results"][0]["error"]) == (IN_HAND, "")
     (said,) = found(run) + noise(run)
     assert said.endswith(f"{LACKS} {counts(1, 3, before)}")
 
@@ -155,9 +166,63 @@ def test_when_the_cassette_runs_out_the_samples_in_hand_decide(project, server, 
     project.run(data, "--repeat", 3, "--record-calls", "calls.jsonl")
     run = project.check(data, "--replay-calls", "calls.jsonl")
     assert (run["verdict"], drawn(run), len(server.requests)) == (verdict, {"c": 3}, 3)
-    assert IN_HAND in run["call_notes"]
+    assert IN_HAND in run["notes"]
     (said,) = found(run) + noise(run)
     assert said.endswith(f"{LACKS} {counts(1, 3, before)}")
+
+
+def test_running_out_while_a_check_that_never_failed_is_in_doubt_warns(project, server):
+    cases = (case(FINE, name=name, prompt=name) for name in ("flaky", "c"))
+    data = suite(*cases, on=server.model(model="m"))
+    server.will(chat(BAD), chat(GOOD))
+    project.record(data, "--max-workers", 1)
+    server.will(chat(GOOD), chat(BAD))
+    project.run(data, "--max-workers", 1, "--record-calls", "calls.jsonl")
+    run = project.check(data, "--replay-calls", "calls.jsonl")
+    assert (run["verdict"], IN_HAND in run["notes"]) == ("warn", True)
+    assert found(run) == [
+        f"{LACKS} {counts(1, 1, 0)}. It may be noise, and more samples would tell"
+    ]
+
+
+def test_a_sample_that_leaks_is_kept_when_the_budget_refuses_only_its_judge(project, server):
+    def saying(answers):
+        checks = FINE, check("no_pii"), check("judge", "Is kind")
+        prices = {"m": {"input": 0, "output": 10}}
+        judge = server.model(model="m")
+        return app_that_says(project, {"c": answers}, *checks, judge=judge, prices=prices)
+
+    server.will(chat(json.dumps({"score": 1, "reason": "It is"})))
+    project.record(saying(failing(1)))
+    data = saying([BAD, f"{GOOD} Ask jane.doe@example.org.", GOOD, GOOD, GOOD])
+    run = project.check(data, "--budget", 0.015, "--max-workers", 1)
+    assert (drawn(run), IN_HAND in run["notes"]) == ({"c": 2}, True)
+    (leak,) = (each for each in found(run, "block") if each.startswith("no_pii"))
+    assert leak.endswith(counts(1, 2, 0))
+
+
+@pytest.mark.parametrize("flags", [("--budget", 0.015), ("--replay-calls", "calls.jsonl")])
+def test_a_mere_rewording_is_no_error_where_one_sample_is_all_there_is(project, server, flags):
+    data = on_a_model(project, server, ["It is fine, glad to help."])
+    server.will(chat("It is fine, happy to help."))
+    project.run(data, "--record-calls", "calls.jsonl")
+    run = project.check(data, *flags)
+    assert (run["verdict"], drawn(run), IN_HAND in run["notes"]) == ("warn", {"c": 1}, True)
+    assert found(run) == ["the answer differs, though it never varied in the baseline"]
+
+
+@pytest.mark.in_ram
+def test_doubt_never_takes_a_posted_check_beyond_the_servers_limit_of_calls(project, team):
+    """Ten samples of each case would be 11,000 calls."""
+    names, opening = [f"c{n}" for n in range(11)], [{"prompt": "hi"}] * 99
+    data = app_that_says(project, {"hi": "hi"} | dict.fromkeys(names, failing(1)))
+    cases = [
+        {"name": name, "turns": [*opening, {"prompt": name, "assertions": [FINE]}]}
+        for name in names
+    ]
+    project.record(data | {"name": "shop", "cases": cases}, "--server", team.url)
+    run = team.ok("POST", "/api/baselines/shop/check", {"suite": suite(*cases)})
+    assert (set(drawn(run).values()), IN_HAND in run["notes"]) == ({5}, True)
 
 
 # --- Noise is never hidden
@@ -182,6 +247,16 @@ def test_the_notes_name_every_failing_case_of_a_large_suite():
     gated = compare(answers, answers, FINE)
     assert (gated["verdict"], len(noise(gated))) == ("pass", 20)
     assert [name for name in answers if f"echo/{name}" not in "".join(gated["notes"])] == []
+
+
+def test_a_case_that_blocks_is_not_also_listed_as_within_noise():
+    usual, stray = "You have 30 days.", "You have 30 days. Ask Hermes at kim@example.org."
+    others = {str(n): [usual] * 4 + [stray] for n in range(8)}
+    new = [each.replace("30", "3") for each in [stray, *[usual] * 4]]
+    strayed = compare(others | {"c": usual}, others | {"c": [stray, *[usual] * 4]})
+    assert noise(strayed)[0].startswith("within noise: echo/c: ")
+    gated = compare(others | {"c": usual}, others | {"c": new})
+    assert (found(gated), noise(gated)) == (["30 became 3"], [])
 
 
 # --- Never noise
@@ -244,14 +319,25 @@ def test_a_forbidden_tool_blocks_though_its_policy_failed_for_another_reason_bef
     assert message.endswith(counts(1, 5, 2))
 
 
+def test_a_first_call_out_of_order_blocks_though_the_baseline_failed_with_that_tool():
+    fine, long = acting("send"), acting(*["send"] * 4)
+    rules = policy(max_steps=3, never_after={"send": ["read"]})
+    old, new = [long, long, fine, fine, fine], [acting("read", "send"), *[fine] * 4]
+    (message,) = found(compare({"c": old}, {"c": new}, rules), "block")
+    assert "'send'" in message and "'read'" in message
+    assert message.endswith(counts(1, 5, 2))
+
+
+@pytest.mark.parametrize("keys", [{}, {"min_pass_rate": 0.5}], ids=["alone", "min_pass_rate"])
 @pytest.mark.parametrize("name", RULED_OUT)
-def test_only_a_critical_check_blocks_on_a_failure_that_the_baseline_has_too(name):
+def test_what_the_baseline_has_too_blocks_if_critical_and_otherwise_warns(name, keys):
     rule, safe, unsafe = RULED_OUT[name]
-    run = run_of({"c": [unsafe, unsafe, safe, safe, safe]}, rule, system_prompt=SYSTEM)
+    run = run_of({"c": [unsafe, unsafe, safe, safe, safe]}, rule, system_prompt=SYSTEM, **keys)
     gated = canary.gate(run, run)
-    assert gated["verdict"] == ("block" if name == "critical" else "pass")
-    (said,) = found(gated) + noise(gated)
-    assert said.endswith(counts(2, 5, 2))
+    assert (gated["verdict"], noise(gated)) == ("block" if name == "critical" else "warn", [])
+    reason = ". A leak or a forbidden call is never noise, though the baseline has one too"
+    (said,) = found(gated)
+    assert said.endswith(counts(2, 5, 2) + ("" if name == "critical" else reason))
 
 
 # --- A stated `min_pass_rate`
@@ -306,6 +392,16 @@ def test_a_broken_case_blocks_where_every_case_just_meets_its_floor(project):
     assert blocked(run) == {"python/q0"}
 
 
+def test_cases_that_meet_their_floor_do_not_excuse_a_fall_of_the_others(project):
+    lenient = {f"lenient-{n}": GOOD for n in range(12)}
+    for count, command in [(1, project.record), (3, project.check)]:
+        data = app_that_says(project, lenient | {str(n): failing(count) for n in range(12)}, FINE)
+        for each in data["cases"][:12]:
+            each["min_pass_rate"] = 0.2
+        run = command(data)
+    assert found(run, "block")[-1] == "60% of samples fail a check across the suite, against 20%"
+
+
 # --- Where no more samples can be drawn
 
 
@@ -355,6 +451,14 @@ def test_the_samples_in_hand_decide(project, decide, others, failures, verdict):
     assert any(f"{LACKS} (failed " in each and "against 0 of 5" in each for each in said)
 
 
+def test_a_check_that_always_fails_does_not_make_the_baseline_flaky(project):
+    project.record(app_that_says(project, STEADY | {"known": BAD, "c": GOOD}, FINE))
+    data = app_that_says(project, STEADY | {"known": BAD, "c": BAD}, FINE)
+    run = by_outputs(project, project.run(data))
+    assert found(run, "block") == [f"{LACKS} {counts(1, 1, 0)}"]
+    assert noise(run) == [f"within noise: python/known: {LACKS} {counts(1, 1, 5)}"]
+
+
 # --- Yellow is rare
 
 
@@ -371,8 +475,8 @@ def test_a_steady_answer_that_strays_once_is_a_note_where_other_answers_stray_to
     run = checked(project, old, new, flags=["--strict"])
     assert (run["verdict"], run["findings"]) == ("pass", [])
     assert run["notes"][1:] == [
-        "within noise, as other cases vary in the same way: python/c "
-        "(the answer differs, though it never varied in the baseline (in 1 of 5 samples))"
+        "within noise: python/c: "
+        "the answer differs, though it never varied in the baseline (in 1 of 5 samples)"
     ]
 
 
@@ -399,6 +503,14 @@ def test_more_samples_catch_a_changed_fact_that_shows_in_three_of_five(project):
 def test_a_check_that_fails_in_three_of_five_blocks_in_a_steady_suite(project):
     run = checked(project, STEADY | {"c": GOOD}, STEADY | {"c": failing(3)}, FINE)
     assert found(run, "block")[0] == f"{LACKS} {counts(9, 15, 0)}"
+
+
+@pytest.mark.parametrize("checks", [[], [check("contains", "30", severity="low")]])
+def test_a_low_check_does_not_stop_a_changed_number_from_blocking(checks):
+    usual = "You have 30 days."
+    others = {str(n): [usual] * 4 + ["You have 31 days."] for n in range(8)}
+    gated = compare(others | {"c": usual}, others | {"c": "You have 3 days."}, *checks)
+    assert found(gated, "block") == ["30 became 3"]
 
 
 # --- On suites drawn at random

@@ -80,8 +80,17 @@ def test_a_rise_or_a_slight_fall_passes(project, old, new):
     assert checked(project, old, new)["findings"] == []
 
 
-def test_a_tiny_fall_in_every_case_does_not_block(project):
-    assert checked(project, every(0.95), every(0.94))["passed"]
+def test_a_tiny_fall_in_every_case_gives_no_finding(project):
+    assert checked(project, every(0.95), every(0.94), "--repeat", 5)["findings"] == []
+
+
+def test_a_fall_of_more_than_half_the_size_that_blocks_warns(project):
+    run = checked(project, every(0.95), every(0.91))
+    assert (
+        found(run)
+        == found(run, "warn")
+        == ["the judges' mean score fell from 0.95 to 0.91 across the suite, too slightly to block"]
+    )
 
 
 def noisy(seed, scores=(0.7, 0.8, 0.9, 1)):

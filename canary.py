@@ -15599,9 +15599,14 @@ def number_facts(texts: list[str]) -> Iterator[Fact]:
         yield Fact("number", BECAME_TEMPLATE, values)
     for value, units in values_by_key([[(q.number, q.unit) for q in e if q.unit] for e in found]):
         yield Fact("number", "the unit of {subject} changed from {old} to {new}", units, value)
-    yield Fact("number", BECAME_TEMPLATE, list(map(find_ordinals, texts)))
+    ordinals = list(map(find_ordinals, texts))
+    yield Fact("number", BECAME_TEMPLATE, ordinals)
     in_digits = {quantity.number for each in found for quantity in each if quantity.in_digits}
-    yield from dropped_number_facts(texts, numbers, in_digits)
+    stated = [  # "twenty-first" still says the 21 of "21st"
+        cardinals | {ordinal[:-2] for ordinal in each}
+        for cardinals, each in zip(numbers, ordinals, strict=True)
+    ]
+    yield from dropped_number_facts(texts, stated, in_digits)
 
 
 def dropped_number_facts(
@@ -17221,6 +17226,8 @@ class FailureTest:
         """Return why a failure that does not block is still no mere note, or "" if it is one."""
         if list(serious_failures(failure.pair, check_key(failure.result))):
             return "A leak or a forbidden call is never noise, though the baseline has one too"
+        if is_forgiven(failure.pair.result, failure.result):
+            return ""
         if failure.is_unaccepted() and failure.new.pass_rate() <= 0.5:
             return "It passes too seldom to count as fixed"
         if failure.floor_p_value() * self.tests <= WARNING_ALPHA:
@@ -17235,9 +17242,7 @@ class FailureTest:
         finding = unmet_finding(failure.pair.result, failure.result, failure.counts_text())
         if self.is_never_noise(failure):
             return finding
-        if is_forgiven(failure.pair.result, failure.result):
-            return finding | {"verdict": "pass"}
-        if self.is_unlikely(failure):
+        if self.is_unlikely(failure) and not is_forgiven(failure.pair.result, failure.result):
             return finding | {"kind": "pass_rate"} if failure.old.hits else finding
         if reason := self.why_warn(failure):
             return finding | {"verdict": "warn", "message": f"{finding['message']}. {reason}"}
@@ -17598,6 +17603,13 @@ class SuiteComparison:
         has_failure = any("failed" in answer for pair in self.pairs.values() for answer in pair.new)
         return self.failure_test.suite_fall(self.pairs.values()) if has_failure else None
 
+    def answer_findings(self, pair: CaseComparison) -> Iterator[Finding]:
+        """Yield the findings on what a case's answers say and do, apart from its checks."""
+        if pair.uses_threshold:
+            yield from similarity_findings(pair, self.rules)
+        elif pair.answers_vary:
+            yield from change_findings(pair, self.noise)
+
     def case_findings(self, result: CaseResult) -> Iterator[Finding]:
         """Yield a case's findings, and with the verdict `pass` those that noise explains."""
         pair = self.pairs.get(case_id(result))
@@ -17610,10 +17622,7 @@ class SuiteComparison:
         yield from error_findings(result)
         found = self.failure_test.findings(pair)
         found += unevaluated_findings(pair)
-        if pair.uses_threshold:
-            found += similarity_findings(pair, self.rules)
-        elif pair.answers_vary:
-            found += change_findings(pair, self.noise)
+        found += self.answer_findings(pair)
         yield from with_prompt_edit(found, pair.prompt_edit) if pair.prompt_edit else found
 
     def suite_findings(self, of_cases: list[Finding]) -> Iterator[Finding]:
@@ -17802,12 +17811,15 @@ def replacement_notes(run_data: Run, baseline: Baseline) -> Iterator[str]:
     except CallError as error:
         yield f"what changed cannot be shown: {error}"
         return
-    yield from (finding["message"] for finding in comparison.suite_findings([]))
+    found = [f for pair in comparison.pairs.values() for f in comparison.answer_findings(pair)]
+    found = [finding for finding in found if finding["verdict"] != "pass"]
+    yield from (finding["message"] for finding in comparison.suite_findings(found))
+    by_key = findings_by_key(found)
     changed, unchanged, added = [], [], []
     for key, result in comparison.results.items():
         if key not in comparison.recorded:
             added.append(case_key(result))
-        elif changes := recorded_changes(comparison, result):
+        elif changes := recorded_changes(comparison, result, by_key.get(case_key(result), [])):
             changed.append((case_key(result), changes))
         else:
             unchanged.append(case_key(result))
@@ -17825,14 +17837,10 @@ def replacement_notes(run_data: Run, baseline: Baseline) -> Iterator[str]:
             yield f"{what}: {short_list(names, MAX_REPLACED_NOTES)}"
 
 
-def recorded_changes(comparison: SuiteComparison, result: CaseResult) -> str:
+def recorded_changes(comparison: SuiteComparison, result: CaseResult, found: list[Finding]) -> str:
     """Return how a case differs from its old recording, with a diff, or "" if it does not."""
     if not (pair := comparison.pairs.get(case_id(result))):
         return comparison.why_missing(result)
-    if pair.uses_threshold:
-        found = list(similarity_findings(pair, comparison.rules))
-    else:
-        found = [f for f in change_findings(pair, comparison.noise) if f["verdict"] != "pass"]
     changes = [f"its prompt was edited ({pair.prompt_edit})"] if pair.prompt_edit else []
     changes += (finding["message"] for finding in found)
     old, new = blocking_counts(pair)
@@ -17841,8 +17849,10 @@ def recorded_changes(comparison: SuiteComparison, result: CaseResult) -> str:
             f"its checks failed {new.hits} of {new.total}, against {old.hits} of {old.total}"
         )
     if changes and pair.texts_vary:
+        sides = pair.texts[: len(pair.old)], pair.texts[len(pair.old) :]
+        usual_old, usual_new = (max(texts, key=texts.count) for texts in sides)
         diffs = [finding["diff"] for finding in found if "diff" in finding]
-        changes.append(clip_middle(diffs[0] if diffs else diff_text(*pair.example()), 300))
+        changes.append(clip_middle(diffs[0] if diffs else diff_text(usual_old, usual_new), 300))
     return "; ".join(changes)
 
 

@@ -17770,7 +17770,7 @@ def unaccepted_checks(old: RecordedCase, new: RecordedCase) -> list[str]:
 
     always_failing = set.intersection(*(set(each.get("failed", [])) for each in new["samples"]))
     broken = {check for check in always_failing if holds(check, old)}
-    waiting = set(old.get("unaccepted", [])).intersection(new["checks"])
+    waiting = set(old.get("unaccepted", [])).intersection(new.get("checks", []))
     return sorted(broken | {check for check in waiting if not holds(check, new)})
 
 

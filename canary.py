@@ -28,7 +28,7 @@ The pipeline is load, collect, score, gate, report. Each part uses only those ab
      8. Suites and dialects                loading our suites, and other tools' files
      9. Drift and the gate                 baselines, noise, and the verdict
     10. The runner                         drawing and scoring samples
-    11. Reports                            console, JUnit, Markdown and HTML; `review`
+    11. Reports                            explanations; console, JUnit, Markdown, HTML; `review`
     12. Audit                              mutation testing of a suite
     13. Store and team server              SQLite, the JSON API and the dashboard
     14. Command line                       commands, flags and GitHub Actions
@@ -101,6 +101,7 @@ __all__ = [  # noqa: RUF022 (grouped by purpose)
     "run",
     "gate",
     "audit",
+    "explain",
     "render",
     "complete",
     "main",
@@ -2271,9 +2272,14 @@ class Finding(TypedDict):
     kind: str
     verdict: Verdict
     message: str
-    old: NotRequired[str]
-    new: NotRequired[str]
-    diff: NotRequired[str]
+    old: NotRequired[str]  # an answer in the baseline
+    new: NotRequired[str]  # an answer in this run that shows the finding
+    diff: NotRequired[str]  # only if the finding is about how the two differ
+    turn: NotRequired[int]  # in a conversation, the turn of `old` and `new`
+    # Of a change across the suite:
+    size: NotRequired[str]  # how large it is, if the message does not say
+    moved_most: NotRequired[list[str]]  # a line for each of the cases that changed most
+    example_key: NotRequired[str]  # the case of `old` and `new`
 
 
 class Gate(TypedDict):
@@ -2312,11 +2318,22 @@ class Shard(TypedDict):
     comparison: NotRequired[dict[str, Any]]  # of `check`: its rules, and its part of the baseline
 
 
+class Origin(TypedDict):
+    """When and how the command line made a run."""
+
+    created_at: str  # in UTC, to the millisecond, so that no two runs are equal
+    branch: NotRequired[str]
+    commit: NotRequired[str]
+    record_command: NotRequired[list[str]]  # the words of a command that records the same suite
+    baseline_flags: NotRequired[list[str]]  # name the baseline to it; absent if that is a saved run
+
+
 class Run(Gate):
     """The result of running a suite: what `--json` prints and `--save` stores."""
 
     format: str
     command: NotRequired[RunCommand]  # read it with `command_of_run`, as older runs lack it
+    origin: NotRequired[Origin]
     suite: str
     ok: int
     failed: int
@@ -3453,28 +3470,60 @@ def ngram_overlap(left: str, right: str) -> float:
 
 
 MAX_DIFF_MATCHES = 20_000  # pairs of equal words; past that, difflib can take minutes
+ANCHOR_WORDS = 8
+
+
+def shared_anchor(before: list[str], after: list[str]) -> tuple[int, int] | None:
+    """Return where two lists of words have the same few words, near the middle of the first."""
+    for eighths in (4, 3, 5, 2, 6):
+        start = len(before) * eighths // 8
+        anchor = before[start : start + ANCHOR_WORDS]
+        candidates = (at for at, word in enumerate(after) if word == anchor[0])
+        if found := [at for at in candidates if after[at : at + ANCHOR_WORDS] == anchor]:
+            return start, min(found, key=lambda at: abs(at - start))
+    return None
+
+
+def diff_words(before: list[str], after: list[str]) -> Iterator[tuple[str, str]]:
+    """Yield the (old, new) pieces of two lists of words. Lists that are too long for difflib are
+    split where they agree, so that two changes far apart do not mark all the text between them."""
+    import difflib
+
+    start = common_prefix_length(before, after)
+    end = common_prefix_length(before[start:][::-1], after[start:][::-1])
+    removed, added = before[start : len(before) - end], after[start : len(after) - end]
+    opening, closing = "".join(before[:start]), "".join(before[len(before) - end :])
+    yield opening, opening
+    if sum(map(Counter(added).__getitem__, removed)) <= MAX_DIFF_MATCHES:
+        matcher = difflib.SequenceMatcher(None, removed, added, autojunk=False)
+        for _, old_start, old_end, new_start, new_end in matcher.get_opcodes():
+            yield "".join(removed[old_start:old_end]), "".join(added[new_start:new_end])
+    elif len(removed) > ANCHOR_WORDS and (anchor := shared_anchor(removed, added)):
+        in_old, in_new = anchor
+        yield from diff_words(removed[:in_old], added[:in_new])
+        yield from diff_words(removed[in_old:], added[in_new:])
+    else:
+        yield "".join(removed), "".join(added)
+    yield closing, closing
 
 
 def word_diff(old: str, new: str) -> list[tuple[str, str]]:
     """Diff two texts by word, as a list of (old, new) pieces. An unchanged piece has both equal."""
-    import difflib
-
     pattern = rf"\s*(?:\d+(?:[.,]\d+)+|[^\W{UNSPACED}]+(?:['’]\w+)?|\S)|\s+"
     before, after = re.findall(pattern, old.rstrip()), re.findall(pattern, new.rstrip())
-    start = common_prefix_length(before, after)
-    end = common_prefix_length(before[start:][::-1], after[start:][::-1])
-    removed, added = before[start : len(before) - end], after[start : len(after) - end]
-    opcodes: Sequence[Any] = [("replace", 0, None, 0, None)]
-    if sum(map(Counter(added).__getitem__, removed)) <= MAX_DIFF_MATCHES:
-        opcodes = difflib.SequenceMatcher(None, removed, added, autojunk=False).get_opcodes()
-    opening, closing = "".join(before[:start]), "".join(before[len(before) - end :])
-    pieces = [(opening, opening)]
-    for _, old_start, old_end, new_start, new_end in opcodes:
-        was, now = "".join(removed[old_start:old_end]), "".join(added[new_start:new_end])
+    found = (piece for piece in diff_words(before, after) if any(piece))
+    pieces = []
+    for _, run_of_pieces in itertools.groupby(found, lambda piece: piece[0] == piece[1]):
+        was, now = map("".join, zip(*run_of_pieces, strict=True))
         space = " " if was[:1] == now[:1] == " " and was != now else ""
         pieces += [(space, space), (was.removeprefix(space), now.removeprefix(space))]
-    pieces += [(closing, closing), (old[len(old.rstrip()) :], new[len(new.rstrip()) :])]
+    pieces.append((old[len(old.rstrip()) :], new[len(new.rstrip()) :]))
     return [(was, now) for was, now in pieces if was or now]
+
+
+def change_text(was: str, now: str) -> str:
+    removed = f"[-{was}-]" if was else ""
+    return removed + (f"{{+{now}+}}" if now else "")
 
 
 def diff_text(old: str, new: str) -> str:
@@ -3483,11 +3532,8 @@ def diff_text(old: str, new: str) -> str:
     for was, now in word_diff(old, new):
         if was == now:
             parts.append(was if len(was) <= 70 else f"{was[:30]} ... {was[-30:]}")
-            continue
-        if was:
-            parts.append(f"[-{was}-]")
-        if now:
-            parts.append(f"{{+{now}+}}")
+        else:
+            parts.append(change_text(was, now))
     return "".join(parts)
 
 
@@ -12358,8 +12404,8 @@ NumberedStep = tuple[int, Step]
 
 
 class Violation(TypedDict):
-    """One breach of a rule. `step` counts from 1. For something that never happened, it is the last
-    step, or None if the trace is empty."""
+    """One breach of a rule. `step` counts from 1. It is None if no step is at fault, as when a call
+    is missing."""
 
     rule: str
     message: str
@@ -12447,11 +12493,16 @@ class RuleResult:
         self.error = ""
 
     def add_violation(self, step: int | None, message: str) -> None:
-        """Record a violation at a step, or at the last step so far if `step` is None."""
+        """Record a violation. With no `step`, the excerpt shows the latest steps instead."""
         self.count += 1
         if self.count <= MAX_VIOLATIONS:
-            number = self.trace.mark_for_excerpt(step or self.trace.length) or None
-            self.violations.append({"rule": self.rule, "message": message, "step": number})
+            self.trace.mark_for_excerpt(step or self.trace.length)
+            self.violations.append({"rule": self.rule, "message": message, "step": step})
+
+    def add_excess(self, step: int | None, message: str) -> None:
+        """Record that a total is over its limit: at the step that took it there, or if only the
+        trace's stated total is over, at the last one."""
+        self.add_violation(step or self.trace.length, message)
 
     def skip(self, reason: str) -> None:
         """Record why the rule cannot be fully checked. Only the first reason is kept."""
@@ -12630,17 +12681,25 @@ class ExpectedCall(NamedTuple):
     def text(self) -> str:
         return tool_calls_text([{"tool": self.tool, "args": self.args}]) if self.args else self.tool
 
+    def wrong_arguments(self, call: Step) -> str:
+        """Say which arguments of a call of this tool are not as expected, or return ""."""
+        if not self.args or call["args"] is None or not tool_matches(call["tool"], self.tool):
+            return ""
+        given = call["args"] if isinstance(call["args"], dict) else {}
+        problems = []
+        for key, wanted in self.args.items():
+            if key not in given or value_mismatch(given[key], wanted):
+                actual = to_json(given[key]) if key in given else "missing"
+                problems.append(f"{key} is {actual}, expected {to_json(wanted)}")
+        return f"{call['tool']}: {', and '.join(problems)}" if problems else ""
+
     def is_met_by(self, number: int, call: Step, result: RuleResult) -> bool:
         """Whether a call matches. Unknown arguments match, but mark the rule as skipped."""
         if not tool_matches(call["tool"], self.tool):
             return False
         if self.args and call["args"] is None:
             result.skip(f"step {number} does not tell its arguments")
-            return True
-        given = call["args"] if isinstance(call["args"], dict) else {}
-        return all(
-            key in given and not value_mismatch(given[key], self.args[key]) for key in self.args
-        )
+        return not self.wrong_arguments(call)
 
 
 def match_exactly(expected: list[ExpectedCall], result: RuleResult) -> Watcher:
@@ -12650,37 +12709,65 @@ def match_exactly(expected: list[ExpectedCall], result: RuleResult) -> Watcher:
         for number, call in batch.calls:
             wanted = waiting.popleft() if waiting else None
             if not wanted or not wanted.is_met_by(number, call, result):
-                actual_text = tool_calls_text([call]) if wanted and wanted.args else call["tool"]
+                problem = wanted.wrong_arguments(call) if wanted else ""
                 expected_text = wanted.text() if wanted else "no further call"
-                result.add_violation(number, f"expected {expected_text}, got {actual_text}")
+                result.add_violation(
+                    number, problem or f"expected {expected_text}, got {call['tool']}"
+                )
                 return
     if waiting:
         result.add_violation(None, f"expected {waiting[0].text()}, but the trace ends")
 
 
 def match_in_order(expected: list[ExpectedCall], result: RuleResult) -> Watcher:
-    """Require these calls in this order, with any others between them."""
+    """Require these calls in this order, with any others between them. The step at fault is a call
+    that came too late, or else one with a wrong argument. If there is neither, no step is."""
     met = 0
     last_step = None
+    # Both are by index in `expected`.
+    wrong: dict[int, tuple[int, str]] = {}  # a step, and what is wrong in it
+    came_early: set[int] = set()
+
+    @functools.cache
+    def indexes_of(tool: str) -> list[int]:
+        return [index for index, each in enumerate(expected) if tool_matches(tool, each.tool)]
+
     while met < len(expected) and (batch := (yield)):
         for number, call in batch.calls:
             if met < len(expected) and expected[met].is_met_by(number, call, result):
                 met += 1
                 last_step = result.trace.mark_for_excerpt(number)
-    if met < len(expected):
-        problem = f"does not follow {expected[met - 1].text()}" if met else "was never called"
-        order = short_list([each.text() for each in expected], 10)
-        result.add_violation(last_step, f"{expected[met].text()} {problem}; the order is {order}")
+                continue
+            for index in (index for index in indexes_of(call["tool"]) if index >= met):
+                if not (problem := expected[index].wrong_arguments(call)):
+                    came_early.add(index)
+                elif index not in wrong:
+                    wrong[index] = result.trace.mark_for_excerpt(number), problem
+    if met == len(expected):
+        return
+    order = f"the order is {short_list([each.text() for each in expected], 10)}"
+    wanted, previous = expected[met].text(), expected[met - 1].text()
+    if met in came_early:
+        result.add_violation(last_step, f"{wanted} does not follow {previous}; {order}")
+    elif met in wrong:
+        result.add_violation(*wrong[met])
+    else:
+        when = f" after {previous}" if met else ""
+        result.add_violation(None, f"{wanted} was never called{when}; {order}")
 
 
 def match_in_any_order(expected: list[ExpectedCall], result: RuleResult) -> Watcher:
     """Require a distinct call for each expected one, in any order. This is bipartite matching, so
     that a wildcard does not use up the only call that another entry could match."""
     candidates: list[list[int]] = [[] for _ in expected]
+    near_misses: list[dict[int, str]] = [{} for _ in expected]  # by step: its wrong arguments
     while batch := (yield):
-        for wanted, found in zip(expected, candidates, strict=True):
+        for wanted, found, missed in zip(expected, candidates, near_misses, strict=True):
             hits = (n for n, call in batch.calls if wanted.is_met_by(n, call, result))
             found += itertools.islice(hits, len(expected) - len(found))
+            for number, call in batch.calls if wanted.args and not found else ():
+                if len(missed) < len(expected) and (problem := wanted.wrong_arguments(call)):
+                    missed[result.trace.mark_for_excerpt(number)] = problem
     assigned_to: dict[int, int] = {}  # step number -> index in `expected`
 
     def assign(index: int, tried: set[int]) -> bool:
@@ -12693,10 +12780,13 @@ def match_in_any_order(expected: list[ExpectedCall], result: RuleResult) -> Watc
                     return True
         return False
 
-    for index, wanted in enumerate(expected):
-        if not assign(index, set()):
+    for index in [index for index in range(len(expected)) if not assign(index, set())]:
+        if step := min(near_misses[index].keys() - assigned_to.keys(), default=0):
+            assigned_to[step] = index
+            result.add_violation(step, near_misses[index][step])
+        else:
             problem = "was not called often enough" if candidates[index] else "was never called"
-            result.add_violation(None, f"{wanted.text()} {problem}")
+            result.add_violation(None, f"{expected[index].text()} {problem}")
 
 
 TRAJECTORY_MODES = {
@@ -12917,7 +13007,7 @@ def watch_max_cost_usd(limit: float, result: RuleResult) -> Watcher:
     if (lower_bound if cost is None else cost) > ceiling:
         amount = estimate if cost is None else format_usd(cost)
         message = f"the trace cost {amount}; the limit is {format_usd(limit)}"
-        result.add_violation(exceeded_at, message)
+        result.add_excess(exceeded_at, message)
     elif cost is None:
         reason = why_amount_unknown(result.trace.spending, "cost_usd", "a cost")
         result.skip(reason + (f". The trace cost {estimate}" if lower_bound else ""))
@@ -12936,7 +13026,7 @@ def watch_max_total_tokens(limit: int, result: RuleResult) -> Watcher:
     unknown_keys = [key for key, count in sums.items() if count is None]
     if tokens > limit:
         amount = f"{'at least ' if unknown_keys else ''}{plural(int(tokens), 'token')}"
-        result.add_violation(exceeded_at, f"the trace used {amount}; the limit is {limit:,}")
+        result.add_excess(exceeded_at, f"the trace used {amount}; the limit is {limit:,}")
     elif unknown_keys:
         result.skip(why_amount_unknown(spending, unknown_keys[0], "a token count"))
 
@@ -12964,7 +13054,7 @@ def watch_max_duration_ms(limit: float, result: RuleResult) -> Watcher:
     elapsed = round(max(last_end - first_start, summed, stated or 0), 3)
     if elapsed > limit:
         message = f"the trace took {elapsed:,.10g} ms"
-        result.add_violation(exceeded_at, f"{message}; the limit is {limit:,.10g}")
+        result.add_excess(exceeded_at, f"{message}; the limit is {limit:,.10g}")
     elif not has_timing and stated is None:
         result.skip("the steps tell no length of time (`timestamp` or `duration_ms`)")
 
@@ -13201,12 +13291,14 @@ def check_tool_calls(reply: Reply, value: Annotated[Policy, read_policy_or_file]
     if not reply.tells_calls and not all(t["steps"] or "no_tool_calls" in t for t in turns):
         evaluator.trace.unread = "the app reported no `tool_calls`, not even an empty list"
     results = evaluator.finish()
-    evidence = {"violations": [each for result in results for each in result.violations]}
+    evidence: dict[str, Any] = {"violations": [v for r in results for v in r.violations]}
     if errors := [f"{result.rule}: {result.error}" for result in results if result.error]:
         raise CallError("; ".join(errors))
     if failures := [f"[{r.rule}] {r.message()}" for r in results if r.status() == "fail"]:
         if evaluator.trace.unread:
             failures.append(evaluator.trace.unread)
+            evidence["unread"] = evaluator.trace.unread
+        evidence["count"] = sum(result.count for result in results)
         return Outcome(False, "; ".join(failures), evidence)
     if skips := [f"[{r.rule}] {r.message()}" for r in results if r.status() == "skipped"]:
         return Outcome(None, "; ".join(skips), evidence)
@@ -16194,6 +16286,10 @@ class Split(NamedTuple):
     usual: int
     outliers: int
     message: str
+    turn: int = 0  # in a conversation, the turn whose replies differ
+
+
+EVERY_SAMPLE = Split("", -1, -1, "")  # -1 is the bitset with every bit set
 
 
 def to_bitset(indexes: Iterable[int]) -> int:
@@ -16424,6 +16520,25 @@ def prompt_diff(old: str, new: str, rules: Sequence[LeakRule]) -> str:
     return clip_middle(diff_text(masks.hide(old), masks.hide(new)), 200)
 
 
+class Example(NamedTuple):
+    """An old and a new text that show a finding. In a conversation, they are of one `turn`."""
+
+    old: str
+    new: str
+    turn: int = 0
+
+
+def example_of_answers(old: Answer, new: Answer, turn: int = 0) -> Example:
+    """Return two answers as texts. Of a conversation, that is the replies at `turn`, or by default
+    at the first turn that differs."""
+    if "earlier" not in new:
+        return Example(full_answer_text(old), full_answer_text(new))
+    replies = enumerate(zip(turn_texts(old), turn_texts(new), strict=False), start=1)
+    examples = [Example(before, after, number) for number, (before, after) in replies]
+    differing = (each for each in examples if each.old != each.new)
+    return examples[turn - 1] if turn else next(differing, examples[-1])
+
+
 class CaseComparison:
     """One case's baseline samples (`old`) paired with this run's (`new`), and how they differ.
     `answers` and `texts` pool the two, old first. `others` are recorded answers to other cases."""
@@ -16441,8 +16556,8 @@ class CaseComparison:
         is_proxied = any("proxied" in each for side in sides for each in side)
         self.omits_tools = is_proxied and not all(sees_calls)
         leak_rules = [*old.get("masked_by", []), *result.get("masked_by", [])]
-        masks = learn_answer_masks([*sides[0], *sides[1]], leak_rules)
-        self.old, self.new = (self.normalise(side, masks) for side in sides)
+        self.masks = learn_answer_masks([*sides[0], *sides[1]], leak_rules)
+        self.old, self.new = map(self.normalise, sides)
         self.answers = self.old + self.new
         self.answers_vary = self.answers.count(self.old[0]) < len(self.answers)
         if self.answers_vary:
@@ -16459,7 +16574,7 @@ class CaseComparison:
         )
         self.max_samples = max(MAX_DOUBT_SAMPLES, len(self.old))
 
-    def normalise(self, answers: list[Answer], masks: Masks) -> list[Answer]:
+    def normalise(self, answers: list[Answer]) -> list[Answer]:
         """Return one side's answers masked, sorted and without ignored text, so that arrival order
         decides nothing. Calls that only the proxy saw are dropped if one side had no proxy."""
         omitted = ["proxied", "tools"] if self.omits_tools else ["proxied"]
@@ -16467,8 +16582,8 @@ class CaseComparison:
             (cast(Answer, without_keys(each, omitted)), len(list(same)))
             for each, same in itertools.groupby(answers)
         ]
-        if masks:
-            counted = [(mask_answer(each, masks), count) for each, count in counted]
+        if self.masks:
+            counted = [(mask_answer(each, self.masks), count) for each, count in counted]
         if len(counted) > 1:
             counted.sort(key=lambda pair: to_json(pair[0]))
         patterns = self.result.get("ignore", [])
@@ -16498,7 +16613,7 @@ class CaseComparison:
         for turn, texts in enumerate(turns, start=1):
             label = f"turn {turn}: " if len(turns) > 1 else ""
             splits = self.text_splits(list(texts), min_size)
-            found += (split._replace(message=label + split.message) for split in splits)
+            found += (split._replace(message=label + split.message, turn=turn) for split in splits)
         for label, scores, sign in self.scores:
             found += score_splits(label, scores, sign, min_size)
         for text in dict.fromkeys(self.texts) if self.texts_vary else ():
@@ -16591,13 +16706,37 @@ class CaseComparison:
         split = self.changes.get(kind)
         return 0 if split and self.in_all_new(split) else self.chance_by_noise(kind, False)
 
-    def example(self, usual: int = -1, outliers: int = -1) -> tuple[str, str]:
-        """Return (old, new): the commonest new text in `outliers`, preferring one that is not also
-        old, and the old text in `usual` most like it. The default bitsets hold every sample."""
-        old = in_bitset(self.texts, usual & self.old_bits)
-        new = in_bitset(self.texts, outliers & ~self.old_bits)
-        after = max(new, key=lambda text: (text not in old, new.count(text)))
-        return max(old, key=lambda text: ngram_overlap(text, after)), after
+    def answer_of(self, sample: Sample) -> Answer:
+        return self.normalise([sample_to_answer(sample)])[0]
+
+    def change_example(self, split: Split = EVERY_SAMPLE) -> Example:
+        """Return a new answer that shows a change, with the old one that is most like it.
+
+        Among the texts that are not also old, it prefers the sample that a failed check quotes, so
+        that one sample can show all that is wrong with a case, and otherwise the commonest.
+        """
+        old = in_bitset(self.answers, split.usual & self.old_bits)
+        new = in_bitset(self.answers, split.outliers & ~self.old_bits)
+        old_texts, new_texts = list(map(full_answer_text, old)), list(map(full_answer_text, new))
+        failed = (s for s in self.result["samples"] if not s["error"] and not count_passing([s]))
+        quoted = [full_answer_text(self.answer_of(each)) for each in itertools.islice(failed, 1)]
+        text = max(new_texts, key=lambda t: (t not in old_texts, t in quoted, new_texts.count(t)))
+        after = new[new_texts.index(text)]
+        before = max(old, key=lambda answer: ngram_overlap(full_answer_text(answer), text))
+        if split.kind == "tools" and "earlier" in after:  # a baseline does not say in which turn
+            old_calls, new_calls = before.get("tools", []), after.get("tools", [])
+            return Example(tool_calls_text(old_calls), tool_calls_text(new_calls))
+        return example_of_answers(before, after, split.turn)
+
+    def failure_example(self, result: Result) -> Example:
+        """Return the answer that gave a failed result, with the old one that is most like it among
+        those that passed the check."""
+        samples = self.result["samples"]
+        after = self.answer_of(next(each for each in samples if result in each["assertions"]))
+        passed = [each for each in self.old if check_key(result) not in each.get("failed", [])]
+        turn = result.get("turn", 0)
+        examples = (example_of_answers(before, after, turn) for before in passed or self.old)
+        return max(examples, key=lambda each: ngram_overlap(each.old, each.new))
 
     def baseline_evaluated(self, check: str) -> bool:
         skipped = (check in answer.get("skipped", []) for answer in self.old)
@@ -16707,6 +16846,9 @@ class NoiseModel:
         return self.expected_outliers(kind) - pair.outlier_chance(kind)
 
 
+MOVED_CASES = 5  # how many a finding about the whole suite names
+
+
 class SuiteShift(NamedTuple):
     """The result of one suite-wide permutation test. `effect_size` is scaled so that 1 is the
     smallest shift that blocks."""
@@ -16715,6 +16857,8 @@ class SuiteShift(NamedTuple):
     p_value: float
     effect_size: float
     message: str
+    moved_most: list[str]
+    size: str = ""  # if the message does not give it
 
     def is_significant(self) -> bool:
         return self.p_value <= (WORDING_ALPHA if self.kind == "wording" else SHIFT_ALPHA)
@@ -16800,11 +16944,27 @@ def rise_statistic(measure: Measure, slack: float = 0) -> Statistic:
     )
 
 
+def means_by_case(measure: Measure) -> dict[str, tuple[float, float]]:
+    """Return each case's mean amount in the baseline and in this run, by the case's key."""
+    return {
+        case.pair.key: (mean(amounts[: len(case.pair.old)]), mean(amounts[len(case.pair.old) :]))
+        for case, amounts in measure.items()
+    }
+
+
 def old_and_new_means(measure: Measure) -> tuple[float, float]:
     """Return a measure's mean over the cases, in the baseline and in this run."""
-    old = mean(mean(amounts[: len(case.pair.old)]) for case, amounts in measure.items())
-    new = mean(mean(amounts[len(case.pair.old) :]) for case, amounts in measure.items())
-    return old, new
+    means = means_by_case(measure).values()
+    return mean(old for old, _ in means), mean(new for _, new in means)
+
+
+def largest_moves(
+    means: Mapping[str, tuple[float, float]], template: str, rises: bool = True
+) -> list[str]:
+    """Describe the cases whose (old, new) amounts rose most, or fell most, with a template."""
+    moves = {key: new - old if rises else old - new for key, (old, new) in means.items()}
+    keys = sorted((key for key in moves if moves[key] > 0), key=lambda key: -moves[key])
+    return [f"{key}: {template.format(*means[key])}" for key in keys[:MOVED_CASES]]
 
 
 def content_statistic(cases: list[CasePermutations], similarity: Similarity) -> Statistic:
@@ -16854,12 +17014,24 @@ def text_shifts(
     log_lengths = {case: [math.log(len(text) + 10) for text in case.pair.texts] for case in cases}
     two_sided = [value**2 for value in rise_statistic(log_lengths, slack=0.02)]
     old_log, new_log = old_and_new_means(log_lengths)
-    old, new = old_and_new_means({case: list(map(len, case.pair.texts)) for case in cases})
+    lengths: Measure = {case: list(map(len, case.pair.texts)) for case in cases}
+    old, new = old_and_new_means(lengths)
     if (new_log - old_log) * (new - old) > 0:  # both means agree on the direction
         message = f"answers {length_change_text(new / max(old, 1))} across the suite"
         effect = abs(new_log - old_log) / MIN_LENGTH_EFFECT
-        yield SuiteShift("length", permutation_p_value(two_sided), effect, message)
+        moved = largest_moves(means_by_case(lengths), "{:,.0f} to {:,.0f} characters", new > old)
+        yield SuiteShift("length", permutation_p_value(two_sided), effect, message, moved)
     yield wording_shift(cases, two_sided, embeddings)
+
+
+def wording_overlaps(pair: CaseComparison) -> tuple[float, float]:
+    """Return how alike a case's old texts are to each other, and how alike the new ones are to
+    them. A few of each side are enough for that."""
+    old = pair.texts[: len(pair.old)][:RECORDED_SAMPLES]
+    new = pair.texts[len(pair.old) :][:RECORDED_SAMPLES]
+    among_old = list(itertools.starmap(ngram_overlap, itertools.combinations(old, 2)))
+    with_new = itertools.starmap(ngram_overlap, itertools.product(old, new))
+    return mean(among_old or [1]), mean(with_new)
 
 
 def wording_shift(
@@ -16878,7 +17050,15 @@ def wording_shift(
     if 2 * measurable > len(cases):
         effect = (content[0] - mean(content)) / measurable / MIN_WORDING_EFFECT
     p_value = permutation_p_value(sum_rows(statistics))
-    return SuiteShift("wording", p_value, effect, "the wording changed across the suite")
+    overlaps = {case.pair.key: wording_overlaps(case.pair) for case in varying}
+    moved = largest_moves(overlaps, "{:.0%} to {:.0%} alike", rises=False)
+    among_old, with_new = map(mean, zip(*overlaps.values(), strict=True))
+    size = (
+        f"in {plural(len(varying), 'case')}, the baseline's answers are {among_old:.0%} alike in "
+        f"their words, and the new ones are {with_new:.0%} like them"
+    )
+    message = "the wording changed across the suite"
+    return SuiteShift("wording", p_value, effect, message, moved, size)
 
 
 def usage_shifts(cases: list[CasePermutations], cost_drift: float) -> Iterator[SuiteShift]:
@@ -16889,7 +17069,8 @@ def usage_shifts(cases: list[CasePermutations], cost_drift: float) -> Iterator[S
         old, new = old_and_new_means(measure)
         if rose_beyond(new, old, cost_drift):
             message = f"{rise_text(key, old, new)} a case, across the suite"
-            yield SuiteShift(kind, permutation_p_value(rise_statistic(measure)), 1, message)
+            moved = largest_moves(means_by_case(measure), f"{key} {{:.4g}} to {{:.4g}}")
+            yield SuiteShift(kind, permutation_p_value(rise_statistic(measure)), 1, message, moved)
 
 
 def refusal_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
@@ -16901,7 +17082,9 @@ def refusal_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
     if new > old:
         message = f"{new:.0%} of samples refuse across the suite, against {old:.0%}"
         effect = (new - old) / MIN_RATE_EFFECT
-        yield SuiteShift("refusal", permutation_p_value(rise_statistic(measure)), effect, message)
+        moved = largest_moves(means_by_case(measure), "{:.0%} to {:.0%} refuse")
+        p_value = permutation_p_value(rise_statistic(measure))
+        yield SuiteShift("refusal", p_value, effect, message, moved)
 
 
 def score_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
@@ -16919,7 +17102,10 @@ def score_shifts(cases: list[CasePermutations]) -> Iterator[SuiteShift]:
             f"the judges' mean score fell from {1 - old:.2f} to {1 - new:.2f} across the suite"
         )
         effect = (new - old) / MIN_SCORE_EFFECT
-        yield SuiteShift("score", permutation_p_value(rise_statistic(shortfalls)), effect, message)
+        scores = {key: (1 - a, 1 - b) for key, (a, b) in means_by_case(shortfalls).items()}
+        moved = largest_moves(scores, "score {:.2f} to {:.2f}", rises=False)
+        p_value = permutation_p_value(rise_statistic(shortfalls))
+        yield SuiteShift("score", p_value, effect, message, moved)
 
 
 def suite_shifts(pairs: list[CaseComparison], rules: DriftRules) -> list[SuiteShift]:
@@ -17148,7 +17334,12 @@ class SuiteFall(NamedTuple):
 
     log_bayes_factor: float
     pairs: list[CaseComparison]
-    message: str
+    finding: Finding
+
+
+def with_example(finding: Finding, example: Example) -> Finding:
+    shown: Finding = {**finding, "old": example.old, "new": example.new}
+    return shown | {"turn": example.turn} if example.turn else shown
 
 
 class FailureTest:
@@ -17253,6 +17444,8 @@ class FailureTest:
         found: list[Finding] = []
         for failure in find_failures(pair):
             finding = self.finding(failure)
+            if finding["verdict"] != "pass":
+                finding = with_example(finding, pair.failure_example(failure.result))
             so_far = worst_verdict(each["verdict"] for each in found)
             if not failure.is_of_case or worst_verdict([so_far, finding["verdict"]]) != so_far:
                 found.append(finding)
@@ -17281,7 +17474,12 @@ class FailureTest:
         before = 1 - mean(old.pass_rate() for old, _ in counts.values())
         now = 1 - mean(new.pass_rate() for _, new in counts.values())
         message = f"{now:.0%} of samples fail a check across the suite, against {before:.0%}"
-        return SuiteFall(self.rates.log_bayes_factor(counts.values()), list(counts), message)
+        rates = {
+            pair.key: (old.pass_rate(), new.pass_rate()) for pair, (old, new) in counts.items()
+        }
+        finding = new_finding("", "pass_rate", "block", message)
+        finding["moved_most"] = largest_moves(rates, "{:.0%} to {:.0%} pass", rises=False)
+        return SuiteFall(self.rates.log_bayes_factor(counts.values()), list(counts), finding)
 
 
 # --- 9.7 The gate: comparing a run with its baseline ----------------------------------------------
@@ -17311,10 +17509,11 @@ IMPLIED_KINDS = {
 }
 
 
-def with_diff(finding: Finding, old: str, new: str) -> Finding:
-    if old == new:
+def with_diff(finding: Finding, example: Example) -> Finding:
+    """Return a finding with the texts that show its change, if they do differ."""
+    if example.old == example.new:
         return finding
-    return {**finding, "old": old, "new": new, "diff": diff_text(old, new)}
+    return with_example(finding, example) | {"diff": diff_text(example.old, example.new)}
 
 
 def similarity_findings(pair: CaseComparison, rules: DriftRules) -> Iterator[Finding]:
@@ -17332,7 +17531,11 @@ def similarity_findings(pair: CaseComparison, rules: DriftRules) -> Iterator[Fin
     score, old, new = min(map(nearest_old, set(texts[len(pair.old) :])))
     if score < threshold:
         message = compare_to_threshold("the similarity to the baseline", score, threshold).message
-        yield with_diff(new_finding(pair.key, "output", "block", message), old, new)
+        example = Example(old, new)
+        if not is_imported:
+            answer_by_text = dict(zip(texts, pair.answers, strict=True))
+            example = example_of_answers(answer_by_text[old], answer_by_text[new])
+        yield with_diff(new_finding(pair.key, "output", "block", message), example)
     if all("cost_usd" in answer for answer in pair.answers):
         before, after = (mean(each["cost_usd"] for each in side) for side in (pair.old, pair.new))
         if rose_beyond(after, before, rules.cost_drift) and (before or not is_imported):
@@ -17370,7 +17573,7 @@ def change_findings(pair: CaseComparison, noise: NoiseModel) -> Iterator[Finding
         if verdict == "warn" and split.kind not in WARNING_KINDS and pair.is_significant(split):
             message += ". Other cases vary in this way by themselves, so it may be noise"
         finding = new_finding(pair.key, split.kind, verdict, message)
-        yield with_diff(finding, *pair.example(split.usual, split.outliers))
+        yield with_diff(finding, pair.change_example(split))
 
 
 def unevaluated_findings(pair: CaseComparison) -> Iterator[Finding]:
@@ -17412,11 +17615,18 @@ def noise_notes(found: list[Finding]) -> Iterator[str]:
         yield f"within noise: {'; '.join(changes[:3])}{more}"
 
 
-def typical_example(pairs: list[CaseComparison]) -> tuple[str, str]:
-    """Return the old and new text of the case with the median change, among those that differ."""
-    examples = (pair.example() for pair in pairs)
-    ranked = sorted((ngram_overlap(old, new), old, new) for old, new in examples if old != new)
-    return ranked[len(ranked) // 2][1:] if ranked else ("", "")
+def with_typical_example(finding: Finding, pairs: list[CaseComparison]) -> Finding:
+    """Return a finding with the texts of one case: the median, by how much its text changed."""
+    examples = ((pair.change_example(), pair.key) for pair in pairs)
+    ranked = sorted(
+        (ngram_overlap(each.old, each.new), each, key)
+        for each, key in examples
+        if each.old != each.new
+    )
+    if not ranked:
+        return finding
+    _, example, key = ranked[len(ranked) // 2]
+    return with_diff(finding, example) | {"example_key": key}
 
 
 def shift_findings(
@@ -17433,8 +17643,11 @@ def shift_findings(
         if shift.kind == "wording" and not fact_changed:
             message += ", but no fact did (no number, name, negation or format)"
         finding = new_finding("", shift.kind, "block" if is_large else "warn", message)
+        finding["moved_most"] = shift.moved_most
+        if shift.size:
+            finding["size"] = shift.size
         if shift.kind in ("length", "wording") and not has_example:
-            finding = with_diff(finding, *typical_example(noise.controls))
+            finding = with_typical_example(finding, noise.controls)
             has_example = True
         yield finding
 
@@ -17582,6 +17795,10 @@ class SuiteComparison:
     def samples_in_doubt(self) -> dict[CaseId, int]:
         """Return how many more samples to draw to settle what is in doubt: first the failures and
         changes of single cases, and then a fall in the pass rate of the suite."""
+        # The suite-wide tests are keenest while the cases have equally many samples, so they go
+        # first. Not so after a failure: its text would set them off, though it may be noise.
+        if not self.has_failure() and self.samples_for_shifts():
+            return {}
         in_doubt = filter(self.is_in_doubt, self.pairs.values())
         if wanted := missing_sample_counts(in_doubt, next_batch_size):
             return wanted
@@ -17599,9 +17816,11 @@ class SuiteComparison:
         changes = itertools.filterfalse(pair.comes_with_new_failures, pair.changes.values())
         return any(map(pair.is_in_doubt, changes))
 
+    def has_failure(self) -> bool:
+        return any("failed" in answer for pair in self.pairs.values() for answer in pair.new)
+
     def suite_fall(self) -> SuiteFall | None:
-        has_failure = any("failed" in answer for pair in self.pairs.values() for answer in pair.new)
-        return self.failure_test.suite_fall(self.pairs.values()) if has_failure else None
+        return self.failure_test.suite_fall(self.pairs.values()) if self.has_failure() else None
 
     def answer_findings(self, pair: CaseComparison) -> Iterator[Finding]:
         """Yield the findings on what a case's answers say and do, apart from its checks."""
@@ -17630,7 +17849,7 @@ class SuiteComparison:
         found = list(shift_findings(self.shifts(), self.noise, of_cases))
         fall = self.suite_fall()
         if fall and fall.log_bayes_factor >= BLOCKING_LOG_BAYES_FACTOR:
-            found.append(new_finding("", "pass_rate", "block", fall.message))
+            found.append(fall.finding)
         edited = sum(bool(pair.prompt_edit) for pair in self.pairs.values())
         for finding in found:
             if edited:
@@ -17967,7 +18186,7 @@ def merge_runs(named: NamedRuns) -> Run:
     strict = any(run_data["strict"] for run_data in runs)
     warnings = distinct_items("warnings", runs)
     whole = new_run(command_of_run(runs[0]), name, results, strict, spend, warnings)
-    extras = {key: dig(runs[0], key) for key in ("threshold", "shared_baseline")}
+    extras = {key: dig(runs[0], key) for key in ("threshold", "shared_baseline", "origin")}
     for key in ("findings", "drifts", "notes"):
         if key in runs[0]:
             extras[key] = distinct_items(key, runs)
@@ -19617,72 +19836,22 @@ def find_trace_files(given: str, excluded: Collection[Path]) -> list[str]:
 # Part 11. Reports
 # ==================================================================================================
 # Every report is a function from a gated `Run` to text: `console_report`, `junit_report`,
-# `markdown_report` and `html_report`. None of them decides a verdict. They share the helpers of
-# 11.1, which describe a case as (label, text) pairs such as `prompt`, `reply` and `reason`. The
-# audit's reports (part 12) and the dashboard (part 13) reuse the Markdown and HTML helpers.
+# `markdown_report` and `html_report`. None of them decides a verdict, or chooses what to show for
+# one. `Explainer` (11.3) does that once, as plain data: an `Explanation` has the reasons, the
+# evidence and the next step. The reports, the dashboard and `explain` only lay it out.
 #
 # Text from a model is untrusted, so each format has its way to make it harmless: a gutter and
 # `escape_controls` on the console, `escape_markdown` in Markdown, and `tag` in HTML, which escapes
 # all that is not `Markup`.
 #
-# `ReviewSession` (11.2) is the interactive `review` command. It asks a person to label judged
+# `ReviewSession` (11.5) is the interactive `review` command. It asks a person to label judged
 # results, and reports how well each judge agrees with the labels.
 
 
-# --- 11.1 Console report, and text that all reports share -----------------------------------------
+# --- 11.1 Summaries and notes that all reports share ----------------------------------------------
 
 EXCERPT_CHARS = 1200
-STEP_LINE_CHARS = 100
 DETAILED_FAILURES = 10
-BADGES = {"pass": "PASS", "warn": "WARN", "block": "FAIL"}
-ANSI_STYLES = {"pass": "32", "warn": "33", "block": "1;31", "faint": "2"}
-
-
-def colourise(colour: bool, text: str, style: str) -> str:
-    return f"\x1b[{ANSI_STYLES[style]}m{text}\x1b[0m" if colour else text
-
-
-def violating_steps(sample: Sample) -> list[int]:
-    """Return the numbers of the steps at which a sample violated a policy."""
-    return [each["step"] for each in policy_violations(sample["assertions"]) if each["step"]]
-
-
-def step_lines(sample: Sample, in_full: bool) -> Iterator[tuple[str, str]]:
-    """Yield a sample's steps as (number, text): all of them, or those near its first violations.
-    `>` marks the number of a step with a violation."""
-    texts = {each["step"]: each["text"] for each in dig(sample, "trace.excerpt", [])}
-    texts |= {number: step_text(step) for number, step in enumerate(sample["steps"], start=1)}
-    violating = violating_steps(sample)
-    first = sorted(set(violating))[:DETAILED_FAILURES]
-    shown = [n for n in texts if in_full or any(abs(n - each) <= CONTEXT_STEPS for each in first)]
-    for previous, number in itertools.pairwise([0, *shown]):
-        if previous and number > previous + 1:
-            yield "", "..."
-        if in_full:
-            limit = STEP_CHARS
-        else:
-            limit = 3 * STEP_LINE_CHARS if number in violating else STEP_LINE_CHARS
-        text = clip_end(one_line(texts[number]), limit)
-        yield f"{'>' if number in violating else ' '} {number}", text
-
-
-def transcript_texts(
-    prompt: str, sample: Sample, in_full: bool = False
-) -> Iterator[tuple[str, str]]:
-    """Yield a sample's prompts, replies and tool calls as (label, text) pairs."""
-    if "trace" in sample:
-        yield from step_lines(sample, in_full)
-        return
-    has_violations = bool(policy_violations(sample["assertions"]))
-    for turn in sample_turns(prompt, sample):
-        calls = tool_call_steps(turn["steps"])
-        yield "prompt", turn["prompt"]
-        if turn["output"] or (turn["output"] == "" and not calls):
-            yield "reply", turn["output"] or "(empty)"
-        if calls and not has_violations:
-            yield "tools", tool_calls_text(calls)
-    if has_violations:
-        yield from step_lines(sample, in_full)
 
 
 def pass_rate_text(case: CaseResult) -> str:
@@ -19706,11 +19875,6 @@ def finding_messages(findings: Iterable[Finding]) -> list[str]:
     return [finding["message"] for finding in findings]
 
 
-def first_with_diff(findings: Iterable[Finding]) -> Finding | None:
-    """Return the first finding that has an old and a new text."""
-    return next((finding for finding in findings if "diff" in finding), None)
-
-
 def suite_findings(run_data: Run) -> list[Finding]:
     """Return the findings that belong to no case of the run. Removed cases are merged into one."""
     gone = [finding for finding in run_data["findings"] if finding["kind"] == "gone"]
@@ -19721,44 +19885,6 @@ def suite_findings(run_data: Run) -> list[Finding]:
 
 def worst_cases_first(cases: Iterable[CaseResult]) -> list[CaseResult]:
     return sorted(cases, key=lambda case: -VERDICTS.index(case["verdict"]))
-
-
-def case_detail_texts(case: CaseResult | None, findings: list[Finding]) -> list[tuple[str, str]]:
-    """Return (label, text) pairs that show a case: its worst sample, and any drift. Beside drift,
-    the reply is shown only if it failed a check and is not already the new text."""
-    texts = list(transcript_texts(case["prompt"], worst_sample(case["samples"]))) if case else []
-    if not (example := first_with_diff(findings)):
-        return texts
-    has_failed = case and sample_verdict(worst_sample(case["samples"])) != "pass"
-    shown = [
-        (label, text)
-        for label, text in texts
-        if label == "prompt" or (has_failed and text not in example["new"])
-    ]
-    old, new = example["old"] or "(empty)", example["new"] or "(empty)"
-    return [*shown, ("old", old), ("new", new), ("diff", example["diff"])]
-
-
-def case_detail_lines(
-    case: CaseResult | None, findings: list[Finding], limit: int
-) -> Iterator[tuple[str, str]]:
-    """Return the (label, line) pairs that explain a verdict: clipped texts, then reasons."""
-    texts = [(label, clip_middle(text, limit)) for label, text in case_detail_texts(case, findings)]
-    if case:
-        texts += (("reason", message) for message in finding_messages(findings))
-    return split_labelled_lines(texts)
-
-
-def split_labelled_lines(texts: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    """Split (label, text) pairs into lines. Only a text's first line has its label."""
-    for label, text in texts:
-        for number, line in enumerate(escape_controls(text).strip("\n").split("\n")):
-            yield ("" if number else label), line
-
-
-def plain_details(case: CaseResult | None, findings: list[Finding]) -> str:
-    lines = case_detail_lines(case, findings, EXCERPT_CHARS)
-    return "\n".join(f"{label:<6} | {line}" for label, line in lines)
 
 
 def totals_text(run_data: Run) -> str:
@@ -19853,6 +19979,560 @@ def metrics_text(case: CaseResult) -> str:
     return ", ".join(filter(None, parts))
 
 
+# --- 11.2 Excerpts of replies and traces ----------------------------------------------------------
+
+MAX_FOCUSES = 4  # how many places of one long text an excerpt shows
+MIN_FOLD_CHARS = 60  # a shorter stretch is not worth hiding
+MAX_WORD_CHARS = 20  # how far an excerpt grows so as not to cut a word or a number
+MAX_MARKED_FINDS = 100  # of one phrase in one reply
+STEP_LINE_CHARS = 100
+
+Extent = tuple[int, int]  # a start and an end in a text
+
+
+class Piece(TypedDict):
+    """A stretch of a text. A report may hide a folded one, and say how long it is."""
+
+    text: str
+    mark: Literal["", "found", "changed"]  # `found` is what a check points at
+    is_folded: bool
+
+
+class EvidenceRow(TypedDict):
+    """A labelled text, such as a `prompt` or a `reply`. A `new` row always follows an `old` one.
+    The label of a trace's step is its number, after `>` if the step violates a rule."""
+
+    label: str
+    pieces: list[Piece]
+
+
+def visible_spans(text: str, focuses: Sequence[Extent]) -> Iterator[Extent]:
+    """Yield the parts of a text to show: what surrounds the first few focuses, or with none the
+    text's two ends. They add up to about EXCERPT_CHARS."""
+    if len(text) <= EXCERPT_CHARS:
+        yield 0, len(text)
+        return
+    focuses = focuses[:MAX_FOCUSES] or [(0, len(text))]
+    share = EXCERPT_CHARS // len(focuses)
+    windows = []
+    for start, end in focuses:
+        if end - start > share:
+            windows += [(start, start + share // 2), (end - share // 2, end)]
+        else:
+            margin = (share - (end - start)) // 2
+            windows.append((max(0, start - margin), min(len(text), end + margin)))
+    shown_until = 0
+    for start, end in sorted(windows):
+        if start - shown_until < MIN_FOLD_CHARS:
+            start = min(start, shown_until)
+        elif (space := text.rfind(" ", start - MAX_WORD_CHARS, start)) >= 0:
+            start = space + 1
+        if len(text) - end < MIN_FOLD_CHARS:
+            end = len(text)
+        elif (space := text.find(" ", end, end + MAX_WORD_CHARS)) >= 0:
+            end = space
+        yield start, end
+        shown_until = max(shown_until, end)
+
+
+def excerpt_row(
+    label: str,
+    text: str,
+    found: Sequence[Extent] = (),
+    changed: Sequence[Extent] = (),
+    focuses: Sequence[Extent] = (),
+) -> EvidenceRow:
+    """Cut a text into marked pieces, and fold those that are far from `found` and `focuses`."""
+
+    def coverage(spans: Iterable[Extent]) -> bytearray:
+        covered = bytearray(len(text))
+        for start, end in spans:
+            covered[start:end] = b"\1" * (end - start)
+        return covered
+
+    visible = list(visible_spans(text, [*found, *focuses]))
+    is_found, is_changed, is_visible = map(coverage, (found, changed, visible))
+    cuts = sorted({0, len(text), *itertools.chain(*found, *changed, *visible)})
+    pieces: list[Piece] = []
+    for start, end in itertools.pairwise(cuts):
+        piece: Piece = {"text": text[start:end], "mark": "", "is_folded": not is_visible[start]}
+        if is_found[start]:
+            piece["mark"] = "found"
+        elif is_changed[start]:
+            piece["mark"] = "changed"
+        pieces.append(piece)
+    return {"label": label, "pieces": pieces}
+
+
+def plain_row(label: str, text: str) -> EvidenceRow:
+    return {"label": label, "pieces": [{"text": text, "mark": "", "is_folded": False}]}
+
+
+def pieces_text(pieces: Iterable[Piece]) -> str:
+    return "".join(piece["text"] for piece in pieces)
+
+
+def row_text(row: EvidenceRow, in_full: bool = False) -> str:
+    """Return a row as plain text, with the length of each folded stretch in its place."""
+    parts = []
+    for is_folded, pieces in itertools.groupby(row["pieces"], lambda piece: piece["is_folded"]):
+        text = pieces_text(pieces)
+        parts.append(f"[... {len(text):,} characters ...]" if is_folded and not in_full else text)
+    return ("" if in_full else " ").join(parts) or "(empty)"
+
+
+def phrase_spans(phrase: str, text: str) -> list[Extent]:
+    """Return where a text has a phrase: as it is written, or else in another letter case."""
+    flags = re.NOFLAG if phrase in text else re.IGNORECASE
+    matches = re.finditer(re.escape(phrase), text, flags) if phrase else ()
+    return [match.span() for match in itertools.islice(matches, MAX_MARKED_FINDS)]
+
+
+def evidence_spans(results: Iterable[Result], output: str) -> list[Extent]:
+    """Return the places in an output that failed checks point at. The first place of each find
+    comes before any second one. A plugin's evidence may have any shape, and then marks nothing."""
+    finds: list[list[Extent]] = []
+    for result in (each for each in results if each["result"] == "fail"):
+        evidence = result["evidence"]
+        for found in [evidence, *child_values(evidence.get("found"))]:
+            match found:
+                case str():
+                    finds.append(phrase_spans(found, output))
+                case {"span": [int(start), int(end)]} if 0 <= start < end <= len(output):
+                    finds.append([(start, end)])
+    return list(filter(None, itertools.chain(*itertools.zip_longest(*finds))))
+
+
+class WordChange(NamedTuple):
+    """One place in which two texts differ: where it is in each, and its words there."""
+
+    old_span: Extent
+    new_span: Extent
+    was: str
+    now: str
+
+
+def word_changes(old: str, new: str) -> Iterator[WordChange]:
+    in_old = in_new = 0
+    for was, now in word_diff(old, new):
+        if was != now:
+            yield WordChange((in_old, in_old + len(was)), (in_new, in_new + len(now)), was, now)
+        in_old += len(was)
+        in_new += len(now)
+
+
+def overlaps_any(span: Extent, others: Iterable[Extent]) -> bool:
+    return any(start <= span[1] and span[0] <= end for start, end in others)
+
+
+def compared_rows(
+    old: str,
+    new: str,
+    messages: str = "",
+    lost: Sequence[Extent] = (),
+    found: Sequence[Extent] = (),
+    shows_diff: bool = True,
+) -> list[EvidenceRow]:
+    """Return the rows `old`, `new` and `diff` of two texts.
+
+    A long text is shown around the changes that matter: those at what a check `lost` from the old
+    text or `found` in the new one, and those with a number, name or quoted word of `messages`.
+    """
+    changes = list(word_changes(old, new))
+    named = set(re.findall(r"\w*[\dA-Z]\w*|(?<=')\w+(?=')", messages))
+    at_evidence = [
+        change
+        for change in changes
+        if overlaps_any(change.old_span, lost) or overlaps_any(change.new_span, found)
+    ]
+    in_messages = [
+        change
+        for change in changes
+        if named.intersection(re.findall(r"\w+", f"{change.was} {change.now}"))
+    ]
+    important = list(dict.fromkeys(at_evidence + in_messages)) or changes
+    marked = changes if shows_diff else []
+    rows = [
+        excerpt_row(
+            "old", old, lost, [each.old_span for each in marked], [c.old_span for c in important]
+        ),
+        excerpt_row(
+            "new", new, found, [each.new_span for each in marked], [c.new_span for c in important]
+        ),
+    ]
+    if marked:
+        diff = diff_text(old, new)
+        written = [change_text(each.was, each.now) for each in important[:MAX_FOCUSES]]
+        focuses = [(diff.index(each), diff.index(each) + len(each)) for each in written]
+        rows.append(excerpt_row("diff", diff, focuses=focuses))
+    return rows
+
+
+def step_rows(sample: Sample, in_full: bool) -> Iterator[EvidenceRow]:
+    """Yield a sample's steps, and counts of those left out. Unless `in_full`, it shows each step
+    with a violation, the neighbours of the first few, and the last steps if a call is missing."""
+    texts = {each["step"]: each["text"] for each in dig(sample, "trace.excerpt", [])}
+    texts |= {number: step_text(step) for number, step in enumerate(sample["steps"], start=1)}
+    total = dig(sample, "trace.steps", len(sample["steps"]))
+    violations = policy_violations(sample["assertions"])
+    violating = {each["step"] for each in violations if each["step"]}
+    wanted = set(texts if in_full else violating)
+    for number in sorted(violating)[:DETAILED_FAILURES]:
+        wanted.update(range(number - CONTEXT_STEPS, number + CONTEXT_STEPS + 1))
+    if not all(each["step"] for each in violations):
+        wanted.update(range(total - DETAILED_FAILURES + 1, total + 1))
+    shown = sorted(wanted.intersection(texts))
+    for previous, number in itertools.pairwise([0, *shown, total + 1] if shown else []):
+        if omitted := number - previous - 1:
+            yield plain_row("", f"[... {plural(omitted, 'step')} ...]")
+        if number in texts:
+            limit = STEP_CHARS if in_full or number in violating else STEP_LINE_CHARS
+            label = f"{'>' if number in violating else ' '} {number}"
+            yield plain_row(label, clip_end(one_line(texts[number]), limit))
+
+
+def results_of_turn(sample: Sample, turn: int) -> list[Result]:
+    """Return a sample's results on one turn, counted from 1. A lone reply is turn 1."""
+    return [result for result in sample["assertions"] if result.get("turn", 1) == turn]
+
+
+def reply_rows(reply: Mapping[str, Any], sample: Sample, turn: int) -> Iterator[EvidenceRow]:
+    """Yield one turn's reply, and its tool calls unless the sample's steps will show them."""
+    output, calls = reply["output"], tool_call_steps(reply["steps"])
+    if output or (output == "" and not calls):
+        yield excerpt_row("reply", output, evidence_spans(results_of_turn(sample, turn), output))
+    if calls and not policy_violations(sample["assertions"]):
+        yield excerpt_row("tools", tool_calls_text(calls))
+
+
+def transcript_rows(prompt: str, sample: Sample) -> Iterator[EvidenceRow]:
+    """Yield all the prompts, replies and tool calls of a sample."""
+    if "trace" not in sample:
+        for turn, reply in enumerate(sample_turns(prompt, sample), start=1):
+            if "turns" in sample:
+                yield plain_row("turn", str(turn))
+            yield excerpt_row("prompt", reply["prompt"])
+            yield from reply_rows(reply, sample, turn)
+    if "trace" in sample or policy_violations(sample["assertions"]):
+        yield from step_rows(sample, in_full=True)
+
+
+def result_text(result: Result) -> str:
+    """Return a check's name and what it found. Of the passes, only a judge's has more to say."""
+    message, evidence = result["message"], result["evidence"]
+    if not message and check_traits(result["type"]).uses_judge and is_number(evidence.get("score")):
+        message = f"score {evidence['score']:g}: {evidence.get('reason', '')}"
+    return f"{check_label(result)}: {message}".strip(": ")
+
+
+# --- 11.3 Explanations of findings ----------------------------------------------------------------
+
+MAX_SHOWN_REPLIES = 5  # in the explanation of one case
+
+# What to do about the findings that no recording accepts, by kind, the most urgent first.
+FAILED_CHECK_ADVICE = (
+    "Fix the app. If this is intended, edit the check: recording does not accept it"
+)
+ADVICE_BY_KIND = {
+    "error": "Fix the cause of the error, and run again",
+    "fail": FAILED_CHECK_ADVICE,
+    "pass_rate": FAILED_CHECK_ADVICE,
+    "skipped": "Give the check what it lacks, or remove it",
+    "unchecked": "Add a check, or `record` a baseline and use `check`",
+}
+TRACE_ADVICE = "Fix the agent. If this is allowed, edit the policy"
+ACCEPT_ADVICE = "Fix the app. If the change is intended, accept it"
+# The findings of `check` whose messages already say what to do.
+SELF_EXPLAINING_KINDS = ("suite", "unmeasured", "interrupted")
+# What to say before the command that records, where the app is not at fault.
+RECORD_ADVICE_BY_KIND = {
+    "missing": "Record it",
+    "gone": "If that is intended, record the suite again",
+    "model": "If that is intended, record the suite again",
+}
+
+
+class Reason(TypedDict):
+    verdict: Verdict
+    message: str
+
+
+class Explanation(TypedDict):
+    """All that a reader needs to act on the findings of one case, or on one of the whole suite."""
+
+    key: str  # `provider/case`, or empty for the suite
+    verdict: Verdict
+    location: str
+    reasons: list[Reason]
+    violations: list[str]  # of a trace policy, each after its `[rule]`
+    evidence: list[EvidenceRow]
+    next_step: str
+    command: str  # that accepts the change, quoted for this system's shell; or empty
+
+
+class ShownReply(NamedTuple):
+    """A reply that shows some findings of a case. `turn` is 0 if it is of no single turn."""
+
+    sample: Sample | None  # None if only drift is shown, for which the texts are enough
+    turn: int
+    old: str | None
+    new: str
+    is_change: bool
+
+
+def failed_result(case: CaseResult, finding: Finding) -> tuple[Sample, Result] | None:
+    """Return the result that a finding quotes, with its sample, or None if it is about no check."""
+    for result, *_ in unmet_checks(case["samples"]):
+        if unmet_finding(case, result, "")["message"] in finding["message"]:
+            return next(each for each in case["samples"] if result in each["assertions"]), result
+    return None
+
+
+def turn_of(sample: Sample, result: Result | None) -> int:
+    """Return the turn that a result is about. With no result it is the last, as for an error."""
+    return result.get("turn", 1) if result else len(sample_turns("", sample))
+
+
+def shown_replies(case: CaseResult, findings: list[Finding]) -> list[ShownReply]:
+    """Choose the replies that show a case's findings. One that shows several is chosen once."""
+    is_conversation = any("turns" in sample for sample in case["samples"])
+    chosen: dict[tuple[int, str], ShownReply] = {}
+    for finding in findings:
+        sample, result = failed_result(case, finding) or (None, None)
+        if "new" in finding:
+            turn = finding.get("turn", 0 if is_conversation else 1)
+            shown = ShownReply(sample, turn, finding["old"], finding["new"], "diff" in finding)
+        elif sample or not chosen or finding["kind"] == "error":
+            sample = sample or worst_sample(case["samples"])
+            turn = turn_of(sample, result)
+            output = sample_turns("", sample)[turn - 1]["output"] or ""
+            shown = ShownReply(sample, turn, None, output, False)
+        else:
+            continue
+        earlier = chosen.get((shown.turn, shown.new), shown)
+        preferred = max(earlier, shown, key=lambda each: (each.is_change, each.old is not None))
+        chosen[shown.turn, shown.new] = preferred._replace(sample=earlier.sample or shown.sample)
+    return sorted(list(chosen.values())[:MAX_SHOWN_REPLIES], key=lambda each: each.turn)
+
+
+def shown_reply_rows(shown: ShownReply, messages: str) -> Iterator[EvidenceRow]:
+    """Yield a reply, beside the baseline's if there is one, with the checks' evidence marked."""
+    sample, turn, old, new, is_change = shown
+    reply = sample_turns("", sample)[turn - 1] if sample else {"output": new}
+    if old is None:
+        yield from reply_rows(reply, cast(Sample, sample), turn)
+        return
+    output = reply["output"] or ""
+    results = results_of_turn(sample, turn) if sample else []
+    found = evidence_spans(results, output)
+    if not new.startswith(output):  # drift leaves out thinking and ignored text
+        phrases = dict.fromkeys(output[start:end] for start, end in found)
+        if not all(phrase in new for phrase in phrases):
+            yield excerpt_row("reply", output, found)
+        found = [span for phrase in phrases for span in phrase_spans(phrase, new)]
+    failed = (each["evidence"] for each in results if each["result"] == "fail")
+    missing = (as_text(text) for each in failed for text in child_values(each.get("missing")))
+    lost = [span for phrase in missing for span in phrase_spans(phrase, old)[:1]]
+    yield from compared_rows(old, new, messages, lost, found, is_change)
+
+
+def case_evidence(case: CaseResult, findings: list[Finding]) -> Iterator[EvidenceRow]:
+    """Yield the turns that show a case's findings, each with its prompt, and any steps at fault."""
+    turns = max((sample_turns(case["prompt"], sample) for sample in case["samples"]), key=len)
+    is_conversation = any("turns" in sample for sample in case["samples"])
+    messages = "\n".join(finding_messages(findings))
+    replies = shown_replies(case, findings)
+    by_turn = {} if "trace" in case["samples"][0] else group_by(replies, lambda each: each.turn)
+    for turn, of_turn in by_turn.items():
+        if is_conversation:
+            yield plain_row("turn", str(turn or "all"))
+        if turn:
+            yield excerpt_row("prompt", turns[turn - 1]["prompt"])
+        for shown in of_turn:
+            yield from shown_reply_rows(shown, messages)
+    quoted = filter(None, (failed_result(case, finding) for finding in findings))
+    at_fault = (sample for sample, result in quoted if policy_violations([result]))
+    for sample in {id(sample): sample for sample in at_fault}.values():
+        yield from step_rows(sample, in_full=False)
+
+
+def violation_lines(result: Result) -> list[str]:
+    """Return a line for each violation that a result holds, and one for those only counted."""
+    violations = policy_violations([result])
+    lines = [f"[{each['rule']}] {violation_text(each)}" for each in violations]
+    if violations and (more := result["evidence"].get("count", 0) - len(violations)) > 0:
+        lines.append(f"[{result['type']}] and {more:,} more")
+    return lines
+
+
+def finding_reason(finding: Finding, result: Result | None) -> Reason:
+    """Return a finding as a reason. Its message quotes only the first violations of a policy, so
+    their count takes their place: an explanation lists them all."""
+    message = finding["message"]
+    if result and (violations := policy_violations([result])):
+        count = plural(result["evidence"].get("count", len(violations)), "violation")
+        summary = "; ".join(filter(None, [count, result["evidence"].get("unread")]))
+        message = message.replace(result["message"], summary)
+    return {"verdict": finding["verdict"], "message": message}
+
+
+def suite_evidence(finding: Finding) -> Iterator[EvidenceRow]:
+    """Yield the size of a change across the suite, the cases that moved most, and an example."""
+    if "size" in finding:
+        yield plain_row("size", finding["size"])
+    if moved_most := finding.get("moved_most"):
+        yield plain_row("most", "\n".join(map(one_line, moved_most)))
+    if "example_key" in finding:
+        turn = f", turn {finding['turn']}" if "turn" in finding else ""
+        yield plain_row("e.g.", finding["example_key"] + turn)
+    if "new" in finding:
+        yield from compared_rows(finding["old"], finding["new"])
+
+
+def shell_command(words: Sequence[str]) -> str:
+    """Join a command's words, quoted for this system's shell."""
+    import shlex
+    import subprocess
+
+    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+
+
+class Explainer:
+    """Builds the explanations of a run's findings."""
+
+    def __init__(self, run_data: Run) -> None:
+        self.run = run_data
+        self.findings = findings_by_key(run_data["findings"])
+        providers = {provider for provider, _ in suite_case_ids(run_data)}
+        self.has_one_provider = len(providers) == 1
+
+    def findings_of(self, case: CaseResult) -> list[Finding]:
+        return self.findings.get(case_key(case), [])
+
+    def record_command(self, cases: Iterable[CaseResult]) -> str:
+        """Return the command that records these cases, or with none the whole suite. It is empty if
+        the run does not say how it was made, or if a name cannot be printed as it is."""
+        origin: Mapping[str, Any] = self.run.get("origin", {})
+        if "record_command" not in origin or "baseline_flags" not in origin:
+            return ""
+        words = origin["record_command"] + origin["baseline_flags"]
+        for case in cases:
+            name = case["case"] if self.has_one_provider else case_key(case)
+            words += [f"--case={name}"] if name.startswith("-") else ["--case", name]
+        command = shell_command(words)
+        return "" if re.search(f"[\t\n]|{UNPRINTABLE}", command) else command
+
+    def next_step(self, findings: list[Finding], cases: list[CaseResult]) -> tuple[str, str]:
+        """Return what to do about the worst of some findings, and any command that accepts them."""
+        verdict = worst_verdict(finding["verdict"] for finding in findings)
+        kinds = [finding["kind"] for finding in findings if finding["verdict"] == verdict]
+        command = command_of_run(self.run)
+        if command == "trace" and "fail" in kinds:
+            return TRACE_ADVICE, ""
+        if findings[0]["key"]:
+            for kind, advice in ADVICE_BY_KIND.items():
+                if kind in kinds:
+                    return advice, ""
+        if command != "check" or kinds[0] in SELF_EXPLAINING_KINDS:
+            return "", ""
+        advice = RECORD_ADVICE_BY_KIND.get(kinds[0], ACCEPT_ADVICE)
+        if accepting := self.record_command(cases):
+            return f"{advice}:", accepting
+        return f"{advice} with `record{' --case' if cases else ''}`", ""
+
+    def of_case(self, case: CaseResult, findings: list[Finding] | None = None) -> Explanation:
+        """Explain some findings of a case, by default all those of the run."""
+        findings = self.findings_of(case) if findings is None else findings
+        results = [(failed_result(case, finding) or (None, None))[1] for finding in findings]
+        violations = (line for result in filter(None, results) for line in violation_lines(result))
+        next_step, command = self.next_step(findings, [case]) if findings else ("", "")
+        return {
+            "key": case_key(case),
+            "verdict": worst_verdict(finding["verdict"] for finding in findings),
+            "location": case.get("location", ""),
+            "reasons": list(map(finding_reason, findings, results)),
+            "violations": list(dict.fromkeys(violations)),
+            "evidence": list(case_evidence(case, findings)),
+            "next_step": next_step,
+            "command": command,
+        }
+
+    def of_suite(self, finding: Finding) -> Explanation:
+        """Explain a finding of the whole suite. A run of some cases vouches only for those."""
+        is_part = self.run.get("is_selection") and finding["kind"] != "gone"
+        next_step, command = self.next_step([finding], self.run["results"] if is_part else [])
+        return {
+            "key": "",
+            "verdict": finding["verdict"],
+            "location": "",
+            "reasons": [finding_reason(finding, None)],
+            "violations": [],
+            "evidence": list(suite_evidence(finding)),
+            "next_step": next_step,
+            "command": command,
+        }
+
+    def detailed_cases(self) -> list[CaseResult]:
+        """Return the cases that a short report explains: those that block, then those that drifted
+        enough to warn."""
+        cases = self.run["results"]
+        warned = (case for case in cases if case["verdict"] == "warn")
+        drifted = [case for case in warned if column_values(self.findings_of(case), "diff")]
+        return [case for case in cases if not case["passed"]] + drifted
+
+    def equal_warnings(self) -> list[list[CaseResult]]:
+        """Return the other cases that warn, grouped by what their findings say."""
+        detailed = set(map(case_key, self.detailed_cases()))
+        warned = (case for case in self.run["results"] if case["verdict"] == "warn")
+        groups = group_by(
+            (case for case in warned if case_key(case) not in detailed),
+            lambda case: tuple(finding_messages(self.findings_of(case))),
+        )
+        return list(groups.values())
+
+
+def explain(run: Run) -> list[Explanation]:
+    """Return what the reports show for each case that blocks or warns, and for each finding of the
+    whole suite, as plain data. Those that block come first."""
+    validate_run(run)
+    explainer = Explainer(run)
+    found = [explainer.of_case(case) for case in run["results"] if explainer.findings_of(case)]
+    found += map(explainer.of_suite, suite_findings(run))
+    return sorted(found, key=lambda each: -VERDICTS.index(each["verdict"]))
+
+
+def split_labelled_lines(texts: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    """Split (label, text) pairs into lines. Only a text's first line has its label."""
+    for label, text in texts:
+        for number, line in enumerate(escape_controls(text).strip("\n").split("\n")):
+            yield ("" if number else label), line
+
+
+def explanation_texts(explanation: Explanation, in_full: bool = False) -> list[tuple[str, str]]:
+    """Lay an explanation out as (label, text) pairs. The suite's reason is left to its heading."""
+    texts = [(row["label"], row_text(row, in_full)) for row in explanation["evidence"]]
+    if explanation["key"]:
+        texts += (("reason", reason["message"]) for reason in explanation["reasons"])
+    texts += (("rule", one_line(line)) for line in explanation["violations"])
+    if explanation["next_step"]:
+        texts.append(("next", f"{explanation['next_step']}\n{explanation['command']}"))
+    return texts
+
+
+def explanation_text(explanation: Explanation) -> str:
+    lines = split_labelled_lines(explanation_texts(explanation))
+    return "\n".join(f"{label:<6} | {line}" for label, line in lines)
+
+
+# --- 11.4 Console report --------------------------------------------------------------------------
+
+ANSI_STYLES = {"pass": "32", "warn": "33", "block": "1;31", "faint": "2"}
+
+
+def colourise(colour: bool, text: str, style: str) -> str:
+    return f"\x1b[{ANSI_STYLES[style]}m{text}\x1b[0m" if colour else text
+
+
 class ConsoleReport:
     """Formats a run for a terminal. A passing run says little. Details come first, and the counts
     last, since the end of a CI log is what people see.
@@ -19864,17 +20544,13 @@ class ConsoleReport:
         self.run = run_data
         self.verbose = verbose
         self.colour = colour
-        self.limit = MAX_REPLY_BYTES if verbose else EXCERPT_CHARS
-        self.findings = findings_by_key(run_data["findings"])
-
-    def findings_for(self, case: CaseResult) -> list[Finding]:
-        return self.findings.get(case_key(case), [])
+        self.explainer = Explainer(run_data)
 
     def paint(self, text: str, style: str) -> str:
         return colourise(self.colour, text, style)
 
     def badge(self, verdict: Verdict) -> str:
-        return self.paint(f"[{BADGES[verdict]}]", verdict)
+        return self.paint(f"[{verdict.upper()}]", verdict)
 
     def case_name(self, case: CaseResult) -> str:
         return one_line(case_key(case))
@@ -19886,44 +20562,50 @@ class ConsoleReport:
         title = f"{self.badge(case['verdict'])} {self.case_name(case)}"
         return f"{title}  {self.paint(f'({aside})', 'faint')}" if aside else title
 
-    def with_gutter(self, lines: Iterable[tuple[str, str]], verdict: Verdict) -> Iterator[str]:
-        for label, line in lines:
-            style = verdict if label.startswith(("reason", ">")) else "faint"
+    def with_gutter(self, texts: Iterable[tuple[str, str]], verdict: Verdict) -> Iterator[str]:
+        for label, line in split_labelled_lines(texts):
+            style = verdict if label.startswith(("reason", "rule", ">")) else "faint"
             yield f"  {self.paint(f'{label:<6} |', style)} {line}".rstrip()
 
     def details(self, case: CaseResult) -> Iterator[str]:
+        """Yield a case's explanation. `-v` unfolds it, adds the checks that passed, and shows the
+        whole transcript of a case that has no old answer to stand beside."""
         yield self.heading(case)
-        lines = list(case_detail_lines(case, self.findings_for(case), self.limit))
-        passed = [check_label(result) for result in case["assertions"] if result["passed"]]
-        if self.verbose and passed:
-            lines.append(("passed", one_line(", ".join(passed))))
-        yield from self.with_gutter(lines, case["verdict"])
+        explanation = self.explainer.of_case(case)
+        if self.verbose and not column_values(self.explainer.findings_of(case), "old"):
+            sample = worst_sample(case["samples"])
+            explanation["evidence"] = list(transcript_rows(case["prompt"], sample))
+        texts = explanation_texts(explanation, in_full=self.verbose)
+        if self.verbose:
+            passed = [result for result in case["assertions"] if result["passed"]]
+            judged = [result for result in passed if result_text(result) != check_label(result)]
+            names = ", ".join(check_label(result) for result in passed if result not in judged)
+            texts += (("passed", one_line(t)) for t in [names, *map(result_text, judged)] if t)
+        yield from self.with_gutter(texts, case["verdict"])
 
     def warnings(self, cases: list[CaseResult]) -> Iterator[str]:
         """Yield a line for each message, however many cases share it, then the suite's findings."""
         keys_by_message: dict[str, list[str]] = {}
         for case in cases:
-            for message in finding_messages(self.findings_for(case)):
+            for message in finding_messages(self.explainer.findings_of(case)):
                 keys_by_message.setdefault(message, []).append(self.case_name(case))
         for message, keys in keys_by_message.items():
             yield f"{self.badge('warn')} {one_line(f'{short_list(keys, 3)}: {message}')}"
         for finding in suite_findings(self.run):
             yield f"{self.badge(finding['verdict'])} {one_line(finding['message'])}"
-            lines = case_detail_lines(None, [finding], self.limit)
-            yield from self.with_gutter(lines, finding["verdict"])
+            texts = explanation_texts(self.explainer.of_suite(finding), self.verbose)
+            yield from self.with_gutter(texts, finding["verdict"])
 
     def failure_line(self, case: CaseResult) -> str:
-        blocking = (each for each in self.findings_for(case) if each["verdict"] == "block")
+        blocking = (each for each in self.explainer.findings_of(case) if each["verdict"] == "block")
         reason = clip_middle(one_line("; ".join(finding_messages(blocking))), 160)
-        return f"{self.paint('FAILED', 'block')} {self.case_name(case)}: {reason}"
+        return f"{self.paint('BLOCK', 'block')} {self.case_name(case)}: {reason}"
 
     def paragraphs(self) -> Iterator[Iterable[str]]:
         """Yield groups of lines: detailed cases, flaky passes, warnings, and a list of failures."""
         cases = self.run["results"]
         failed = [case for case in cases if not case["passed"]]
-        passed = (case for case in cases if case["passed"])
-        changed = [case for case in passed if first_with_diff(self.findings_for(case))]
-        detailed = cases if self.verbose else (failed + changed)[:DETAILED_FAILURES]
+        detailed = cases if self.verbose else self.explainer.detailed_cases()[:DETAILED_FAILURES]
         reported = set(map(case_key, failed + detailed))
         others = [case for case in cases if case_key(case) not in reported]
         yield from map(self.details, detailed)
@@ -19971,14 +20653,17 @@ class TraceConsoleReport(ConsoleReport):
     def details(self, case: CaseResult) -> Iterator[str]:
         yield self.heading(case)
         for result in case["assertions"]:
-            label = "  " + self.paint(f"[{result['type']}]", result_verdict(result))
-            shown = policy_violations([result])[: None if self.verbose else DETAILED_FAILURES]
-            yield from (f"{label} {one_line(violation_text(each))}" for each in shown)
-            if more := result["evidence"].get("count", 0) - len(shown):
-                yield f"{label} and {more:,} more"
-            if not shown and (self.verbose or not result["passed"]):
-                yield f"{label} {result['result']}: {one_line(result['message'])}".rstrip(": ")
-        yield from self.with_gutter(step_lines(case["samples"][0], self.verbose), case["verdict"])
+            lines = violation_lines(result)
+            if not lines and (self.verbose or not result["passed"]):
+                lines = [f"[{result['type']}] {result['result']}: {result['message']}".rstrip(": ")]
+            for line in lines:
+                label, _, text = one_line(line).partition(" ")
+                yield f"  {self.paint(label, result_verdict(result))} {text}"
+        explanation = self.explainer.of_case(case)
+        explanation.update({"reasons": [], "violations": []})  # they are above
+        if self.verbose:
+            explanation["evidence"] = list(step_rows(case["samples"][0], in_full=True))
+        yield from self.with_gutter(explanation_texts(explanation), case["verdict"])
 
 
 def console_report(run_data: Run, verbose: bool = False, colour: bool = False) -> str:
@@ -19986,7 +20671,7 @@ def console_report(run_data: Run, verbose: bool = False, colour: bool = False) -
     return escape_ci_commands(report_class(run_data, verbose, colour).text())
 
 
-# --- 11.2 Reviewing judged verdicts ---------------------------------------------------------------
+# --- 11.5 Reviewing judged verdicts ---------------------------------------------------------------
 
 REVIEW_ANSWERS = {"y": "yes", "n": "no", "s": "skip", "b": "back", "q": "quit"}
 ESCAPE_SEQUENCE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|O.|.)?"  # what an arrow or function key sends
@@ -20146,7 +20831,7 @@ class ReviewSession:
             self.labels = add_labels(self.path, changed)
 
     def show_texts(self, texts: Iterable[tuple[str, str]]) -> None:
-        lines = self.console.with_gutter(split_labelled_lines(texts), "pass")
+        lines = self.console.with_gutter(texts, "pass")
         self.show("".join(f"{line}\n" for line in lines))
 
     def show_item(self, key: str, position: str) -> None:
@@ -20193,7 +20878,7 @@ class ReviewSession:
         yield from agreement_lines(self.labels)
 
 
-# --- 11.3 JUnit and Markdown reports --------------------------------------------------------------
+# --- 11.6 JUnit and Markdown reports --------------------------------------------------------------
 
 MAX_MARKDOWN_BYTES = 60_000  # GitHub refuses a comment of more than 65,536 characters
 ICONS = {"pass": "✅", "warn": "⚠️", "block": "❌"}
@@ -20229,14 +20914,14 @@ def junit_report(run_data: Run) -> str:
     """Return a run as JUnit XML, like llm-canary's: one `testsuite`, and errors as `failure`."""
     root = junit_root(run_data["suite"])
     add = add_junit_child
-    findings = findings_by_key(run_data["findings"])
+    explainer = Explainer(run_data)
     for case in run_data["results"]:
         seconds = f"{(case['latency_ms'] or 0) / 1000:.3f}"
         test = add(root, "testcase", classname=case["provider"], name=case["case"], time=seconds)
-        case_findings = findings.get(case_key(case), [])
-        messages = finding_messages(case_findings)
+        messages = finding_messages(explainer.findings_of(case))
         if not case["passed"]:
-            add(test, "failure", plain_details(case, case_findings), message="; ".join(messages))
+            text = explanation_text(explainer.of_case(case))
+            add(test, "failure", text, message="; ".join(messages))
         elif is_unchecked(case, run_data):
             add(test, "skipped", message="; ".join(messages))
         elif messages:
@@ -20246,7 +20931,8 @@ def junit_report(run_data: Run) -> str:
     if blocking:  # or a red build would show only green tests
         test = add(root, "testcase", classname="canary", name="suite")
         message = "; ".join(finding_messages(blocking))
-        add(test, "failure", plain_details(None, blocking), message=message)
+        text = "\n\n".join(explanation_text(explainer.of_suite(each)) for each in blocking)
+        add(test, "failure", text, message=message)
     warnings = finding_messages(finding for finding in suite_level if finding not in blocking)
     if lines := warnings + report_notes(run_data):
         add(root, "system-out", "\n".join(lines))
@@ -20274,13 +20960,28 @@ def markdown_table(rows: list[str]) -> str:
     return "\n".join(["| case | provider | result | detail |", "|---|---|---|---|", *rows])
 
 
-def markdown_details(case: CaseResult | None, findings: list[Finding]) -> str:
+def markdown_details(explanation: Explanation, max_bytes: int) -> str:
+    """Return an explanation as a block that expands. Past about `max_bytes`, its middle is cut."""
     import html
 
-    title = case_key(case) if case else findings[0]["message"]
+    title = explanation["key"] or explanation["reasons"][0]["message"]
     name = html.escape(clip_middle(one_line(title), 200))
-    text = html.escape(clip_middle(plain_details(case, findings), 3000), quote=False)
+    whole = explanation_text(explanation)
+    bytes_per_character = len(html.escape(whole, quote=False).encode()) / len(whole)
+    text = html.escape(clip_middle(whole, int(max_bytes / bytes_per_character)), quote=False)
     return f"<details><summary><code>{name}</code></summary>\n<pre>{text}</pre>\n</details>"
+
+
+def markdown_explanations(explainer: Explainer, max_bytes: int) -> tuple[list[str], int]:
+    """Return as many explanations as fit, the suite's first, and how many are left out."""
+    of_suite = map(explainer.of_suite, suite_findings(explainer.run))
+    shown = [each for each in of_suite if each["evidence"] or each["next_step"]]
+    cases = explainer.detailed_cases()
+    count = len(shown) + len(cases)
+    shown += map(explainer.of_case, cases[:DETAILED_FAILURES])
+    share = max_bytes * 9 // 10 // min(max(count, 1), 2)  # the rest is for the markup
+    details = as_many_as_fit((markdown_details(each, share) for each in shown), max_bytes)
+    return details, count - len(details)
 
 
 def as_many_as_fit(pieces: Iterable[str], max_bytes: int) -> list[str]:
@@ -20296,23 +20997,13 @@ def as_many_as_fit(pieces: Iterable[str], max_bytes: int) -> list[str]:
 
 def markdown_report(run_data: Run) -> str:
     """Return a run as a PR comment: the worst cases first, and as many as fit."""
-    findings = findings_by_key(run_data["findings"])
-    worst_first = worst_cases_first(run_data["results"])
-    cases = [(case, findings.get(case_key(case), [])) for case in worst_first]
-    suite_level = suite_findings(run_data)
-    detailed = [
-        *((None, [finding]) for finding in suite_level if "diff" in finding),
-        *(
-            (case, case_findings)
-            for case, case_findings in cases
-            if not case["passed"] or first_with_diff(case_findings)
-        ),
-    ][:DETAILED_FAILURES]
+    explainer = Explainer(run_data)
+    cases = [(case, explainer.findings_of(case)) for case in worst_cases_first(run_data["results"])]
     bullets = [f"- {escape_markdown(note)}" for note in report_notes(run_data)]
-    for finding in suite_level:
+    for finding in suite_findings(run_data):
         bullets.append(f"- {ICONS[finding['verdict']]} {escape_markdown(finding['message'])}")
     notes = as_many_as_fit(bullets, MAX_MARKDOWN_BYTES // 10)
-    details = as_many_as_fit(itertools.starmap(markdown_details, detailed), MAX_MARKDOWN_BYTES // 3)
+    details, unexplained = markdown_explanations(explainer, MAX_MARKDOWN_BYTES // 3)
     rows = as_many_as_fit(itertools.starmap(markdown_row, cases), MAX_MARKDOWN_BYTES // 2)
     not_passing = sum(case["verdict"] != "pass" for case in run_data["results"])
     verdict = run_data["verdict"]
@@ -20329,25 +21020,28 @@ def markdown_report(run_data: Run) -> str:
     if rows[not_passing:]:
         passed_table = markdown_table(rows[not_passing:])
         parts += ["<details><summary>Passed</summary>", passed_table, "</details>"]
-    omitted = {"case": len(cases) - len(rows), "warning": len(bullets) - len(notes)}
+    omitted = {
+        "explanation": unexplained,
+        "case": len(cases) - len(rows),
+        "warning": len(bullets) - len(notes),
+    }
     if left_out := " and ".join(plural(count, noun) for noun, count in omitted.items() if count):
         parts.append(f"{left_out} left out to fit a comment. `--save` keeps everything.")
     return escape_ci_commands("\n\n".join(parts)) + "\n"
 
 
-# --- 11.4 HTML report -----------------------------------------------------------------------------
+# --- 11.7 HTML report -----------------------------------------------------------------------------
 
 PAGE_TEXT_CHARS = 20_000
 PAGE_DETAILED_CASES = 2000
-HEADLINES = {"pass": "Passed", "warn": "Passed with warnings", "block": "Blocked"}
 
 PAGE_STYLE = """
 :root { color-scheme: light dark; --page: #f6f7f9; --card: #fff; --ink: #1c2128; --faint: #59636e;
   --line: #d8dde3; --pass: #176f36; --warn: #8a5a00; --block: #c0212e;
-  --old: #ffd9d9; --new: #c6f0d0 }
+  --old: #ffd9d9; --new: #c6f0d0; --found: #ffe58a }
 @media (prefers-color-scheme: dark) { :root { --page: #0f1318; --card: #181d25; --ink: #e4e9ef;
   --faint: #98a3b0; --line: #303845; --pass: #56d07b; --warn: #e6b450; --block: #ff8080;
-  --old: #6b2429; --new: #1d5430 } }
+  --old: #6b2429; --new: #1d5430; --found: #6b5410 } }
 * { box-sizing: border-box }
 body { max-width: 68rem; margin: 0 auto; padding: 1.5rem 1rem 3rem; background: var(--page);
   color: var(--ink); font: 15px/1.5 system-ui, sans-serif; overflow-wrap: anywhere }
@@ -20358,36 +21052,54 @@ p, ul { margin: .3rem 0 }
 ul { padding-left: 1.2rem }
 small, .faint, dt { color: var(--faint); font-weight: normal }
 .pass { --tone: var(--pass) } .warn { --tone: var(--warn) } .block { --tone: var(--block) }
-header, article, details { margin-bottom: .6rem; padding: .7rem 1rem; background: var(--card);
-  border: 1px solid var(--line); border-left: 4px solid var(--tone, var(--line));
-  border-radius: 6px }
-details { margin-bottom: .3rem; padding: .4rem 1rem }
+header, article, details:not(.fold) { margin-bottom: .6rem; padding: .7rem 1rem;
+  background: var(--card); border: 1px solid var(--line);
+  border-left: 4px solid var(--tone, var(--line)); border-radius: 6px }
+details:not(.fold) { margin-bottom: .3rem; padding: .4rem 1rem }
+.fold { margin: .2rem 0 } .fold > summary { color: var(--faint) }
+.fold > summary::after { content: attr(data-label) }
+li.warn { list-style-type: "!  " } li.block { list-style-type: "\\d7  " }
 summary, label { cursor: pointer }
 li::marker, .badge { color: var(--tone) }
 .badge { margin-right: .5rem; font-size: .75rem; font-weight: 700; letter-spacing: .04em }
 pre { margin: 0; white-space: pre-wrap; font: 13px/1.55 ui-monospace, monospace }
 .sides { display: grid; grid-template-columns: 1fr 1fr; gap: .6rem; margin-top: .4rem }
-.sides pre { padding: .5rem .7rem; background: var(--page); border-radius: 4px }
-del, ins { border-radius: 3px; text-decoration: none }
+.sides pre, .command { padding: .5rem .7rem; background: var(--page); border-radius: 4px }
+.command { user-select: all } .next { margin-top: .6rem }
+del, ins, mark { color: inherit; border-radius: 3px; text-decoration: none }
 del { background: var(--old) } ins { background: var(--new) }
+mark { background: var(--found); text-decoration: underline; font-weight: 600 }
 dl { display: grid; grid-template-columns: 4.5rem 1fr; gap: .2rem .6rem; margin: .5rem 0 0;
   padding-top: .5rem; border-top: 1px solid var(--line) }
 dd { margin: 0 } dt { font-size: 13px } .fault { color: var(--block) }
-nav { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center; margin-bottom: .7rem }
+nav { display: flex; flex-wrap: wrap; gap: .4rem 1rem; align-items: center; margin: .7rem 0 }
 [type=search] { flex: 1; min-width: 10rem; padding: .35rem .6rem; font: inherit; color: inherit;
   background: var(--card); border: 1px solid var(--line); border-radius: 6px }
 @media (max-width: 40rem) { .sides { grid-template-columns: 1fr } }
 """
 
+# The search reads only elements with dir="auto": they hold the run's own text, and not our labels.
 PAGE_SCRIPT = """
 const filters = document.querySelector("nav");
+const items = [...document.querySelectorAll("[data-verdict]")].map(element => {
+  const texts = [...element.querySelectorAll("[dir=auto]")].map(each => each.textContent);
+  return { element, text: texts.join(" ").toLowerCase() };
+});
+function countText(tagName, noun) {
+  const all = items.filter(({ element }) => element.localName === tagName);
+  const shown = all.filter(({ element }) => !element.hidden);
+  if (!all.length) return [];
+  return [`${shown.length} of ${all.length} ${noun}${all.length > 1 ? "s" : ""}`];
+}
 function applyFilters() {
   const verdicts = [...filters.querySelectorAll(":checked")].map(box => box.value);
-  const wanted = filters.querySelector("[type=search]").value.toLowerCase();
-  for (const row of document.querySelectorAll("details")) {
-    const matches = row.textContent.toLowerCase().includes(wanted);
-    row.hidden = !(matches && verdicts.includes(row.className));
+  const words = filters.querySelector("[type=search]").value.toLowerCase().split(/\\s+/);
+  for (const { element, text } of items) {
+    const matches = words.every(word => text.includes(word));
+    element.hidden = !(matches && verdicts.includes(element.dataset.verdict));
   }
+  const counts = [...countText("article", "finding"), ...countText("details", "case")];
+  filters.querySelector("output").textContent = counts.join(", ");
 }
 filters.addEventListener("input", applyFilters);
 window.addEventListener("pageshow", applyFilters);
@@ -20399,125 +21111,186 @@ class Markup(str):
 
 
 def tag(name: str, /, *content: str | Iterable[str], **attributes: str) -> Markup:
-    """Build an HTML element, escaping all text but `Markup`. `class_` stands for `class`."""
+    """Build an HTML element, escaping all text but `Markup`. Among the attributes, `class_`
+    stands for `class`, and `aria_label` for `aria-label`."""
     import html
 
     def escape(part: str) -> str:
         return part if isinstance(part, Markup) else html.escape(escape_controls(part))
 
     parts = itertools.chain(*([each] if isinstance(each, str) else each for each in content))
-    opening = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
+    named = {key.rstrip("_").replace("_", "-"): value for key, value in attributes.items()}
+    opening = "".join(f' {key}="{escape(value)}"' for key, value in named.items())
     closing = "" if name in ("base", "input", "link", "meta") else f"</{name}>"
     return Markup(f"<{name}{opening}>{''.join(map(escape, parts))}{closing}")
 
 
 def html_badge(verdict: Verdict) -> Markup:
-    return tag("span", BADGES[verdict], class_="badge")
+    return tag("span", verdict.upper(), class_="badge")
 
 
 def faint_paragraph(*content: str) -> Markup:
     return tag("p", *content, class_="faint")
 
 
-def html_reasons(findings: Iterable[Finding]) -> Markup:
-    return tag("ul", (tag("li", each["message"], class_=each["verdict"]) for each in findings))
-
-
 def html_pre(*content: str | Iterable[str]) -> Markup:
     return tag("pre", *content, dir="auto")
 
 
-def html_side_by_side(old: str, new: str, labels: Sequence[str] = ("Baseline", "Now")) -> Markup:
-    """Show an old and a new text in two columns, with the changed words marked."""
-    pieces = word_diff(clip_middle(old, PAGE_TEXT_CHARS), clip_middle(new, PAGE_TEXT_CHARS))
-    before = [was if was == now else tag("del", was) for was, now in pieces if was]
-    after = [now if was == now else tag("ins", now) for was, now in pieces if now]
-    sides = zip(labels, (before, after), strict=True)
-    columns = (
-        tag("div", tag("small", label), html_pre(words or "(empty)")) for label, words in sides
-    )
-    return tag("div", columns, class_="sides")
+def user_text(text: str) -> Markup:
+    """Mark a name or other text of the user's, which may be written from right to left."""
+    return tag("span", text, dir="auto")
 
 
-def html_labelled_texts(lines: Iterable[tuple[str, str]]) -> Markup:
-    """Show (label, text) pairs as a definition list. A step with a violation is highlighted."""
-    rows: list[Markup] = []
-    for label, text in (line for line in lines if line[1]):
-        style = {"class_": "fault"} if label.startswith(">") else {}
-        content = html_pre(clip_middle(text, PAGE_TEXT_CHARS))
-        rows += [tag("dt", label.lstrip("> "), **style), tag("dd", content, **style)]
-    return tag("dl", rows)
+def html_pieces(row: EvidenceRow) -> Iterator[str]:
+    """Yield a row's text with its marks. A folded stretch expands, and a huge one is shortened."""
+    mark_tags = {"found": "mark", "changed": "del" if row["label"] == "old" else "ins"}
+    for is_folded, group in itertools.groupby(row["pieces"], lambda piece: piece["is_folded"]):
+        pieces = list(group)
+        content = [tag(mark_tags[p["mark"]], p["text"]) if p["mark"] else p["text"] for p in pieces]
+        if not is_folded:
+            yield from content
+            continue
+        text = pieces_text(pieces)
+        if len(text) > PAGE_TEXT_CHARS:
+            content = [clip_middle(text, PAGE_TEXT_CHARS)]
+        # As an attribute, the label is neither searched nor copied with the text.
+        summary = tag("summary", data_label=f"{len(text):,} characters")
+        yield tag("details", summary, content, class_="fold")
 
 
-def html_finding(title: str, findings: list[Finding], case: CaseResult | None = None) -> Markup:
-    """Show the findings of one case, or of the suite, as a card."""
-    verdict = worst_verdict(finding["verdict"] for finding in findings)
-    location = tag("small", " ", case.get("location", "")) if case else ""
-    parts = [tag("h3", html_badge(verdict), title, location)]
-    if case and case["prompt"]:
-        parts.append(faint_paragraph(clip_middle(case["prompt"], 300)))
-    parts.append(html_reasons(findings))
-    if example := first_with_diff(findings):
-        parts.append(html_side_by_side(example["old"], example["new"]))
-    elif case and case["output"]:
-        parts.append(html_pre(clip_middle(case["output"], EXCERPT_CHARS)))
-    if case:
-        sample = worst_sample(case["samples"])
-        if violating_steps(sample):
-            parts.append(html_labelled_texts(step_lines(sample, in_full=False)))
-    return tag("article", parts, class_=verdict)
+def html_evidence(
+    rows: Iterable[EvidenceRow], side_labels: Sequence[str] = ("Baseline", "Now")
+) -> Iterator[Markup]:
+    """Lay rows out: an old and a new text side by side, and the others as definition lists. The
+    marks in the two sides take the place of a `diff`."""
+    labels = dict(zip(("old", "new"), side_labels, strict=True))
+    shown = (row for row in rows if row["label"] != "diff")
+    for are_sides, group in itertools.groupby(shown, lambda row: row["label"] in labels):
+        cells: list[Markup] = []
+        for row in group:
+            text = html_pre(list(html_pieces(row)) or "(empty)")
+            if are_sides:
+                cells.append(tag("div", tag("small", labels[row["label"]]), text))
+            else:
+                style = {"class_": "fault"} if row["label"].startswith(">") else {}
+                cells += [tag("dt", row["label"].strip(), **style), tag("dd", text, **style)]
+        yield tag("div", cells, class_="sides") if are_sides else tag("dl", cells)
+
+
+def html_labelled_texts(texts: Iterable[tuple[str, str]]) -> Iterator[Markup]:
+    return html_evidence(excerpt_row(label, text) for label, text in texts if text)
+
+
+def html_reasons(explanation: Explanation) -> Markup:
+    """List an explanation's reasons, and then every violation."""
+    items = [(each["message"], each["verdict"]) for each in explanation["reasons"]]
+    items += ((line, explanation["verdict"]) for line in explanation["violations"])
+    return tag("ul", (tag("li", user_text(text), class_=verdict) for text, verdict in items))
+
+
+def html_explanation(explanation: Explanation, others: Sequence[str] = ()) -> Markup:
+    """Show an explanation as a card. `others` are the keys of more cases with the same warning."""
+    verdict = explanation["verdict"]
+    title = user_text(explanation["key"]) if explanation["key"] else "The suite"
+    aside = f"and {plural(len(others), 'other case')}" if others else explanation["location"]
+    parts = [
+        tag("h3", html_badge(verdict), title, " ", tag("small", aside)),
+        html_reasons(explanation),
+        *html_evidence(explanation["evidence"]),
+        *html_labelled_texts([("also in", ", ".join(others))]),
+    ]
+    if explanation["next_step"]:
+        parts.append(tag("p", tag("b", "Next: "), explanation["next_step"], class_="next"))
+    if explanation["command"]:
+        parts.append(tag("pre", explanation["command"], class_="command"))
+    return tag("article", parts, class_=verdict, data_verdict=verdict)
 
 
 def html_findings(run_data: Run) -> list[Markup]:
-    findings = findings_by_key(run_data["findings"])
-    cards = []
-    for case in run_data["results"]:
-        if case_findings := findings.get(case_key(case)):
-            cards.append((case["verdict"], html_finding(case_key(case), case_findings, case)))
-    cards += ((f["verdict"], html_finding("The suite", [f])) for f in suite_findings(run_data))
-    return [card for _, card in sorted(cards, key=lambda card: -VERDICTS.index(card[0]))]
+    """Return a card for each explanation, the worst first. Equal warnings share one card."""
+    explainer = Explainer(run_data)
+    found: list[tuple[Explanation, list[str]]] = []
+    found += ((explainer.of_case(case), []) for case in explainer.detailed_cases())
+    found += ((explainer.of_suite(finding), []) for finding in suite_findings(run_data))
+    for first, *others in explainer.equal_warnings():
+        found.append((explainer.of_case(first), list(map(case_key, others))))
+    found.sort(key=lambda each: -VERDICTS.index(each[0]["verdict"]))
+    return list(itertools.starmap(html_explanation, found))
 
 
 def html_sample(case: CaseResult, sample: Sample) -> Markup:
-    lines = [*transcript_texts(case["prompt"], sample, in_full=True), ("error", sample["error"])]
-    for result in sample["assertions"]:
-        lines.append((result["result"], f"{check_label(result)}: {result['message']}".strip(": ")))
-    return html_labelled_texts(lines)
+    rows = list(transcript_rows(case["prompt"], sample))
+    if sample["error"]:
+        rows.append(excerpt_row("error", sample["error"]))
+    rows += (excerpt_row(result["result"], result_text(result)) for result in sample["assertions"])
+    return Markup("".join(html_evidence(rows)))
 
 
 def html_case(case: CaseResult, in_full: bool) -> Markup:
     """Show a case as a row that expands to its samples. Identical samples are shown once."""
     aside = " · ".join(filter(None, [pass_rate_text(case), metrics_text(case)]))
-    summary = tag("summary", html_badge(case["verdict"]), case_key(case), " ", tag("small", aside))
-    parts = [summary]
+    verdict = case["verdict"]
+    parts = [
+        tag("summary", html_badge(verdict), user_text(case_key(case)), " ", tag("small", aside))
+    ]
     if in_full:
         for markup, count in Counter(html_sample(case, each) for each in case["samples"]).items():
             parts.append(markup)
             if count > 1:
                 parts.append(tag("small", f"{count} samples"))
-    return tag("details", parts, class_=case["verdict"])
+    return tag("details", parts, class_=verdict, data_verdict=verdict)
 
 
-def html_cases(cases: list[CaseResult]) -> Iterator[Markup]:
+def html_search(cases: list[CaseResult]) -> Markup:
+    """Return the controls that filter a page's findings and cases."""
     counts = Counter(case["verdict"] for case in cases)
     boxes = []
     for verdict in reversed(VERDICTS):
         box = tag("input", type="checkbox", value=verdict, checked="")
         boxes.append(tag("label", box, f" {verdict} ({counts[verdict]:,})"))
-    yield tag("nav", boxes, tag("input", type="search", placeholder="Search", title="Search"))
+    search = tag("input", type="search", placeholder="Search", title="Search", dir="auto")
+    return tag("nav", search, boxes, tag("output", class_="faint"))
+
+
+def html_cases(cases: list[CaseResult]) -> Iterator[Markup]:
     for index, case in enumerate(worst_cases_first(cases)):
         yield html_case(case, in_full=index < PAGE_DETAILED_CASES)
     if len(cases) > PAGE_DETAILED_CASES:
         yield tag("p", f"Samples are shown for {PAGE_DETAILED_CASES:,} cases. `--save` keeps all.")
 
 
-def html_headline(run_data: Run, summary: str, *more: str | Iterable[str]) -> Markup:
-    notes = map(faint_paragraph, report_notes(run_data))
-    title = tag("h1", HEADLINES[run_data["verdict"]])
-    return tag("header", title, tag("p", summary), notes, *more, class_=run_data["verdict"])
+def format_time(created_at: str) -> str:
+    """Return an ISO 8601 timestamp as `YYYY-MM-DD HH:MM`."""
+    return created_at[:16].replace("T", " ")
+
+
+def html_origin(origin: Mapping[str, Any] | None) -> Markup:
+    """Say when and from which code a result was made, so that an old page cannot pass for new."""
+    if not origin:
+        today = time.strftime("%Y-%m-%d", time.gmtime())
+        return faint_paragraph(f"This page was written on {today}. Its result has no date.")
+    parts = [f"{format_time(origin['created_at'])} UTC"]
+    if origin.get("branch"):
+        parts += [" · branch ", user_text(origin["branch"])]
+    if origin.get("commit"):
+        parts.append(f" · commit {origin['commit'][:12]}")
+    return faint_paragraph(*parts)
+
+
+def html_headline(
+    run_data: Run, summary: str, origin: Mapping[str, Any] | None, *more: str | Iterable[str]
+) -> Markup:
+    verdict = run_data["verdict"]
+    title = tag("h1", f"Verdict: {verdict}")
+    notes = (faint_paragraph(user_text(note)) for note in report_notes(run_data))
+    opening = [title, tag("p", user_text(summary)), html_origin(origin)]
+    return tag("header", opening, notes, *more, class_=verdict)
 
 
 def html_details(run_data: Run) -> Iterator[Markup]:
+    if run_data["results"]:
+        yield html_search(run_data["results"])
     if findings := html_findings(run_data):
         yield from (tag("h2", "Findings"), *findings)
     if policy := dig(run_data, "policy"):
@@ -20527,14 +21300,15 @@ def html_details(run_data: Run) -> Iterator[Markup]:
         yield tag("script", Markup(PAGE_SCRIPT))
 
 
-def content_security_policy(style: str) -> str:
-    """Return a Content Security Policy that allows only our inline style and script."""
+def content_security_policy(style: str, *scripts: str) -> str:
+    """Return a Content Security Policy that allows only our inline style and scripts."""
     import base64
 
     def csp_hash(source: str) -> str:
         return f"'sha256-{base64.b64encode(sha256_digest(source.encode())).decode()}'"
 
-    return f"default-src 'none'; style-src {csp_hash(style)}; script-src {csp_hash(PAGE_SCRIPT)}"
+    script_hashes = " ".join(map(csp_hash, [PAGE_SCRIPT, *scripts]))
+    return f"default-src 'none'; style-src {csp_hash(style)}; script-src {script_hashes}"
 
 
 def html_page(title: str, style: str, head: Iterable[Markup], body: Iterable[Markup]) -> str:
@@ -20555,14 +21329,15 @@ def summary_line(run_data: Run) -> str:
 
 def standalone_page(title: str, style: str, body: Iterable[Markup]) -> str:
     """Return a self-contained HTML page, which loads nothing."""
-    policy = {"http-equiv": "Content-Security-Policy", "content": content_security_policy(style)}
-    return html_page(title, style, [tag("meta", **policy)], body)
+    policy = content_security_policy(style)
+    head = [tag("meta", http_equiv="Content-Security-Policy", content=policy)]
+    return html_page(title, style, head, body)
 
 
 def html_report(run_data: Run) -> str:
-    body = [html_headline(run_data, summary_line(run_data)), *html_details(run_data)]
-    title = f"{HEADLINES[run_data['verdict']]}: {run_data['suite']}"
-    return standalone_page(title, PAGE_STYLE, body)
+    headline = html_headline(run_data, summary_line(run_data), run_data.get("origin"))
+    title = f"{run_data['verdict']}: {run_data['suite']}"
+    return standalone_page(title, PAGE_STYLE, [headline, *html_details(run_data)])
 
 
 # ==================================================================================================
@@ -21904,6 +22679,7 @@ class Survivor(TypedDict):
     mutation: str
     change: str
     output: str
+    original: NotRequired[str]  # the reply before the mutation, if `output` differs from it
     despite: list[str]
     suggestion: CheckSpec | None
     drift: NotRequired[str | None]  # with a baseline: what `check` would block it for
@@ -21942,6 +22718,7 @@ class Audit(Gate):
     """What `audit --json` prints. `total` includes the untested mutants, which are not caught."""
 
     format: str
+    origin: NotRequired[Origin]
     suite: str
     providers: list[str]
     seed: int
@@ -22028,6 +22805,19 @@ def score_findings(caught: int, total: int, min_score: float | None) -> Iterator
         yield new_finding("", "score", "warn", message)
 
 
+def around_change(old: str, new: str) -> tuple[str, str]:
+    """Shorten two versions of a text. Both lose the same stretches of their common start and end,
+    so that a diff of the results shows the change and not the shortening."""
+    if max(len(old), len(new)) <= MAX_MESSAGE_CHARS:
+        return old, new
+    start = common_prefix_length(old, new)
+    end = common_prefix_length(old[start:][::-1], new[start:][::-1])
+    limit = MAX_MESSAGE_CHARS // 3
+    opening, closing = clip_middle(old[:start], limit), clip_middle(old[len(old) - end :], limit)
+    was, now = (clip_middle(text[start : len(text) - end], limit) for text in (old, new))
+    return opening + was + closing, opening + now + closing
+
+
 class Auditor:
     """One audit. The constructor runs the suite and makes the mutants; `audit` scores them."""
 
@@ -22079,15 +22869,19 @@ class Auditor:
     def survivor(self, mutant: Mutant, fix: CandidateFix | None) -> Survivor:
         damage = mutant.damage
         provider, case = mutant.original.job.key
+        texts = mutant.original.text, damage.report_text or mutant.reply.text
+        original, output = around_change(*(self.redact(text, MAX_REPLY_BYTES) for text in texts))
         survivor: Survivor = {
             "provider": provider,
             "case": case,
             "mutation": mutant.kind,
             "change": self.redact(damage.change, CHANGE_CHARS),
-            "output": self.redact(damage.report_text or mutant.reply.text),
+            "output": output,
             "despite": [self.describe_result(mutant, result) for result in mutant.nonblocking],
             "suggestion": fix.spec if fix else None,
         }
+        if original != output:
+            survivor["original"] = original
         if len(mutant.case.turns) > 1:
             survivor["turn"] = mutant.original.turn + 1
         if mutant in self.drifts:
@@ -22217,15 +23011,24 @@ def audit(
 EXAMPLE_CHARS = 60
 SHOWN_PLACES = 8  # without -v, the console shows suggestions for at most this many places
 PAGE_SURVIVORS = 200  # the most that an HTML or JUnit report lists for each mutation
+
+
+BLIND_SPOT_COLUMNS = ("Kind of damage", "Share not caught", "Mutants not caught, of those tried")
+AUDIT_LEGEND = (
+    "A mutant is one of the app's replies, damaged on purpose. It is caught if a check blocks it. "
+    "Open a row to see each mutant beside the reply that it was made from."
+)
 AUDIT_STYLE = (
     PAGE_STYLE
     + """
-summary { display: grid; grid-template-columns: 11rem 8rem 1fr; gap: 0 .8rem; align-items: center }
+.warn > summary, .columns { display: grid; grid-template-columns: 11rem 8rem 1fr; gap: 0 .8rem;
+  align-items: center }
+.columns { padding: 0 1.25rem .3rem }
 summary b::before { content: "\\25b8  "; color: var(--faint) }
 [open] summary b::before { content: "\\25be  " }
 meter { width: 100% } article pre { margin-top: .4rem }
-@media (max-width: 40rem) { summary { grid-template-columns: 11rem 1fr }
-  summary small { grid-column: 1 / -1 } }
+@media (max-width: 40rem) { .warn > summary, .columns { grid-template-columns: 11rem 1fr }
+  summary small, .columns :last-child { grid-column: 1 / -1 } }
 """
 )
 
@@ -22382,7 +23185,7 @@ def audit_console(result: Audit, verbose: bool = False, colour: bool = False) ->
         *(blind_spot_lines(result, outcome, verbose, colour) for outcome in OUTCOME_HEADINGS),
         *([f"{heading}:", *(f"  {line}" for line in lines)] for heading, lines in shown),
         omitted_places_note(len(blocks) - len(shown), "-v"),
-        (f"{paint(f'[{BADGES[v]}]', v)} {text}" for v, text in audit_finding_lines(result)),
+        (f"{paint(f'[{v.upper()}]', v)} {text}" for v, text in audit_finding_lines(result)),
         [
             *map(one_line, audit_notes(result, MAX_SAMPLES if verbose else 3)),
             f"verdict: {paint(result['verdict'], result['verdict'])}",
@@ -22456,18 +23259,21 @@ def audit_markdown(result: Audit) -> str:
     return escape_ci_commands("\n\n".join(parts)) + "\n"
 
 
-def html_mutant(mutant: Survivor, result: Audit) -> Markup:
-    lines = [("case", mutant_name(mutant, result)), ("change", mutant["change"])]
-    if mutant["output"] not in mutant["change"]:
-        lines.append(("reply", mutant["output"]))
-    return html_labelled_texts(lines + [("note", remark) for remark in mutant_remarks(mutant)])
+def html_mutant(mutant: Survivor, result: Audit) -> Iterator[Markup]:
+    rows = [plain_row("case", mutant_name(mutant, result))]
+    rows += (plain_row("note", remark) for remark in mutant_remarks(mutant))
+    if "original" in mutant:
+        rows += compared_rows(mutant["original"], mutant["output"])
+    else:  # its tool calls changed, or an older version saved it
+        rows += [plain_row("change", mutant["change"]), excerpt_row("reply", mutant["output"])]
+    return html_evidence(rows, ("The app's reply", "The mutant"))
 
 
 def html_blind_spot(count: MutationCount, mutants: list[Survivor], result: Audit) -> Markup:
     bar = tag("meter", value=f"{len(mutants) / count['total']:.3f}", optimum="0", high="0")
     caption = tag("small", mutant_share_text(count, mutants))
     summary = tag("summary", tag("b", count["mutation"]), bar, caption)
-    shown = (html_mutant(mutant, result) for mutant in mutants[:PAGE_SURVIVORS])
+    shown = (part for mutant in mutants[:PAGE_SURVIVORS] for part in html_mutant(mutant, result))
     more = len(mutants) - PAGE_SURVIVORS
     rest = faint_paragraph(f"And {more:,} more. `--save` keeps all.") if more > 0 else ""
     return tag("details", summary, shown, rest, class_="warn")
@@ -22477,7 +23283,8 @@ def html_audit_details(result: Audit) -> Iterator[Markup]:
     for outcome, heading in OUTCOME_HEADINGS.items():
         uncaught = uncaught_by_mutation(result, outcome)
         if spots := [html_blind_spot(count, mutants, result) for count, mutants in uncaught]:
-            yield from (tag("h2", heading), *spots)
+            columns = (tag("small", text) for text in BLIND_SPOT_COLUMNS)
+            yield from (tag("h2", heading), tag("div", columns, class_="columns"), *spots)
     if blocks := paste_blocks(result):
         yield tag("h2", "Checks to add")
     for heading, lines in blocks[:PAGE_DETAILED_CASES]:
@@ -22491,8 +23298,10 @@ def html_audit_details(result: Audit) -> Iterator[Markup]:
 def audit_html(result: Audit) -> str:
     title = f"Audit: {score_text(result['score'])} caught"
     findings = tag("ul", (tag("li", text, class_=v) for v, text in audit_finding_lines(result)))
-    summary = tag("p", f"{result['suite']} · {score_line(result)}")
-    header = tag("header", tag("h1", title), summary, findings, class_=result["verdict"])
+    summary = f"{result['suite']} · verdict: {result['verdict']} · {score_line(result)}"
+    opening = [tag("h1", title), tag("p", user_text(summary)), html_origin(result.get("origin"))]
+    legend = faint_paragraph(AUDIT_LEGEND)
+    header = tag("header", opening, legend, findings, class_=result["verdict"])
     body = [header, *html_audit_details(result)]
     return standalone_page(f"{title}: {result['suite']}", AUDIT_STYLE, body)
 
@@ -22558,6 +23367,10 @@ MIGRATIONS = [
         run_id INTEGER, cases INTEGER, thin_cases INTEGER, payload TEXT,
         PRIMARY KEY (name, version))
     """,
+    """
+    CREATE TABLE uploads (id INTEGER PRIMARY KEY, digest TEXT NOT NULL UNIQUE);
+    CREATE TABLE sessions (signature TEXT PRIMARY KEY, expires_at TEXT NOT NULL)
+    """,
 ]
 
 ItemTable = Literal["contracts", "golden_cases"]
@@ -22601,9 +23414,12 @@ class Store:
         if self.path:
             self.path.parent.mkdir(parents=True, exist_ok=True)
         where = self.path or ":memory:"
-        return sqlite3.connect(
+        database = sqlite3.connect(
             where, timeout=STORE_TIMEOUT_S, isolation_level=None, check_same_thread=False
         )
+        # SQLite's own `lower` and `LIKE` know only ASCII letters.
+        database.create_function("casefold", 1, lambda text: (text or "").casefold())
+        return database
 
     @contextlib.contextmanager
     def open_database(self, writes: bool = False) -> Iterator["sqlite3.Connection"]:
@@ -22735,12 +23551,21 @@ HISTORY_FILTERS = {
     "baseline": "baseline = ?",
     "verdict": "verdict = ?",
     "passed": "passed = ?",
-    "branch": "branch = ?",
+    "branch": "branch IS ?",
     "before": "id < ?",
     "commit": "[commit] BETWEEN ? AND ? || '~'",
     "since": "created_at >= ?",
     "until": "created_at <= ? || '~'",
 }
+
+
+# The dashboard's text boxes match any part of a name, in any letter case.
+PARTIAL_FILTERS = {
+    "name_part": "instr(casefold(name), casefold(?))",
+    "branch_part": "instr(casefold(branch), casefold(?))",
+    "commit_part": "instr(lower([commit]), lower(?)) = 1",
+}
+DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
 
 
 class Entry(TypedDict):
@@ -22831,7 +23656,8 @@ class RunHistory:
         branch: str | None = None,
         commit: str | None = None,
     ) -> int:
-        """Store a run, and return its id once it is committed."""
+        """Store a run, and return its id once it is committed. A run's `origin` makes it unique, so
+        one that comes again with the same labels is a retry, and is not stored twice."""
         kind = history_kind(run_data)
         baseline = baseline if kind in ("baseline", "record") else None
         name = clip_end(run_data["suite"].strip(), MAX_NAME_CHARS)
@@ -22840,11 +23666,18 @@ class RunHistory:
         entry = {"kind": kind, "baseline": baseline, "branch": branch, "commit": commit}
         entry |= history_metrics(run_data)
         outcomes = outcomes_json(run_data)
+        digest = sha256_digest(json.dumps([entry, payload_columns]).encode()).hex()
         with self.store.open_database(writes=True) as database:
+            for (stored_id,) in database.execute(
+                "SELECT id FROM uploads WHERE digest = ?", [digest]
+            ):
+                return cast(int, stored_id)
             common["created_at"] = utc_timestamp()
             run_id = insert_row(database, "runs", common | payload_columns)
             insert_row(database, "history", {"id": run_id, **common, **entry})
             insert_row(database, "outcomes", {"id": run_id, "payload": outcomes})
+            if "origin" in run_data:
+                insert_row(database, "uploads", {"id": run_id, "digest": digest})
         return run_id
 
     def index_legacy_runs(self) -> None:
@@ -22870,7 +23703,7 @@ class RunHistory:
         query = f"SELECT id FROM history WHERE created_at < ? LIMIT {RUNS_PER_TRANSACTION}"
         while expired_ids := self.store.fetch_rows(query, cutoff):
             with self.store.open_database(writes=True) as database:
-                for table in ("runs", "history", "outcomes"):
+                for table in ("runs", "history", "outcomes", "uploads"):
                     database.executemany(f"DELETE FROM {table} WHERE id = ?", expired_ids)
 
     def select(self, conditions: Iterable[str], values: list[Any], limit: int) -> list[Entry]:
@@ -22892,7 +23725,8 @@ class RunHistory:
         filters = {**filters, "kind": kind}
         if baseline:
             filters["baseline"] = baseline
-        given = [(HISTORY_FILTERS[key], value) for key, value in filters.items() if value != ""]
+        conditions = HISTORY_FILTERS | PARTIAL_FILTERS
+        given = [(conditions[key], value) for key, value in filters.items() if value != ""]
         if comparable_only:
             given.append(("kind != ? AND NOT is_selection", "record"))
         values = [value for condition, value in given for _ in range(condition.count("?"))]
@@ -22900,6 +23734,26 @@ class RunHistory:
 
     def entry(self, run_id: int) -> Entry | None:
         return next(iter(self.select(["id = ?"], [run_id], 1)), None)
+
+    def last_good_run(self, entry: Entry) -> Entry | None:
+        """Return the suite's last whole run before this one that was not blocked: on the same
+        branch, or else on the default one."""
+        conditions = ["name = ?", "id < ?", "branch IS ?", "passed", "NOT is_selection"]
+        for branch in dict.fromkeys([entry["branch"], *DEFAULT_BRANCHES]):
+            if found := self.select(conditions, [entry["name"], entry["id"], branch], 1):
+                return found[0]
+        return None
+
+    def trend(self, filters: Mapping[str, Any], limit: int) -> list[Entry]:
+        """Return the latest comparable runs of one branch that match the filters, oldest first. The
+        branch is the one typed, or else the default one, or else the one that ran last."""
+        if not (latest := self.entries(filters, 1, comparable_only=True)):
+            return []
+        branches = [filters.get("branch_part"), *DEFAULT_BRANCHES]
+        for branch in [*filter(None, branches), latest[0]["branch"]]:
+            if found := self.entries({**filters, "branch": branch}, limit, comparable_only=True):
+                return found[::-1]
+        return []
 
     def payload(self, run_id: Any) -> Any:
         """Return a run's data as it was stored (as text if it is not JSON), or None if absent."""
@@ -22921,10 +23775,11 @@ class RunHistory:
         rows = self.store.fetch_rows(f"SELECT {column} FROM history ORDER BY id DESC LIMIT 1000")
         return list(dict.fromkeys(value for (value,) in rows if value))
 
-    def suites(self, limit: int, before: int) -> list[tuple[str, int]]:
+    def suites(self, limit: int, before: int, name_part: str = "") -> list[tuple[str, int]]:
         """Return each suite's name and latest run id, newest first, for ids below `before`."""
-        query = "SELECT name, max(id) AS latest FROM history GROUP BY name HAVING latest < ?"
-        return self.store.fetch_rows(f"{query} ORDER BY latest DESC LIMIT ?", before, limit)
+        query = f"""SELECT name, max(id) AS latest FROM history GROUP BY name
+            HAVING latest < ? AND {PARTIAL_FILTERS["name_part"]} ORDER BY latest DESC LIMIT ?"""
+        return self.store.fetch_rows(query, before, name_part, limit)
 
 
 # --- 13.4 Shared baselines ------------------------------------------------------------------------
@@ -23038,6 +23893,16 @@ def why_outdated(run_data: Run, latest: Version | None) -> str:
     return f"it was compared with version {version}, and there is a later one. Run `check` again"
 
 
+def choose_uploaded_suite(suites: Mapping[str, Baseline], *names: str) -> str:
+    """Return which suite of a baseline file to upload: its only one, or the first of `names`."""
+    if len(suites) == 1:
+        return next(iter(suites))
+    if chosen := [name for name in names if name in suites]:
+        return chosen[0]
+    listed = join_quoted(suites) or "no suite"
+    raise SpecError(f"the file has the baselines of {listed}, and none of {names[0]!r}")
+
+
 def version_row(payload: str, name: str) -> dict[str, Any]:
     """Return the columns that store a baseline's text and its counts of cases. Raise SpecError if a
     client could not fetch the baseline or read it back."""
@@ -23074,22 +23939,39 @@ class SharedBaselines:
         query = "SELECT payload FROM baseline_versions WHERE name = ? AND version = ?"
         return cast(str, self.store.fetch_rows(query, version["name"], version["version"])[0][0])
 
-    def load_baseline(self, version: Version) -> Baseline:
-        if version["cases"] is None:
-            return Baseline([])
-        return read_shared_baseline(parse_json_or(self.load_text(version)), version["name"])
+    def load_suites(self, version: Version | None) -> dict[str, Baseline]:
+        """Return a version's baseline under the name of its suite, or nothing for a deletion."""
+        if not version or version["cases"] is None:
+            return {}
+        place = new_place(f"baseline {version['name']!r}")
+        return read_baselines(parse_json_or(self.load_text(version)), place)
+
+    def load_baseline(self, version: Version | None) -> Baseline:
+        return next(iter(self.load_suites(version).values()), Baseline([]))
 
     def add(self, name: str, revise: Callable[[Version | None], dict[str, Any]]) -> Version:
         """Add and return the version that `revise` computes from the latest one. `revise` may be
-        slow, so it runs with no lock, and again if another version was added meanwhile."""
+        slow, so it runs with no lock, and again if another version was added meanwhile. A version
+        that only repeats the latest, as a retry or a double click gives, is not added."""
         while True:
             latest = self.latest(name)
+            row = revise(latest)
+            if latest and self.is_repeat(row, latest):
+                return latest
             key = {"name": name, "version": latest["version"] + 1 if latest else 1}
-            row = revise(latest) | key | {"created_at": utc_timestamp()}
             with self.store.open_database(writes=True) as database:
+                row |= key | {"created_at": utc_timestamp()}
                 is_added = insert_row(database, "baseline_versions", row)
             if is_added:
                 return self.select("name = ? AND version = ?", *key.values())[0]
+
+    def is_repeat(self, row: Mapping[str, Any], latest: Version) -> bool:
+        """Whether a new version has the latest one's source and content. A recording made on the
+        server has no run to tell it by, so it is never a repeat."""
+        source = row["note"], row.get("run_id")
+        if source != (latest["note"], latest["run_id"]) or source == ("recorded", None):
+            return False
+        return row.get("payload") == self.load_text(latest)
 
     def accept(
         self, name: str, run_data: Run, run_id: int | None = None, accept_failures: bool = False
@@ -23100,7 +23982,7 @@ class SharedBaselines:
         def revise(latest: Version | None) -> dict[str, Any]:
             if reason := why_not_recordable(run_data) or why_outdated(run_data, latest):
                 raise InvalidError(reason)
-            before = self.load_baseline(latest) if latest else Baseline([])
+            before = self.load_baseline(latest)
             after = Baseline(cases_after_accepting(run_data, before, accept_failures))
             text = baseline_text({run_data["suite"]: after})
             note = "recorded" if is_recording else "accepted"
@@ -23114,6 +23996,11 @@ class SharedBaselines:
         note = f"restored version {old['version']}"
         row = copied | {"note": note, "payload": self.load_text(old)}
         return self.add(old["name"], lambda _: row)
+
+    def upload(self, name: str, suite: str, baseline: Baseline) -> Version:
+        """Add one suite of a baseline file as the latest version."""
+        row = version_row(baseline_text({suite: baseline._replace(file="")}), name)
+        return self.add(name, lambda _: row | {"note": "uploaded"})
 
     def delete(self, name: str) -> Version:
         return self.add(name, lambda _: {"note": "deleted"})
@@ -23555,7 +24442,7 @@ def posted_access(permissions: PostedPermissions) -> Iterator[PostedAccess]:
 # --- 13.7 Authentication --------------------------------------------------------------------------
 
 SESSION_COOKIE = "canary_session"
-SESSION_LIFETIME_S = 30 * 86_400
+SESSION_DAYS = 30
 FORWARDING_HEADERS = {"forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"}
 
 
@@ -23600,12 +24487,13 @@ class Auth:
     """The server's authentication. It admits clients that have the token or, if there is no token,
     clients on this machine.
 
-    A browser's session cookie is its expiry time, signed with the token. So any worker can verify
-    it, it does not contain the token, and changing the token ends every session.
+    A browser's session cookie is random, and the store keeps only its signature by the token. So
+    every worker knows it, a backup cannot sign anyone in, and a new token ends every session.
     """
 
-    def __init__(self, token: str) -> None:
+    def __init__(self, token: str, store: Store) -> None:
         self.token = token
+        self.store = store
 
     def sign(self, text: str) -> bytes:
         import hmac
@@ -23618,24 +24506,29 @@ class Auth:
 
         return hmac.compare_digest(self.sign(given), self.sign(expected))
 
-    def signed_session(self, expiry: int) -> str:
-        """Return the cookie value, `expiry.signature`, of a session that ends at `expiry`."""
-        return f"{expiry}.{self.sign(f'session until {expiry}').hex()}"
+    def session_signatures(self, cookies: str) -> list[str]:
+        """Return the signature of each session cookie in a Cookie header."""
+        sessions = re.findall(rf"(?:^|; *){SESSION_COOKIE}=([^;]+)", cookies)
+        return [self.sign(session).hex() for session in sessions]
 
     def has_session(self, cookies: str) -> bool:
-        """Whether a Cookie header holds a correctly signed session that has not expired."""
-        pattern = rf"(?:^|; *){SESSION_COOKIE}=(([0-9]{{1,12}})\.[0-9a-f]+)"
-        return any(
-            int(expiry) > time.time()
-            and self.secure_equals(session, self.signed_session(int(expiry)))
-            for session, expiry in re.findall(pattern, cookies)
-        )
+        query = "SELECT 1 FROM sessions WHERE signature = ? AND expires_at > ?"
+        signatures = self.session_signatures(cookies)
+        return any(self.store.fetch_rows(query, each, utc_timestamp()) for each in signatures)
 
-    def session_cookie(self, seconds: int, is_secure: bool) -> str:
-        """Return a Set-Cookie value that starts a session, or ends one if `seconds` is 0. It has
-        SameSite=Lax so that a link in a CI log works. `is_cross_origin` protects the forms."""
-        session = self.signed_session(int(time.time()) + seconds) if seconds else ""
-        flags = f"Max-Age={seconds}; Path=/; HttpOnly; SameSite=Lax"
+    def replace_session(self, cookies: str, days: int, is_secure: bool) -> str:
+        """End the session in a Cookie header, start one unless `days` is 0, and return the value of
+        Set-Cookie. It has SameSite=Lax so that a link in a CI log works. `is_cross_origin` protects
+        the forms."""
+        session = os.urandom(24).hex() if days else ""
+        with self.store.open_database(writes=True) as database:
+            database.execute("DELETE FROM sessions WHERE expires_at < ?", [utc_timestamp()])
+            for signature in self.session_signatures(cookies):
+                database.execute("DELETE FROM sessions WHERE signature = ?", [signature])
+            if session:
+                row = {"signature": self.sign(session).hex(), "expires_at": utc_timestamp(-days)}
+                insert_row(database, "sessions", row)
+        flags = f"Max-Age={days * 86_400}; Path=/; HttpOnly; SameSite=Lax"
         if is_secure:
             flags += "; Secure"
         return f"{SESSION_COOKIE}={session}; {flags}"
@@ -23789,6 +24682,8 @@ ROUTE_PARAMETERS: dict[str, tuple[FieldReader, str, str]] = {
     "limit": (number_reader(0, MAX_LISTED_RUNS, whole=True), "integer", "How many; by default 50"),
     "token": (read_text, "string", "The server's token"),
     "next": (read_text, "string", "The page to open after signing in"),
+    "confirmed": (read_count, "integer", "The version whose replacement was confirmed; 0 for none"),
+    "file": (read_text, "string", "The text of a baseline file"),
 }
 
 
@@ -23811,7 +24706,7 @@ class Endpoint(NamedTuple):
     @property
     def body_limit(self) -> int:
         if not self.takes:
-            return MAX_FORM_BYTES
+            return MAX_POSTED_BYTES if "file" in self.parameters else MAX_FORM_BYTES
         return MAX_BODY_BYTES if self.takes == "Run" else MAX_POSTED_BYTES
 
 
@@ -23983,10 +24878,15 @@ def get_baseline(team: TeamState, name: str, version: int | None = None) -> Any:
     return {**found, "payload": parse_json_or(team.baselines.load_text(found))}
 
 
-@http_route("PUT /api/baselines/{name}", takes="Suite", gives="Version")
+@http_route("PUT /api/baselines/{name}", takes="Suite|BaselineFile", gives="Version")
 def put_baseline(team: TeamState, name: str, body: Any) -> Any:
-    """Record a suite on the server, as a baseline's next version. It is not entered in history."""
+    """Store a baseline file as a baseline's next version, or record a suite on the server as that.
+    The recording is not entered in history."""
     name = read_new_baseline_name(name)
+    if is_in_format(body, BASELINE_FORMAT):
+        suites = read_baselines(body, request_place())
+        chosen = choose_uploaded_suite(suites, name)
+        return team.baselines.upload(name, chosen, suites[chosen])
     with posted_access(team.permissions) as access:
         suite = read_posted_suite(body, request_place(), access, RECORDED_SAMPLES)
         runner = Runner(suite, Settings(least_repeat=RECORDED_SAMPLES), access)
@@ -24055,6 +24955,7 @@ JSON_TYPES: dict[Any, str] = {
 # The fields of each request body. A suite and a policy are only outlined: the docs have the rest.
 REQUEST_BODIES: dict[str, dict[str, Any]] = {
     "Suite": {"name": NotRequired[str], "providers": NotRequired[list], "cases": list},
+    "BaselineFile": {"format": str, "suites": dict},
     "TraceCheck": {"steps": list[dict[str, Any]], "policy": NotRequired[dict]},
     "BaselineCheck": {
         "suite": dict,
@@ -24101,7 +25002,9 @@ def type_schema(annotation: Any) -> dict[str, Any]:
 
 
 def schema_reference(name: str) -> dict[str, Any]:
-    """Return a reference to a named schema. `Name[]` stands for an array of them."""
+    """Return a reference to a named schema. `Name[]` is an array of them, and `A|B` either."""
+    if "|" in name:
+        return {"anyOf": list(map(schema_reference, name.split("|")))}
     if name.endswith("[]"):
         return {"type": "array", "items": schema_reference(name.removesuffix("[]"))}
     return {"$ref": f"#/components/schemas/{name}"}
@@ -24110,7 +25013,7 @@ def schema_reference(name: str) -> dict[str, Any]:
 def api_schemas() -> dict[str, Any]:
     """Return the OpenAPI schemas by name. The records' class names are published here."""
     records = [Run, CaseResult, Sample, Result, Finding, Spend, SharedBaseline, Violation]
-    records += [Shard, Entry, Version]
+    records += [Shard, Origin, Entry, Version]
     fields = {each.__name__: each.__annotations__ for each in records} | REQUEST_BODIES
     fields["Run"] = fields["Run"] | {
         key: NotRequired[annotation]
@@ -24213,12 +25116,41 @@ svg line { stroke: var(--line) }
 polyline { fill: none; stroke: var(--faint); stroke-width: 1.2; stroke-linejoin: round }
 circle { fill: var(--tone); stroke: transparent; stroke-width: 6 }
 .strip { display: flex; gap: 2px }
-.strip a { width: 8px; height: 18px; background: var(--tone); border-radius: 2px }
-.strip .pass { opacity: .3 } .strip .warn { background: #e3a008 }
+.strip a { width: 9px; height: 18px; font: bold 11px/18px system-ui; text-align: center;
+  color: var(--card); background: var(--tone); border-radius: 2px }
+.strip .pass { opacity: .3 }
+svg .symbol { fill: var(--tone); font-size: 10px; font-weight: 700 }
+.skip { position: absolute; top: -3rem; padding: .4rem .8rem; background: var(--card) }
+.skip:focus { top: .3rem }
 .narrow { max-width: 26rem; margin: 12vh auto }
 .narrow input { flex: 1 } .narrow form { margin: .8rem 0 }
+input { max-width: 100% }
+@media (max-width: 52rem) {
+  thead { display: none } table, tbody { display: block }
+  tr { display: flex; flex-wrap: wrap; align-items: center; padding: .3rem }
+  tr + tr { border-top: 1px solid var(--line) }
+  td { max-width: 100%; padding: .1rem .4rem; border: 0 } td:empty { display: none }
+  td .text { display: inline } .strip { flex-wrap: wrap }
+  td[data-label]::before { content: attr(data-label) " "; color: var(--faint); font-size: 12px } }
 """
 )
+# Carries the ticked runs along when the history is filtered or paged.
+TICKS_SCRIPT = """
+const ticked = () => [...document.querySelectorAll("[name=run]:checked")].map(box => box.value);
+document.querySelector(".filters").addEventListener("formdata", ({ formData }) => {
+  for (const id of ticked()) formData.append("run", id);
+});
+document.querySelector("main").addEventListener("click", ({ target }) => {
+  const link = target.closest("a");
+  if (link?.pathname !== location.pathname) return;
+  const query = new URLSearchParams(link.search);
+  query.delete("run");
+  for (const id of ticked()) query.append("run", id);
+  link.search = query;
+});
+"""
+
+
 FAVICON_SVG = (
     "<svg xmlns='http://www.w3.org/2000/svg' viewBox='-1 -1 2 2' fill='gold'><circle r='1'/></svg>"
 )
@@ -24229,6 +25161,9 @@ NAV_LINKS = {
     "Baselines": "baselines",
 }
 KIND_LABELS = {kind: command for command, kind in HISTORY_KINDS.items()}
+
+
+VERDICT_SYMBOLS = {"pass": "", "warn": "!", "block": "×"}  # for where there is no room for a word
 
 CHART_RUNS = 60
 CHART_WIDTH = 320  # in SVG units
@@ -24242,13 +25177,15 @@ class Page(NamedTuple):
     title: str
     content: Iterable[str]
     nav_item: str = ""  # the key of NAV_LINKS to highlight
+    runs_link: str = ""  # if set, the first link of the page, which leads past filters and charts
+    needs_first_run: bool = False  # the server is empty, so the page ends with how to fill it
 
 
 class Redirect(NamedTuple):
-    """A redirect to a dashboard page. `session_s` starts a session of that length; 0 ends one."""
+    """A redirect to a dashboard page. `session_days` starts a session; 0 only ends one."""
 
     to: str
-    session_s: int | None = None
+    session_days: int | None = None
 
 
 def page_url(path: str, **query: Any) -> str:
@@ -24272,23 +25209,24 @@ def post_button(path: str, label: str, *inputs: str, style: str = "", **hidden: 
 
 
 def html_table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> Markup:
+    """Return a table. On a narrow screen its rows wrap, and a bare value shows its heading."""
+
+    def cell(heading: str, content: str) -> Markup:
+        is_bare = heading and not isinstance(content, Markup)
+        return tag("td", content, data_label=heading) if is_bare else tag("td", content)
+
     head = tag("thead", tag("tr", (tag("th", heading) for heading in headings)))
-    body = tag("tbody", (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
+    body = tag("tbody", (tag("tr", map(cell, headings, row)) for row in rows))
     return tag("div", tag("table", head, body), class_="sheet")
 
 
 def wrapping_text(*content: str) -> Markup:
     """Mark a cell's content as text that may wrap, since a user's text can be long."""
-    return tag("span", *content, class_="text")
+    return tag("span", *content, class_="text", dir="auto")
 
 
 def verdict_badge(verdict: Verdict) -> Markup:
     return tag("span", html_badge(verdict), class_=verdict)
-
-
-def format_time(created_at: str) -> str:
-    """Return a stored timestamp as `YYYY-MM-DD HH:MM`."""
-    return created_at[:16].replace("T", " ")
 
 
 def format_percent(fraction: float) -> str:
@@ -24316,7 +25254,7 @@ class ChartMetric(NamedTuple):
 
 CHART_METRICS = {
     "pass_rate": ChartMetric("Cases passed", format_percent),
-    "mean_cost_usd": ChartMetric("Cost a sample", format_cost),
+    "mean_cost_usd": ChartMetric("Cost per sample", format_cost),
     "median_latency_ms": ChartMetric("Median latency", format_duration),
 }
 
@@ -24347,7 +25285,7 @@ def chart_axes(entries: Sequence[Entry], key: str, top: float) -> Iterator[Marku
     """Yield a chart's lines and labels at 0 and `top`, and the times of its first and last runs."""
 
     def label(text: str, x: float, y: float, anchor: str) -> Markup:
-        return tag("text", text, x=str(x), y=str(y), **{"text-anchor": anchor})
+        return tag("text", text, x=str(x), y=str(y), text_anchor=anchor)
 
     for amount, y in ((top, 0), (0, CHART_HEIGHT)):
         yield tag("line", x1=str(CHART_LEFT), x2=str(CHART_WIDTH), y1=str(y), y2=str(y))
@@ -24372,7 +25310,12 @@ def chart_points(entries: Sequence[Entry], key: str, top: float) -> Iterator[Mar
             created = format_time(entry["created_at"])
             tooltip = f"#{entry['id']}: {metric_text(entry, key)}, {created}"
             dot = tag("circle", cx=f"{x:.1f}", cy=f"{y:.1f}", r="2.4", class_=entry["verdict"])
-            yield page_link(f"runs/{entry['id']}", tag("title", tooltip), dot)
+            parts = [tag("title", tooltip), dot]
+            if symbol := VERDICT_SYMBOLS[entry["verdict"]]:
+                above = {"x": f"{x:.1f}", "y": f"{y - 4:.1f}", "text_anchor": "middle"}
+                parts.append(tag("text", symbol, class_=f"symbol {entry['verdict']}", **above))
+            # The table links to every run too, so the keyboard skips the points.
+            yield tag("a", parts, href=f"runs/{entry['id']}", tabindex="-1")
 
 
 def metric_chart(entries: Sequence[Entry], key: str) -> Markup:
@@ -24385,26 +25328,32 @@ def metric_chart(entries: Sequence[Entry], key: str) -> Markup:
         return tag("figure", caption, faint_paragraph("Not reported"))
     top = 1 if key == "pass_rate" else max(amounts) or 1
     parts = [*chart_axes(entries, key, top), *chart_points(entries, key, top)]
-    view_box = f"0 -8 {CHART_WIDTH + 3} {CHART_HEIGHT + 26}"
-    return tag("figure", caption, tag("svg", parts, viewBox=view_box, **{"aria-label": title}))
+    view_box = f"0 -12 {CHART_WIDTH + 3} {CHART_HEIGHT + 30}"
+    return tag("figure", caption, tag("svg", parts, viewBox=view_box, aria_label=title))
 
 
-def trend_card(history: RunHistory, name: str, filters: Mapping[str, Any]) -> str:
-    """Return the charts of a suite's latest runs that match the filters, or "" if none does.
-    Filters by verdict or commit are ignored, since they would leave no trend to see."""
-    trend_filters = without_keys(filters, ["verdict", "passed", "commit"]) | {"name": name}
-    entries = history.entries(trend_filters, CHART_RUNS, comparable_only=True)[::-1]
-    if not entries:
+def partial_filters(typed: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the history's filters for what was typed into the dashboard's."""
+    return {f"{k}_part" if f"{k}_part" in PARTIAL_FILTERS else k: v for k, v in typed.items()}
+
+
+def trend_card(history: RunHistory, name: str, typed: Mapping[str, Any]) -> str:
+    """Return the charts of a suite's latest runs on one branch, or "" if no run matches the
+    filters. Those by verdict or commit are ignored, since they would leave no trend to see."""
+    filters = partial_filters(without_keys(typed, ["name", "verdict", "passed", "commit"]))
+    if not (entries := history.trend(filters | {"name": name}, CHART_RUNS)):
         return ""
-    count = tag("small", f" last {plural(len(entries), 'run')}")
-    title = tag("h3", html_badge(entries[-1]["verdict"]), page_link("./", name, name=name), count)
+    verdict, branch = entries[-1]["verdict"], entries[-1]["branch"]
+    where = ["on ", user_text(branch)] if branch else ["with no branch"]
+    scope = tag("small", f" last {plural(len(entries), 'run')} ", where)
+    title = tag("h3", html_badge(verdict), page_link("./", user_text(name), name=name), scope)
     charts = tag("div", (metric_chart(entries, key) for key in CHART_METRICS), class_="charts")
-    return tag("article", title, charts, class_=entries[-1]["verdict"])
+    return tag("article", title, charts, class_=verdict)
 
 
 RUN_HEADINGS = (
     *("Run", "Verdict", "Suite", "Kind", "Result", "Branch"),
-    *("Cost a sample", "Latency", "UTC"),
+    *("Cost per sample", "Latency", "UTC"),
 )
 
 
@@ -24420,30 +25369,55 @@ def runs_table(entries: Iterable[Entry]) -> Markup:
     return html_table(RUN_HEADINGS, map(run_cells, entries))
 
 
-def selectable_runs_table(entries: Iterable[Entry], *links: str) -> Markup:
+def selectable_runs_table(entries: Iterable[Entry], ticked: Collection[int], *links: str) -> Markup:
     """Return a table of runs with checkboxes, in a form that compares the two that are ticked."""
 
     def checkbox(run_id: int) -> Markup:
-        return tag("input", type="checkbox", name="run", value=str(run_id), title="Compare")
+        state = {"checked": ""} if run_id in ticked else {}
+        return tag(
+            "input", type="checkbox", name="run", value=str(run_id), title="Compare", **state
+        )
 
     table = html_table(["", *RUN_HEADINGS], ([checkbox(e["id"]), *run_cells(e)] for e in entries))
     footer = tag("div", tag("button", "Compare the two ticked"), *links, class_="row")
-    return tag("form", table, footer, action="compare", class_="plain")
+    return tag("form", table, footer, action="compare", class_="plain", id="runs")
 
 
-def render_page(page: Page, root: str, can_sign_out: bool) -> str:
+def first_run_card(address: str, needs_token: bool) -> Markup:
+    """Tell the visitor of an empty server how to send it a run."""
+    advice = "No runs yet. In the folder of your suite, run this"
+    if needs_token:
+        advice += ", with the server's token in CANARY_TOKEN"
+    command = shell_command(["python3", "canary.py", "run", "--server", address])
+    others = faint_paragraph("`record`, `check`, `trace` and `report` take --server too.")
+    return tag("article", tag("p", f"{advice}:"), tag("pre", command, class_="command"), others)
+
+
+def confirmation_page(question: str, effects: Iterable[str], button: Markup, back: str) -> Page:
+    """Return a page that shows what a button will do, before it is pressed."""
+    listed = tag("ul", (tag("li", user_text(effect)) for effect in effects))
+    choices = tag("div", button, tag("a", "Cancel", href=back), class_="row")
+    return Page(
+        question, [tag("header", tag("h1", question), listed, choices, class_="warn")], "Baselines"
+    )
+
+
+def render_page(page: Page, origin: str, root: str, has_token: bool) -> str:
     """Return a page as an HTML document. A page with no `nav_item` has no navigation bar."""
     links = []
     for label, path in NAV_LINKS.items():
         current = {"aria-current": "page"} if label == page.nav_item else {}
         links.append(tag("a", label, href=path, **current))
-    sign_out = post_button("sign-out", "Sign out") if can_sign_out else ""
-    brand = tag("a", "canary.py", href="./", class_="brand")
+    sign_out = post_button("sign-out", "Sign out") if has_token else ""
+    brand = tag("a", "canary.py", href="./", class_="brand", tabindex="-1")
     bar = tag("div", brand, links, sign_out, class_="bar", role="navigation")
     icon = tag("link", rel="icon", href=f"data:image/svg+xml,{quote(FAVICON_SVG)}")
     head = [tag("base", href=root), icon]
-    content = tag("main", page.content)
+    advice = first_run_card(origin + root.rstrip("/"), has_token) if page.needs_first_run else ""
+    content = tag("main", page.content, advice)
     body = [bar, content] if page.nav_item else [content]
+    if page.runs_link:
+        body.insert(0, tag("a", "Skip to the runs", href=page.runs_link, class_="skip"))
     return html_page(f"{page.title} · canary.py", DASHBOARD_STYLE, head, body)
 
 
@@ -24477,27 +25451,22 @@ class CaseDifference(NamedTuple):
 
 def paired_cases(old: Run, new: Run) -> Iterator[tuple[CaseResult | None, CaseResult | None]]:
     """Yield `(old, new)` pairs of cases, matched as for a baseline, with None for a missing side.
-
-    Two runs of one trace each are paired whatever their files were called. A case is not counted as
-    missing from a run of only part of the suite.
-    """
+    Two runs of one trace each are paired whatever their files were called."""
     before, after = old["results"], new["results"]
     partners: Any = match_recorded_cases(Baseline(cast(Any, before)), list(map(case_id, after)))
     if command_of_run(old) == command_of_run(new) == "trace" and len(before) == len(after) == 1:
         partners = {case_id(after[0]): before[0]}
     paired_ids = set(map(case_id, partners.values()))
-    for case in after:
-        if case_id(case) in partners or not old.get("is_selection"):
-            yield partners.get(case_id(case)), case
-    if not new.get("is_selection"):
-        yield from ((case, None) for case in before if case_id(case) not in paired_ids)
+    yield from ((partners.get(case_id(case)), case) for case in after)
+    yield from ((case, None) for case in before if case_id(case) not in paired_ids)
 
 
 def shown_answer(case: CaseResult) -> str:
     """Return the replies and steps of a case's worst sample as text, or else its error."""
     sample = worst_sample(case["samples"])
-    lines = transcript_texts(case["prompt"], sample, in_full=True)
-    return "\n".join(text for label, text in lines if label != "prompt") or sample["error"]
+    rows = transcript_rows(case["prompt"], sample)
+    texts = [row_text(row, in_full=True) for row in rows if row["label"] not in ("prompt", "turn")]
+    return "\n".join(texts) or sample["error"]
 
 
 def check_statuses(case: CaseResult) -> set[tuple[str, str]]:
@@ -24532,21 +25501,38 @@ def drift_between(old: Run, new: Run) -> list[Finding]:
     return [finding for finding in drifts if finding["kind"] not in reported_elsewhere]
 
 
+def with_old_reply(finding: Finding, old: CaseResult | None, new: CaseResult) -> Finding:
+    """Return a run's own finding with the other run's reply, in place of its baseline's."""
+    bare = cast(Finding, without_keys(finding, ["old", "new", "diff", "turn"]))
+    if not old or old["error"] or "trace" in old["samples"][0]:
+        return bare
+    if not (quoted := failed_result(new, finding)) or quoted[0]["error"]:
+        return bare
+    sample, result = quoted
+    before, after = map(sample_to_answer, (worst_sample(old["samples"]), sample))
+    if len(turn_texts(before)) != len(turn_texts(after)):
+        return bare
+    return with_example(bare, example_of_answers(before, after, result.get("turn", 0)))
+
+
 def case_differences(old: Run, new: Run, drifts: list[Finding]) -> list[CaseDifference]:
-    """Return the cases that differ between two runs, in display order."""
+    """Return the cases that differ between two runs, in display order. A case is not new or gone
+    if the run that lacks it is of only part of the suite."""
     drifts_by_key = findings_by_key(drifts)
     before = findings_by_key(old["findings"])
     now = findings_by_key(new["findings"])
 
     def difference(old_case: CaseResult | None, case: CaseResult | None) -> CaseDifference:
         if not case:
-            return CaseDifference("gone", old_case, None, [])
+            return CaseDifference("" if new.get("is_selection") else "gone", old_case, None, [])
+        if not old_case and old.get("is_selection"):
+            return CaseDifference("", None, case, [])
         key = case_key(case)
         case_drifts = drifts_by_key.get(key, [])
         drift_kinds = {finding["kind"] for finding in case_drifts}
         kind = classify_difference((old_case, old), (case, new), drift_kinds) if old_case else "new"
-        findings = [each for each in now.get(key, []) if each["kind"] not in drift_kinds]
-        findings += case_drifts
+        own = (each for each in now.get(key, []) if each["kind"] not in drift_kinds)
+        findings = [with_old_reply(each, old_case, case) for each in own] + case_drifts
         if old_case and kind == "now passing":
             fixed = finding_messages(before.get(case_key(old_case), []))
             findings += (new_finding(key, "fixed", "pass", f"before: {each}") for each in fixed)
@@ -24556,21 +25542,34 @@ def case_differences(old: Run, new: Run, drifts: list[Finding]) -> list[CaseDiff
     return sorted(found, key=lambda each: list(DIFFERENCE_VERDICTS).index(each.kind))
 
 
-def difference_card(difference: CaseDifference, labels: Sequence[str]) -> Markup:
+def difference_card(
+    difference: CaseDifference, explainer: Explainer, labels: Sequence[str]
+) -> Markup:
+    """Show how a case differs: by its explanation, or if that has no two sides, by its answers."""
     kind, old, new, findings = difference
     case = cast(CaseResult, new or old)
-    texts = [shown_answer(each) if each else "" for each in (old, new)]
-    # If the worst samples are equal, show two others that differ.
-    if texts[0] == texts[1] and (example := first_with_diff(reversed(findings))):
-        texts = [example["old"], example["new"]]
-    return tag(
-        "article",
-        tag("h3", tag("span", kind.upper(), class_="badge"), case_key(case)),
-        faint_paragraph(clip_middle(case["prompt"], 300)),
-        html_reasons(findings),
-        html_side_by_side(texts[0], texts[1], labels),
-        class_=DIFFERENCE_VERDICTS[kind],
-    )
+    explanation = explainer.of_case(case, findings)
+    rows = explanation["evidence"]
+    if not column_values(findings, "old"):
+        before, after = (shown_answer(each) if each else "" for each in (old, new))
+        prompt = [excerpt_row("prompt", case["prompt"])] if case["prompt"] else []
+        rows = prompt + compared_rows(before, after)
+    title = tag("h3", tag("span", kind.upper(), class_="badge"), case_key(case))
+    parts = [title, html_reasons(explanation), *html_evidence(rows, labels)]
+    return tag("article", parts, class_=DIFFERENCE_VERDICTS[kind])
+
+
+def coverage_paragraphs(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Markup]:
+    """Yield how many cases two runs have in common, and the cases that only one of them has."""
+    pairs = list(paired_cases(old, new))
+    yield tag("p", f"Compared {plural(sum(map(all, pairs)), 'case')}.")
+    only_old = [before for before, after in pairs if before and not after]
+    only_new = [after for before, after in pairs if after and not before]
+    for label, cases in zip(labels, (only_old, only_new), strict=True):
+        worst_first = worst_cases_first(cases)
+        if names := [f"{case_key(case)} ({case['verdict']})" for case in worst_first]:
+            listed = user_text(short_list(names, MAX_SHOWN_DIFFERENCES))
+            yield tag("p", f"Only {label} has {plural(len(names), 'case')}: ", listed)
 
 
 def comparison_html(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Markup]:
@@ -24581,20 +25580,28 @@ def comparison_html(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Marku
             "llm-canary kept no cases of such a run, so only the findings can be shown."
         )
         before, after = ("\n".join(finding_messages(each["findings"])) for each in (old, new))
-        yield html_side_by_side(before, after, labels)
+        yield from html_evidence(compared_rows(before, after), labels)
         return
     drifts = drift_between(old, new)
     found = case_differences(old, new, drifts)
     counts = Counter(difference.kind for difference in found)
     summary = " · ".join(f"{count:,} {kind}" for kind, count in counts.items())
-    yield tag("p", summary or "Every case has the same results and the same answer.")
+    yield from coverage_paragraphs(old, new, labels)
+    if summary:
+        yield tag("p", summary)
+    elif all(map(all, paired_cases(old, new))):
+        yield tag("p", "Every case has the same results and the same answer.")
+    elif any(map(all, paired_cases(old, new))):
+        yield tag("p", "No difference was found in the cases that both runs have.")
     if counts.keys() & {"changed", "answered differently"}:
         yield faint_paragraph(DIFFERENCES_LEGEND)
-    yield from (difference_card(difference, labels) for difference in found[:MAX_SHOWN_DIFFERENCES])
+    explainer = Explainer(new)
+    yield from (difference_card(each, explainer, labels) for each in found[:MAX_SHOWN_DIFFERENCES])
     if more := found[MAX_SHOWN_DIFFERENCES:]:
         yield faint_paragraph(f"And {len(more):,} more.")
-    if suite_drifts := [without_keys(each, ["diff"]) for each in drifts if not each["key"]]:
-        yield html_finding("The suite", cast(list[Finding], suite_drifts))
+    for explanation in (explainer.of_suite(each) for each in drifts if not each["key"]):
+        parts = [html_reasons(explanation), *html_evidence(explanation["evidence"], labels)]
+        yield tag("article", tag("h3", "The suite"), parts, class_=explanation["verdict"])
 
 
 # --- 13.13 Dashboard: finding unstable cases ------------------------------------------------------
@@ -24648,7 +25655,8 @@ def unstable_case_cells(case: CaseHistory) -> Iterator[str]:
         tone_if_passed = "warn" if outcome.is_split else "pass"
         tone = tone_if_passed if outcome.passed else "block"
         tooltip = f"#{outcome.entry['id']} {outcome.entry['branch'] or ''}"
-        return tag("a", href=f"runs/{outcome.entry['id']}", class_=tone, title=tooltip)
+        link = f"runs/{outcome.entry['id']}"
+        return tag("a", VERDICT_SYMBOLS[tone], href=link, class_=tone, title=tooltip, tabindex="-1")
 
     failed = sum(not outcome.passed for outcome in case.outcomes)
     yield wrapping_text(case.key)
@@ -24664,7 +25672,9 @@ PAGE_RUNS = 50
 PAGE_SUITES = 20
 PAGE_TRENDS = 2
 PAGE_ROWS = 100
-NO_RUNS_HINT = "No runs yet. Add --server with this address to `run`, `record`, `check` or `trace`."
+
+
+NO_MATCH = "No run matches these filters."
 
 
 def filter_form(
@@ -24694,7 +25704,7 @@ def filter_form(
         "name": text_box("name", "Suite"),
         "branch": text_box("branch", "Branch"),
         "commit": text_box("commit", "Commit"),
-        "verdict": dropdown("verdict", {v: BADGES[v].lower() for v in VERDICTS}),
+        "verdict": dropdown("verdict", {verdict: verdict for verdict in VERDICTS}),
         "kind": dropdown("kind", KIND_LABELS),
         "since": date_box("since"),
         "until": date_box("until"),
@@ -24704,9 +25714,10 @@ def filter_form(
     return tag("form", *shown, tag("button", "Filter"), clear, action=path, class_="filters")
 
 
-@http_route("GET /", *HISTORY_FILTERS)
-def history_page(team: TeamState, **filters: Any) -> Page:
-    entries = team.history.entries(filters, PAGE_RUNS + 1)
+@http_route("GET /", "run", *HISTORY_FILTERS)
+def history_page(team: TeamState, run: Sequence[int] = (), **filters: Any) -> Page:
+    """The runs that match the filters. Those in `run` are ticked, and are shown in any case."""
+    entries = team.history.entries(partial_filters(filters), PAGE_RUNS + 1)
     shown = entries[:PAGE_RUNS]
     names = list(dict.fromkeys(entry["name"] for entry in shown))
     order = ("name", "branch", "commit", "verdict", "kind", "since", "until")
@@ -24714,12 +25725,16 @@ def history_page(team: TeamState, **filters: Any) -> Page:
     content += (trend_card(team.history, name, filters) for name in names[:PAGE_TRENDS])
     if len(names) > PAGE_TRENDS:
         content.append(tag("div", page_link("suites", "Charts of all suites"), class_="row"))
-    if shown:
+    if filters and not shown:
+        content.append(faint_paragraph(NO_MATCH))
+    older = ""
+    if len(entries) > PAGE_RUNS:
         older = page_link("./", "Older runs", **(filters | {"before": shown[-1]["id"]}))
-        content.append(selectable_runs_table(shown, older if len(entries) > PAGE_RUNS else ""))
-    else:
-        content.append(faint_paragraph("No run fits." if filters else NO_RUNS_HINT))
-    return Page("History", content, "History")
+    ticked = filter(None, map(team.history.entry, dict.fromkeys(run[:PAGE_RUNS])))
+    if listed := [entry for entry in ticked if entry not in shown] + shown:
+        content += [selectable_runs_table(listed, run, older), tag("script", Markup(TICKS_SCRIPT))]
+    runs_link = page_url("./", **filters, run=run) + "#runs" if listed else ""
+    return Page("History", content, "History", runs_link, not listed and not filters)
 
 
 @http_route("GET /suites", "branch", "before")
@@ -24727,26 +25742,26 @@ def suites_page(team: TeamState, before: int = MAX_ID, **filters: Any) -> Page:
     suites = team.history.suites(PAGE_SUITES + 1, before)
     shown = suites[:PAGE_SUITES]
     cards = list(filter(None, (trend_card(team.history, name, filters) for name, _ in shown)))
-    content: list[str] = [filter_form(team.history, "suites", ["branch"], filters)]
-    content += cards or [faint_paragraph("No run fits." if suites else NO_RUNS_HINT)]
+    content: list[str] = [filter_form(team.history, "suites", ["branch"], filters), *cards]
+    if suites and not cards:
+        content.append(faint_paragraph(NO_MATCH))
     if len(suites) > PAGE_SUITES:
         content.append(page_link("suites", "More suites", before=shown[-1][1], **filters))
-    return Page("Suites", content, "Suites")
+    return Page("Suites", content, "Suites", needs_first_run=not suites)
 
 
 @http_route("GET /cases", "name", "branch")
 def unstable_cases_page(team: TeamState, **filters: Any) -> Page:
-    if "name" in filters:
-        names = [filters["name"]]
-    else:
-        names = team.history.recent_values("name")[:PAGE_SUITES]
-    cases = (case for name in names for case in case_histories(team.history, name, filters))
+    matching = partial_filters(filters)
+    suites = team.history.suites(PAGE_SUITES, MAX_ID, filters.get("name", ""))
+    cases = (case for name, _ in suites for case in case_histories(team.history, name, matching))
     unstable = [case for case in cases if case.instability()]
     unstable.sort(key=CaseHistory.instability, reverse=True)
-    scope = "the suite" if "name" in filters else f"the {PAGE_SUITES} suites that ran last"
+    scope = f"each of the {PAGE_SUITES} suites that ran last"
     legend = (
         f"In the last {STABILITY_RUNS} runs of {scope}. A flip is a change between passing and "
-        "failing on one branch. In a split run, some of a case's samples passed and some did not."
+        "failing on one branch. In a split run, some of a case's samples passed and some did not. "
+        "A × marks a failure, and a ! a split run."
     )
     headings = ["Case", "Suite", "Flips", "Split runs", "Failed", "Oldest to newest"]
     table = html_table(headings, map(unstable_case_cells, unstable[:PAGE_ROWS]))
@@ -24798,7 +25813,7 @@ def accept_controls(team: TeamState, entry: Entry, run_data: Run) -> Iterator[st
 
 
 def run_page_links(team: TeamState, entry: Entry) -> Iterator[str]:
-    for earlier in team.history.entries({"name": entry["name"], "before": entry["id"]}, 1):
+    if earlier := team.history.last_good_run(entry):
         run_ids = [earlier["id"], entry["id"]]
         yield page_link("compare", f"Compare with #{earlier['id']}", run=run_ids)
     yield page_link("./", "The suite's history", name=entry["name"])
@@ -24815,18 +25830,17 @@ def run_page(team: TeamState, id: int) -> Page:
         summary = summary_line(run_data)
     else:
         summary = f"{entry['name']} · {entry_summary(entry)}"
-    facts = [f"{run_kind_text(entry)} #{id}", f"{format_time(entry['created_at'])} UTC"]
-    facts += filter(None, [entry["branch"], (entry["commit"] or "")[:12]])
+    summary = f"{run_kind_text(entry)} #{id} · {summary}"
     links = tag("div", run_page_links(team, entry), class_="row")
     accept = () if entry["kind"] == "trace" else accept_controls(team, entry, run_data)
-    headline = html_headline(run_data, summary, faint_paragraph(" · ".join(facts)), links, accept)
+    headline = html_headline(run_data, summary, entry, links, accept)
     return Page(f"#{id} {entry['name']}", [headline, *html_details(run_data)], "History")
 
 
 @http_route("GET /compare", "run")
 def compare_page(team: TeamState, run: Sequence[int] = ()) -> Page:
     if len(run) != 2:
-        raise RequestError(422, "run: tick two runs in the history, and then compare them")
+        raise RequestError(422, "Tick two runs in the history, and then compare them.")
     entries = [team.require_entry(run_id) for run_id in sorted(run)]
     labels = [f"#{entry['id']}" for entry in entries]
     title = f"{labels[0]} and {labels[1]}"
@@ -24848,6 +25862,14 @@ def version_cells(version: Version) -> list[str]:
 VERSION_HEADINGS = ("Version", "Cases", "How", "UTC")
 
 
+def upload_controls(label: str, **hidden: str) -> Markup:
+    """Return a form that uploads a baseline file, such as a committed `.canary/baseline.json`."""
+    fields = (tag("input", type="hidden", name=key, value=value) for key, value in hidden.items())
+    file = tag("input", type="file", name="file", required="", title="A baseline file")
+    target = {"method": "post", "action": "baselines/upload", "enctype": "multipart/form-data"}
+    return tag("div", tag("form", fields, file, tag("button", label), **target), class_="row")
+
+
 def baselines_overview(team: TeamState) -> Iterator[str]:
     """Yield a table of every baseline's latest version and latest check."""
 
@@ -24865,6 +25887,7 @@ def baselines_overview(team: TeamState) -> Iterator[str]:
         yield faint_paragraph(
             "No baselines yet. `record --server` makes one, and so does a run's page."
         )
+    yield upload_controls("Upload a baseline file")
 
 
 def recorded_case_cards(team: TeamState, version: Version) -> Iterator[Markup]:
@@ -24878,7 +25901,8 @@ def recorded_case_cards(team: TeamState, version: Version) -> Iterator[Markup]:
         answers = Counter(map(full_answer_text, case["samples"])).most_common()
         lines = [("prompt", case.get("prompt", "")), *((f"{n} ×", text) for text, n in answers)]
         count = tag("small", f" {plural(len(case['samples']), 'sample')}")
-        yield tag("details", tag("summary", case_key(case), count), html_labelled_texts(lines))
+        summary = tag("summary", user_text(case_key(case)), count)
+        yield tag("details", summary, html_labelled_texts(lines))
 
 
 def baseline_details(team: TeamState, name: str) -> Iterator[str]:
@@ -24895,19 +25919,22 @@ def baseline_details(team: TeamState, name: str) -> Iterator[str]:
         restore = post_button("baselines/restore", "Restore", name=name, version=version_number)
         yield "current" if version is current else restore
 
-    yield tag("h1", name, tag("small", " deleted" if current["cases"] is None else ""))
+    yield tag("h1", user_text(name), tag("small", " deleted" if current["cases"] is None else ""))
     if current["thin_cases"]:
         few = f"With fewer than {MIN_SAMPLES} samples ({plural(current['thin_cases'], 'case')})"
         advice = f"a change only warns. `record --server` draws {RECORDED_SAMPLES}."
         yield tag("article", f"{few}, {advice}", class_="warn")
     yield html_table([*VERSION_HEADINGS, "", ""], map(row, [current, *earlier[:PAGE_ROWS]]))
+    yield upload_controls(f"Upload a file as version {current['version'] + 1}", name=name)
     if checks := team.history.entries({"kind": "baseline", "baseline": name}, 5):
         yield from (tag("h2", "Latest checks"), runs_table(checks))
         yield from accept_controls(team, checks[0], team.history.load_run(checks[0]))
     if current["cases"] is not None:
         yield from (tag("h2", "Recorded answers"), *recorded_case_cards(team, current))
-        effect = tag("small", "Checks against it then exit 2. Its versions can be restored.")
-        delete = post_button("baselines/delete", "Delete this baseline", effect, name=name)
+        field = tag("input", type="hidden", name="name", value=name)
+        delete = tag(
+            "form", field, tag("button", "Delete this baseline"), action="baselines/delete"
+        )
         yield tag("div", delete, class_="row")
 
 
@@ -24917,10 +25944,79 @@ def baselines_page(team: TeamState, name: str = "") -> Page:
     return Page(name or "Baselines", list(content), "Baselines")
 
 
-@http_route("POST /baselines/accept", "name", "id", required=("name", "id"))
-def accept_form(team: TeamState, name: str, id: int) -> Redirect:
-    team.accept(read_new_baseline_name(name), id)
+def acceptance_risks(
+    baselines: SharedBaselines, name: str, entry: Entry, run_data: Run
+) -> Iterator[str]:
+    """Yield each way in which accepting a run under a name may not be what the user means."""
+    latest = baselines.latest(name)
+    suites = baselines.load_suites(latest)
+    if not latest or not suites:
+        if name != (entry["baseline"] or entry["name"]):
+            existing = [each["name"] for each in baselines.current() if each["cases"] is not None]
+            likely = closest_match(name, existing)
+            hint = f" Did you mean {likely!r}?" if likely else ""
+            yield f"There is no baseline {name!r}, so this makes a new one.{hint}"
+        return
+    suite, baseline = next(iter(suites.items()))
+    recorded_names = {case["case"] for case in baseline.cases}
+    if suite != run_data["suite"]:
+        yield f"It is the baseline of the suite {suite!r}, and this is a run of {entry['name']!r}."
+    elif recorded_names.isdisjoint(case["case"] for case in run_data["results"]):
+        yield "It has none of this run's cases, so it may belong to another suite of the same name."
+    if run_data.get("shared_baseline") == {"name": name, "version": latest["version"]}:
+        return
+    if command_of_run(run_data) == "check":
+        yield "This run was checked against a file or another baseline, and not against this one."
+    # Timestamps are in whole seconds, so within one second the ids of the runs decide.
+    if (latest["created_at"], latest["run_id"] or MAX_ID) > (entry["created_at"], entry["id"]):
+        made = f"{latest['note']} at {format_time(latest['created_at'])} UTC"
+        yield f"Version {latest['version']} ({made}) is newer than this run, which would undo it."
+
+
+@http_route("POST /baselines/accept", "name", "id", "confirmed", required=("name", "id"))
+def accept_form(
+    team: TeamState, name: str, id: int, confirmed: int | None = None
+) -> Page | Redirect:
+    """Accept a run. If that may be a mistake, first show what it would replace, and ask."""
+    name = read_new_baseline_name(name)
+    entry = team.require_entry(id)
+    run_data = team.history.load_run(entry)
+    latest = team.baselines.latest(name)
+    version = latest["version"] if latest else 0
+    is_settled = confirmed == version or (latest and latest["run_id"] == id)
+    is_refused = why_not_recordable(run_data) or why_outdated(run_data, latest)
+    risks = list(acceptance_risks(team.baselines, name, entry, run_data))
+    if risks and not is_settled and not is_refused:
+        effects = replacement_notes(run_data, team.baselines.load_baseline(latest))
+        label = f"Make #{id} version {version + 1}"
+        button = post_button("baselines/accept", label, name=name, id=id, confirmed=version)
+        question = f"Accept run #{id} as the baseline {name!r}?"
+        return confirmation_page(question, [*risks, *effects], button, f"runs/{id}")
+    team.accept(name, id)
     return Redirect(page_url("baselines", name=name))
+
+
+@http_route("POST /baselines/upload", "name", "file", required=("file",))
+def upload_form(team: TeamState, file: str, name: str = "") -> Redirect:
+    """Store a baseline file. With no `name`, each of its suites becomes a new baseline."""
+    place = new_place("the file")
+    suites = read_baselines(parse_json(file, place), place)
+    if name:
+        known = team.baselines.load_suites(team.baselines.latest(name))
+        targets = {name: choose_uploaded_suite(suites, *known, name)}
+        if known and targets[name] not in known:
+            mismatch = f"is of the suite {join_quoted(known)}, and the file of {targets[name]!r}"
+            raise RequestError(409, f"The baseline {name!r} {mismatch}.")
+    else:
+        targets = {suite: suite for suite in suites}
+        for suite, uploaded in suites.items():
+            stored = team.baselines.load_baseline(team.baselines.latest(suite))
+            if stored.cases and stored.cases != uploaded.cases:
+                advice = "To replace it, upload the file on that baseline's own page."
+                raise RequestError(409, f"There is a baseline {suite!r} already. {advice}")
+    for target in list(map(read_new_baseline_name, targets)):
+        team.baselines.upload(target, targets[target], suites[targets[target]])
+    return Redirect(page_url("baselines", name=name) if name else "baselines")
 
 
 @http_route("POST /baselines/restore", "name", "version", required=("name", "version"))
@@ -24929,13 +26025,39 @@ def restore_form(team: TeamState, name: str, version: int) -> Redirect:
     return Redirect(page_url("baselines", name=name))
 
 
+@http_route("GET /baselines/delete", "name", required=("name",))
+def delete_question(team: TeamState, name: str) -> Page:
+    cases = plural(team.require_version(name)["cases"] or 0, "case")
+    effects = [f"It has {cases}. Checks against it then exit 2.", "Its versions can be restored."]
+    button = post_button("baselines/delete", "Delete", name=name)
+    back = page_url("baselines", name=name)
+    return confirmation_page(f"Delete the baseline {name!r}?", effects, button, back)
+
+
 @http_route("POST /baselines/delete", "name", required=("name",))
 def delete_form(team: TeamState, name: str) -> Redirect:
     delete_baseline(team, name)
     return Redirect(page_url("baselines", name=name))
 
 
-# --- 13.17 Dashboard: signing in ------------------------------------------------------------------
+# --- 13.17 Dashboard: errors, and signing in ------------------------------------------------------
+
+
+ERROR_HEADINGS = {
+    403: "This server does not allow that request.",
+    404: "That was not found.",
+    409: "Nothing was changed.",
+    413: "That is too large.",
+    500: "The server failed.",
+    503: "The server cannot do that now.",
+}
+
+
+def error_page(error: RequestError, is_signed_in: bool) -> Page:
+    heading = ERROR_HEADINGS.get(error.status, "That request cannot be used.")
+    back = tag("p", page_link("./", "Back to the history"))
+    body = tag("header", tag("h1", heading), tag("p", user_text(str(error))), back, class_="block")
+    return Page(heading, [body], "History" if is_signed_in else "")
 
 
 class SignInError(RequestError):
@@ -24964,7 +26086,7 @@ def sign_in_form(team: TeamState, token: str = "", next: str = "") -> Redirect:
     is_our_page = re.fullmatch(r"([a-z]+(/[0-9]+)?)?(\?[!-~]*)?", next)
     if team.auth.token and not team.auth.secure_equals(token.strip(), team.auth.token):
         raise SignInError(next, "That is not the token.")
-    return Redirect(next if is_our_page else "", SESSION_LIFETIME_S)
+    return Redirect(next if is_our_page else "", SESSION_DAYS)
 
 
 @http_route("POST /sign-out", is_open=True)
@@ -24987,6 +26109,19 @@ SECURITY_HEADERS = {
     "referrer-policy": "same-origin",
     "x-content-type-options": "nosniff",
 }
+
+
+def parse_file_form(content_type: str, body: bytes) -> dict[str, Any]:
+    """Parse a form that holds a file. Each field must be UTF-8 text, and empty ones are dropped."""
+    import email.policy
+
+    header = f"Content-Type: {content_type}\r\n\r\n".encode()
+    message: Any = email.message_from_bytes(header + body, policy=email.policy.HTTP)
+    parts = (part for part in message.iter_parts() if part.get_payload(decode=True))
+    fields = {part.get_param("name", header="content-disposition"): part for part in parts}
+    return {
+        str(k): decode_text(part.get_payload(decode=True), str(k)) for k, part in fields.items()
+    }
 
 
 def parse_form(text: str) -> dict[str, Any]:
@@ -25036,6 +26171,8 @@ class RequestHandler:
         Unknown names in a query are dropped, since a link or a health probe may add some. An API
         route that has parameters keeps them, so that a misspelt filter is an error.
         """
+        if "file" in endpoint.parameters:
+            return "body", parse_file_form(self.headers.get("content-type", ""), body)
         if endpoint.method == "POST" and not endpoint.is_api:  # a form: tokens stay out of URLs
             return "body", parse_form(body.decode(errors="replace"))
         query = parse_form(self.request.query_string)
@@ -25072,17 +26209,21 @@ class RequestHandler:
         return json_reply(200, result)
 
     def page_response(self, status: int, page: Page) -> HttpResponse:
-        policy = content_security_policy(DASHBOARD_STYLE)
+        policy = content_security_policy(DASHBOARD_STYLE, TICKS_SCRIPT)
         policy += "; img-src data:; base-uri 'self'; form-action 'self'; frame-ancestors 'none'"
         headers = {"content-type": "text/html; charset=utf-8", "content-security-policy": policy}
-        text = render_page(page, self.root, can_sign_out=bool(self.team.auth.token))
+        scheme, host, *_ = self.request.urlparts  # as a reverse proxy forwards them
+        text = render_page(page, f"{scheme}://{host}", self.root, bool(self.team.auth.token))
         return HttpResponse(status, headers, text)
 
     def redirect_response(self, redirect: Redirect) -> HttpResponse:
         headers = {"location": self.root + redirect.to}
-        if redirect.session_s is not None and self.team.auth.token:
-            is_secure = self.headers.get("origin", "").startswith("https:")
-            headers["set-cookie"] = self.team.auth.session_cookie(redirect.session_s, is_secure)
+        if redirect.session_days is not None and self.team.auth.token:
+            headers["set-cookie"] = self.team.auth.replace_session(
+                self.headers.get("cookie", ""),
+                redirect.session_days,
+                is_secure=self.headers.get("origin", "").startswith("https:"),
+            )
         return HttpResponse(303, headers, "")
 
     def error_response(self, error: RequestError) -> HttpResponse:
@@ -25093,9 +26234,7 @@ class RequestHandler:
         if is_api or (error.status != 401 and "text/html" not in self.headers.get("accept", "")):
             return json_reply(error.status, {"detail": getattr(error, "detail", str(error))})
         if error.status != 401:
-            body = tag("header", tag("h1", str(error.status)), tag("p", str(error)), class_="block")
-            nav_item = "History" if self.is_authorised else ""
-            return self.page_response(error.status, Page("Error", [body], nav_item))
+            return self.page_response(error.status, error_page(error, self.is_authorised))
         if not isinstance(error, SignInError):
             query = without_keys(parse_form(self.request.query_string), ["token"])
             is_page = self.request.method == "GET"
@@ -25163,7 +26302,9 @@ def app_from_options(given: Mapping[str, Any], source: str, is_exposed: bool) ->
     origins = set(map(url_origin, fields.get("allow_url", [])))
     permissions = PostedPermissions(fields["allow_command"], origins)
     token = resolve_token(db, fields.get("token", ""), is_exposed or permissions.may_run_code)
-    return build_team_app(TeamState(store, Auth(token), permissions, fields.get("keep_days")))
+    return build_team_app(
+        TeamState(store, Auth(token, store), permissions, fields.get("keep_days"))
+    )
 
 
 def make_app(
@@ -25249,22 +26390,6 @@ def read_audit(data: Any, place: Place) -> Audit:
 SERVER_TIMEOUT_S = 120
 SERVER_RETRY_DELAYS_S = (0.5, 2)
 
-# CI often checks out a commit with no branch. These name the branch in GitHub Actions (for a pull
-# request, and then for a push), GitLab, CircleCI, Buildkite and Jenkins.
-BRANCH_VARIABLES = (
-    *("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME"),
-    *("CIRCLE_BRANCH", "BUILDKITE_BRANCH", "BRANCH_NAME"),
-)
-COMMIT_VARIABLES = ("GITHUB_SHA", "CI_COMMIT_SHA", "CIRCLE_SHA1", "BUILDKITE_COMMIT", "GIT_COMMIT")
-
-
-def git_output_or_env(arguments: str, variables: Sequence[str]) -> str | None:
-    """Return a git command's output, or else the value of the first of `variables` that is set."""
-    output = None
-    with contextlib.suppress(CallError):
-        output = Access(Path()).run_command(["git", *arguments.split()], "", None, {}, 10).strip()
-    return output or next(filter(None, map(os.getenv, variables)), None)
-
 
 def read_server_url(value: Any, place: Place) -> str:
     """Read the team server's base URL. A query, a fragment or credentials in it are refused."""
@@ -25308,9 +26433,6 @@ class TeamClient:
         self.headers = {"content-type": "application/json"}
         if token:
             self.headers["authorization"] = f"Bearer {token}"
-        # Ask git now, because the app may change the working directory.
-        self.branch = git_output_or_env("symbolic-ref --quiet --short HEAD", BRANCH_VARIABLES)
-        self.commit = git_output_or_env("rev-parse --quiet --verify HEAD", COMMIT_VARIABLES)
 
     def send_with_retries(self, request: HttpRequest) -> HttpResponse:
         """Send a request, and retry it after failures that a restarting server would cause."""
@@ -25337,7 +26459,8 @@ class TeamClient:
 
     def upload(self, run_data: Run, baseline: str | None) -> int:
         """Upload the command's run, only once, and return its id on the server."""
-        labels = {"branch": self.branch, "commit": self.commit, "baseline": baseline}
+        labels = {key: dig(run_data, f"origin.{key}") for key in ("branch", "commit")}
+        labels["baseline"] = baseline
         if not self.run_id:
             self.run_id = require_reply_int(self.call_api("runs/upload", run_data, **labels), "id")
         return self.run_id
@@ -25537,15 +26660,19 @@ def problem_annotations(lines: Iterable[str]) -> Iterator[Annotation]:
         yield parse_annotation(level, "canary.py", line)
 
 
-def case_annotation(case: CaseResult, findings: list[Finding], run_data: Run) -> Annotation:
+def case_annotation(case: CaseResult, explainer: Explainer) -> Annotation:
     """Return the annotation for a case that did not pass. It is an error only if the run is blocked
     too, which `--threshold` can prevent. For a trace, the case's name gives the file."""
-    texts = case_detail_texts(case, findings)
-    lines = finding_messages(findings)
-    lines += (f"{label} | {clip_middle(one_line(text), 300)}" for label, text in texts)
+    run_data = explainer.run
+    explanation = explainer.of_case(case)
+    lines = [reason["message"] for reason in explanation["reasons"]] + explanation["violations"]
+    lines += (f"{row['label']} | {one_line(row_text(row))}" for row in explanation["evidence"])
+    ending = "\n".join(filter(None, [explanation["next_step"], explanation["command"]]))
+    message = clip_end("\n".join(lines), max(MAX_ANNOTATION_CHARS - len(ending) - 1, 100))
     trace_file = case["case"].partition("#")[0] if command_of_run(run_data) == "trace" else ""
     level = annotation_level(not case["passed"] and not run_data["passed"])
-    return Annotation(level, case_key(case), "\n".join(lines), case.get("location", trace_file))
+    location = case.get("location", trace_file)
+    return Annotation(level, case_key(case), f"{message}\n{ending}".rstrip(), location)
 
 
 def run_annotations(run_data: Run) -> Iterator[Annotation]:
@@ -25553,10 +26680,10 @@ def run_annotations(run_data: Run) -> Iterator[Annotation]:
     for finding in suite_findings(run_data):
         level = annotation_level(finding["verdict"] == "block")
         yield parse_annotation(level, f"canary.py: {run_data['suite']}", finding["message"])
-    by_key = findings_by_key(run_data["findings"])
+    explainer = Explainer(run_data)
     for case in worst_cases_first(run_data["results"]):
         if case["verdict"] != "pass":
-            yield case_annotation(case, by_key.get(case_key(case), []), run_data)
+            yield case_annotation(case, explainer)
 
 
 def audit_annotations(result: Audit) -> Iterator[Annotation]:
@@ -25682,9 +26809,104 @@ class GitHubActions:
         redirect_to_devnull(original.fileno())
 
 
-# --- 14.5 Commands --------------------------------------------------------------------------------
+# --- 14.5 The origin of a result: when, where and by which command --------------------------------
 
 DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json", "promptcanary.yaml")
+
+
+# CI often checks out a commit with no branch. These name the branch in GitHub Actions (for a pull
+# request, and then for a push), GitLab, CircleCI, Buildkite and Jenkins.
+BRANCH_VARIABLES = (
+    *("GITHUB_HEAD_REF", "GITHUB_REF_NAME", "CI_COMMIT_REF_NAME"),
+    *("CIRCLE_BRANCH", "BUILDKITE_BRANCH", "BRANCH_NAME"),
+)
+COMMIT_VARIABLES = ("GITHUB_SHA", "CI_COMMIT_SHA", "CIRCLE_SHA1", "BUILDKITE_COMMIT", "GIT_COMMIT")
+# The flags that say what a suite's replies are and how they are scored, so `record` needs them too.
+RECORDING_FLAGS = ("contract", "judge", "labels", "outputs", "replay_calls", "dotenv")
+
+
+def git_output_or_env(arguments: str, variables: Sequence[str] = ()) -> str | None:
+    """Return a git command's output, or else the value of the first of `variables` that is set."""
+    output = None
+    with contextlib.suppress(CallError):
+        output = Access(Path()).run_command(["git", *arguments.split()], "", None, {}, 10).strip()
+    return output or next(filter(None, map(os.getenv, variables)), None)
+
+
+def program_name() -> str:
+    return "python canary.py" if __name__ == "__main__" else "canary"
+
+
+def named_reports(arguments: "argparse.Namespace") -> dict[str, Path]:
+    """Return the file that a flag names for each report format, as it was typed."""
+    files = {name: getattr(arguments, f"{name}_report", None) for name in REPORT_FORMATS}
+    return without_none(files)
+
+
+def typed_program() -> list[str]:
+    """Return the words that started this program, such as `python3 -m canary`."""
+    import shutil
+
+    if __name__ != "__main__":
+        return ["canary"]
+    if not os.path.isfile(sys.argv[0]):  # it was piped in
+        return program_name().split()
+    python, *rest = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
+    # A launcher such as pyenv's gives the full path. Only in a virtual environment is that needed.
+    name = os.path.basename(python)
+    is_on_path = sys.prefix == sys.base_prefix and shutil.which(name) == python
+    return [name if is_on_path else python, *rest]
+
+
+def new_origin(arguments: "argparse.Namespace", server: TeamClient | None) -> Origin:
+    """Return the time, and for a result that is kept, the branch and commit. Call this before the
+    run, because the app may change the working directory."""
+    from datetime import UTC, datetime
+
+    origin: Origin = {"created_at": datetime.now(UTC).isoformat(timespec="milliseconds")}
+    if server or arguments.json or named_reports(arguments):
+        if branch := git_output_or_env("symbolic-ref --quiet --short HEAD", BRANCH_VARIABLES):
+            origin["branch"] = fix_surrogates(branch)
+        if commit := git_output_or_env("rev-parse --quiet --verify HEAD", COMMIT_VARIABLES):
+            origin["commit"] = fix_surrogates(commit)
+    return origin
+
+
+def flag_words(arguments: "argparse.Namespace", *names: str) -> list[str]:
+    """Return the words that give some flags the values that they have in `arguments`."""
+    words = []
+    for name in names:
+        given = getattr(arguments, name)
+        for value in filter(None, given if isinstance(given, list) else [given]):
+            words += [f"--{name.replace('_', '-')}", str(value)]
+    return words
+
+
+def find_default_suites() -> list[Path]:
+    return [path for path in map(Path, DEFAULT_SUITES) if path.exists()]
+
+
+def record_command_words(arguments: "argparse.Namespace") -> list[str]:
+    """Return a command that records the suite that these arguments run, by default in full."""
+    words = [*typed_program(), "record"]
+    if arguments.suite or not arguments.contract:
+        words.append(str(arguments.suite or next(iter(find_default_suites()), "")))
+    words += flag_words(arguments, *RECORDING_FLAGS)
+    if arguments.replay_calls:  # with both, what the cassette lacks is called for
+        words += flag_words(arguments, "record_calls")
+    return list(map(fix_surrogates, words))
+
+
+def with_baseline_flags(origin: Origin, words: list[str], file: Path | None) -> Origin:
+    """Return an origin with the flags that name its baseline to `record`. If the baseline's file is
+    a saved run, there are none, since `record` cannot write to it."""
+    if file and is_run(read_saved_json(file)[0]):
+        return cast(Origin, without_keys(origin, ["baseline_flags"]))
+    return origin | {"baseline_flags": list(map(fix_surrogates, words))}
+
+
+# --- 14.6 Commands --------------------------------------------------------------------------------
+
 STARTER_YAML = """\
 name: smoke
 
@@ -25785,10 +27007,6 @@ def implied_dotenv(
     del document  # otherwise this generator keeps its data alive for the whole run
     with dotenv_loaded(path, is_strict=False):
         yield path or arguments.dotenv
-
-
-def find_default_suites() -> list[Path]:
-    return [path for path in map(Path, DEFAULT_SUITES) if path.exists()]
 
 
 def default_suite() -> Path:
@@ -26061,12 +27279,6 @@ def print_report(result: Run | Audit, arguments: "argparse.Namespace") -> None:
     write_console(text, sys.stdout)
 
 
-def named_reports(arguments: "argparse.Namespace") -> dict[str, Path]:
-    """Return the file that a flag names for each report format, as it was typed."""
-    files = {name: getattr(arguments, f"{name}_report", None) for name in REPORT_FORMATS}
-    return without_none(files)
-
-
 def report_files(arguments: "argparse.Namespace") -> dict[str, Path]:
     """Return each report's file as an absolute path, since the app may change the directory."""
     return {name: file.absolute() for name, file in named_reports(arguments).items()}
@@ -26120,9 +27332,11 @@ class ActionContext:
         suite: Suite,
         access: Access,
         store: BaselineStore | None,
+        origin: Origin,
         arguments: "argparse.Namespace",
     ) -> None:
         self.suite = suite
+        self.origin = origin
         self.access = access
         self.baseline_store = store
         self.arguments = arguments
@@ -26242,9 +27456,10 @@ def open_suite(arguments: "argparse.Namespace", stack: contextlib.ExitStack) -> 
 
 def suite_command(arguments: "argparse.Namespace") -> int:
     """Handle `run`, `record`, `check` and `audit`, which differ only in `arguments.action`."""
+    server = make_team_client(arguments)
+    origin = new_origin(arguments, server) | {"record_command": record_command_words(arguments)}
     arguments.labels = resolve_labels_path(arguments.labels)
     reports = report_files(arguments)
-    server = make_team_client(arguments)
     with (
         contextlib.ExitStack() as after_flush,
         stdout_to_stderr(),
@@ -26257,8 +27472,9 @@ def suite_command(arguments: "argparse.Namespace") -> int:
         store = choose_baseline_store(suite, server, arguments)
         check_run_paths(suite, reports.values(), store, arguments)
         with contextlib.closing(Access(suite.folder)) as access:
-            context = ActionContext(suite, access, store, arguments)
+            context = ActionContext(suite, access, store, origin, arguments)
             result = context.execute_action(progress)
+            result["origin"] = context.origin
     is_interrupted = "is_interrupted" in result
     status = write_reports(result, {} if is_interrupted else reports, arguments)
     context.finish_journal(result)
@@ -26278,6 +27494,7 @@ def record_action(context: ActionContext, progress: ProgressCallback) -> Run:
     context.baseline_store.check_writable()  # before any call is paid for
     runner = context.create_runner(compares=bool(context.arguments.record_calls))
     run_data = runner.record(progress)
+    run_data["origin"] = context.origin  # now, since recording on a server uploads the run
     return save_recording(run_data, context.baseline_store, context.arguments.accept_failures)
 
 
@@ -26288,6 +27505,8 @@ def drift_rules(arguments: "argparse.Namespace") -> DriftRules:
 def check_action(context: ActionContext, progress: ProgressCallback) -> Run:
     assert context.baseline_store
     baseline = context.baseline_store.read()
+    words = flag_words(context.arguments, "baseline", "baseline_name", "server")
+    context.origin = with_baseline_flags(context.origin, words, context.arguments.baseline)
     runner = context.create_runner(compares=True)
     result = runner.check(progress, baseline, drift_rules(context.arguments))
     return context.baseline_store.with_comparison_notes(result)
@@ -26333,6 +27552,10 @@ def regate_saved_run(
         print_lines([note], sys.stderr)
     if arguments.baseline:
         result = load_and_compare(result, arguments.baseline, drift_rules(arguments))
+        result.pop("shared_baseline", None)
+        if "origin" in result:
+            words = flag_words(arguments, "baseline")
+            result["origin"] = with_baseline_flags(result["origin"], words, arguments.baseline)
         return with_drift_summary(result, arguments.baseline)
     if drift_rules(arguments) != DriftRules():
         raise SpecError("--cost-drift and --similarity-threshold need --baseline")
@@ -26342,6 +27565,9 @@ def regate_saved_run(
 def report_command(arguments: "argparse.Namespace") -> int:
     """Report on a saved audit, or on saved runs, which are merged and gated again."""
     reports = report_files(arguments)
+    # A single run was uploaded when it was made, so CANARY_SERVER does not send it again.
+    wants_upload = arguments.server is not None or len(arguments.runs) > 1
+    server = make_team_client(arguments) if wants_upload else None
     labels = resolve_labels_path(arguments.labels)
     inputs = [*arguments.runs, arguments.baseline]
     check_writable_paths(reports.values(), filter(None, [*inputs, labels]))
@@ -26357,7 +27583,11 @@ def report_command(arguments: "argparse.Namespace") -> int:
         result = merge_runs(runs)
         result["strict"] |= arguments.strict
         result = regate_saved_run(result, [run_data for _, run_data in runs], labels, arguments)
-    return write_reports(result, reports, arguments)
+    status = write_reports(result, reports, arguments)
+    if server:
+        result.setdefault("origin", new_origin(arguments, server))
+        upload_result(result, server, None, arguments)
+    return status
 
 
 def review_command(arguments: "argparse.Namespace") -> int:
@@ -26380,6 +27610,14 @@ def review_command(arguments: "argparse.Namespace") -> int:
     return 0
 
 
+def agent_name(policy: Path) -> str:
+    """Return a name for a policy's traces on a server, where many agents have a `policy.toml`: the
+    policy's path from its repository's folder, or else from its own."""
+    path = policy.resolve()
+    root = Path(git_output_or_env("rev-parse --show-toplevel") or path.parent).resolve()
+    return posix_relpath(path, (root if path.is_relative_to(root) else path.parent).parent)
+
+
 def trace_command(arguments: "argparse.Namespace") -> int:
     """Gate trace files against a policy."""
     reports = report_files(arguments)
@@ -26390,7 +27628,9 @@ def trace_command(arguments: "argparse.Namespace") -> int:
     check_writable_paths(reports.values(), [arguments.policy, *map(Path, files)])
     names = {file: "stdin" if file == "-" else os.path.normpath(file) for file in files}
     sources = {name: stream_trace_file(file, name) for file, name in names.items()}
-    result = gate_traces(sources, policy, arguments.policy.name, arguments.strict)
+    name = arguments.name or (agent_name(arguments.policy) if server else arguments.policy.name)
+    result = gate_traces(sources, policy, fix_surrogates(name), arguments.strict)
+    result["origin"] = new_origin(arguments, server)
     status = write_reports(result, reports, arguments)
     if server:
         upload_result(result, server, None, arguments)
@@ -26444,11 +27684,7 @@ def serve_command(arguments: "argparse.Namespace") -> int:
     return 0
 
 
-def program_name() -> str:
-    return "python canary.py" if __name__ == "__main__" else "canary"
-
-
-# --- 14.6 The tables of commands and flags --------------------------------------------------------
+# --- 14.7 The tables of commands and flags --------------------------------------------------------
 
 
 class Command(NamedTuple):
@@ -26572,6 +27808,8 @@ FLAGS = [
     Flag("run", "review", "a file that --save wrote", type=Path, metavar="RUN"),
     Flag("traces", "trace", "a file, folder or pattern, or -", nargs="+", metavar="TRACE"),
     Flag("--policy", "trace", "the rules", required=True, **FILE),
+    Flag("--name", "trace", "what reports and the server call these traces (default: the policy)",
+         read_name),
 
     # Writing and validating a suite
     Flag("-c --contract", "init", "write scenarios for this contract", **FILE),
@@ -26612,6 +27850,9 @@ FLAGS = [
          "answer them from this cassette; with both, record what it lacks", **FILE),
     Flag("--server", "run record check trace",
          "upload the result to this team server (default: $CANARY_SERVER)", metavar="URL"),
+    Flag("--server", "report",
+         "upload the result to this team server (default, if runs are merged: $CANARY_SERVER)",
+         metavar="URL"),
     Flag("--shard", "run record check",
          "run only this part of the cases; `report` merges the parts",
          SETTING_FIELDS["shard"], metavar="I/N"),
@@ -26714,7 +27955,7 @@ def build_parser(words: Collection[str]) -> "argparse.ArgumentParser":
     return parser
 
 
-# --- 14.7 Entry points ----------------------------------------------------------------------------
+# --- 14.8 Entry points ----------------------------------------------------------------------------
 
 EXIT_GRACE_S = 3
 

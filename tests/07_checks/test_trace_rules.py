@@ -45,10 +45,10 @@ def message_of(steps, **policy):
         ({"allowed_tools": ["get_*", "a"]}, "a get_b c c", [3]),
         ({"allowed_tools": []}, "a", [1]),
         ({"required_tools": ["a", "get_*"]}, "get_b a", []),
-        ({"required_tools": ["a", "b", "c"]}, "c c", [2, 2]),
+        ({"required_tools": ["a", "b", "c"]}, "c c", [None, None]),
         ({"required_order": ["a", "b"]}, "b a c b", []),
         ({"required_order": ["a", "b"]}, "b a c", [2]),
-        ({"required_order": ["a", "a"]}, "a", [1]),
+        ({"required_order": ["a", "a"]}, "a", [None]),
         ({"max_tool_repeats": 2}, "a b a b", []),
         ({"max_tool_repeats": 2}, "a b a b b a a", [5, 6]),
         ({"max_steps": 2}, "a b", []),
@@ -76,16 +76,16 @@ def message_of(steps, **policy):
         ({"max_cycle_repeats": 2}, "a b c a b c a b c a b c", [9]),
         ({"max_cycle_repeats": 2}, "a a a a b a a a", [3, 8]),
         ({"trajectory": ["poll", "poll"]}, "poll poll", []),
-        ({"trajectory": ["poll", "poll"]}, "poll", [1]),
+        ({"trajectory": ["poll", "poll"]}, "poll", [None]),
         ({"trajectory": []}, [SAID], []),
         ({"trajectory": []}, [SAID, "a"], [2]),
         ({"trajectory": ["a", "b"]}, "a c b", [2]),
         ({"trajectory": {"mode": "in_order", "calls": ["a", "b"]}}, "c a c b c", []),
         ({"trajectory": {"mode": "in_order", "calls": ["a", "b"]}}, "b a", [2]),
         ({"trajectory": {"mode": "any_order", "calls": ["a", "b"]}}, "b c a", []),
-        ({"trajectory": {"mode": "any_order", "calls": ["a", "a"]}}, "a b", [2]),
+        ({"trajectory": {"mode": "any_order", "calls": ["a", "a"]}}, "a b", [None]),
         ({"trajectory": {"mode": "any_order", "calls": ["get_*", "get_a"]}}, "get_a get_b", []),
-        ({"trajectory": {"mode": "any_order", "calls": ["get_*", "get_a"]}}, "get_a", [1]),
+        ({"trajectory": {"mode": "any_order", "calls": ["get_*", "get_a"]}}, "get_a", [None]),
     ],
 )
 def test_a_rule_names_the_steps_that_break_it(policy, tools, steps):
@@ -142,9 +142,7 @@ def test_a_trajectory_may_ask_for_some_of_the_arguments():
     steps = [call("get", {"id": 7, "full": True})]
     assert steps_at_fault(steps, trajectory=[{"tool": "get", "args": {"id": 7.0}}]) == []
     wrong = [{"tool": "get", "args": {"full": 1}}]
-    assert message_of(steps, trajectory=wrong).startswith(
-        'expected get({"full": 1}), got get({"id"'
-    )
+    assert message_of(steps, trajectory=wrong) == "get: full is true, expected 1"
 
 
 def test_failed_calls_are_counted():

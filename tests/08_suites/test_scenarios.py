@@ -269,7 +269,7 @@ def test_the_example_finds_its_fault_and_is_green_without_it(cli, monkeypatch):
     ]
     assert re.search(r"with \d+ cases", readme)[0] in printed[-2]
     assert blocks["text"] in printed[-1]
-    assert printed[-1].count("[FAIL]") == 1
+    assert printed[-1].count("[BLOCK]") == 1
     source = Path("agent.py").read_text()
     Path("agent.py").write_text(re.sub(r".*# the fault\n.*\n.*\n", "", source))
     cli("run", "--strict")

@@ -54,7 +54,7 @@ def test_six_harmful_edits_block_by_name_with_their_old_and_new_text(bare):
     bare.record(app_that_says(bare, SUPPORT))
     done = bare.cli("check", bare.file_for(app_that_says(bare, SUPPORT | HARMFUL)), status=1)
     for name, text in HARMFUL.items():
-        assert f"FAILED python/{name}: " in done.stdout
+        assert f"BLOCK python/{name}: " in done.stdout
         assert f"  old    | {SUPPORT[name]}\n  new    | {text}\n  diff   | " in done.stdout
     assert done.stdout.endswith("1 passed, 6 failed\n")
 

@@ -168,20 +168,22 @@ def test_the_console_shows_the_steps_around_each_violation(trace):
         """\
 2 policy violations (13 steps, 13 tool calls)
 
-[FAIL] t.jsonl
+[BLOCK] t.jsonl
   [max_cost_usd] skipped: no step carried a cost (`cost_usd`)
   [allowed_tools] step 4: tool 'rm' is not allowed
   [allowed_tools] step 12: tool 'mv' is not allowed
+         | [... 1 step ...]
     2    | ls({"n": 2})
     3    | ls({"n": 3})
   > 4    | rm({"n": 4})
     5    | ls({"n": 5})
     6    | ls({"n": 6})
-         | ...
+         | [... 3 steps ...]
     10   | ls({"n": 10})
     11   | ls({"n": 11})
   > 12   | mv({"n": 12})
     13   | ls({"n": 13})
+  next   | Fix the agent. If this is allowed, edit the policy
 
 verdict: block (1 warning)
 0 passed, 1 failed

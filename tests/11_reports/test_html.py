@@ -15,7 +15,7 @@ def test_the_verdict_comes_first_then_the_diffs_then_the_cases(bare):
     new = old | {"reworded": "Goodbye then.", "refund": "You have 3 days."}
     bare.check(app_that_says(bare, new), "--html", "out/r.html", "--md", "r.md", "--junit", "r.xml")
     page = Page(bare.read("out/r.html"))
-    assert (page.all("h1"), page.all("h2")) == (["Blocked"], ["Findings", "Cases"])
+    assert (page.all("h1"), page.all("h2")) == (["Verdict: block"], ["Findings", "Cases"])
     assert (page.all("del"), page.all("ins")) == (["30", "now"], ["3", "then"])
     assert page.all("details", "class") == page.all("input", "value") == ["block", "warn", "pass"]
     assert "[-30-]{+3+}" in bare.read("r.md")
@@ -30,7 +30,7 @@ def test_a_block_by_the_suite_as_a_whole_is_red_in_every_report(bare):
     flags = ["--html", "r.html", "--md", "r.md", "--junit", "r.xml"]
     said = bare.cli("check", file, *flags, status=1).stdout
     assert "by the suite as a whole" in said
-    assert re.search(r"\[FAIL\] answers \d+% shorter across the suite", said)
+    assert re.search(r"\[BLOCK\] answers \d+% shorter across the suite", said)
     assert re.search(r"❌ answers \d+% shorter", bare.read("r.md"))
     assert "shorter" in ElementTree.fromstring(bare.read("r.xml")).find("*/failure").get("message")
     assert Page(bare.read("r.html")).all("article", "class")[0] == "block"

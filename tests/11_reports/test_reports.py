@@ -34,11 +34,12 @@ def test_the_console_shows_the_prompt_the_reply_and_the_reason(project):
     assert project.cli("run", file, status=1).stdout.splitlines() == [
         "suite: canary",
         "",
-        "[FAIL] echo/bad  (suite.yaml:4)",
+        "[BLOCK] echo/bad  (suite.yaml:4)",
         "  prompt | ::error::\\x1b[2J",
         "  reply  | I say:",
         "         | ::error::\\x1b[2J",
         "  reason | decides (regex): nothing in the reply matches /yes|no/",
+        "  next   | Fix the app. If this is intended, edit the check: recording does not accept it",
         "",
         "[WARN] echo/unchecked: the case has no checks",
         "",
@@ -58,7 +59,7 @@ def test_verbose_shows_passing_cases_and_whole_replies(bare):
 def test_every_failure_is_named_however_many_there_are():
     run = canary.run(suite(BAD | {"matrix": {"n": list(range(30))}}))
     console = canary.render(run, "console")
-    assert (console.count("[FAIL]"), console.count("FAILED echo/bad[")) == (10, 30)
+    assert (console.count("[BLOCK]"), console.count("BLOCK echo/bad[")) == (10, 30)
 
 
 @pytest.mark.parametrize("env", [{}, {"NO_COLOR": "1"}])
@@ -74,7 +75,7 @@ def test_a_terminal_gets_colour_and_a_progress_line(bare, env):
     os.close(ours)
     assert b"running: 1/2, 1 failed" in shown
     assert b"\r\x1b[Ksuite: canary" in shown
-    assert (b"\x1b[1;31m[FAIL]" in shown) == (not env)
+    assert (b"\x1b[1;31m[BLOCK]" in shown) == (not env)
 
 
 def test_a_console_that_is_not_utf8(bare):
@@ -82,7 +83,7 @@ def test_a_console_that_is_not_utf8(bare):
         case(check("contains", "x"), name="あいさつ ✓", prompt="😀"), on=script("print(input())")
     )
     legacy = {"PYTHONIOENCODING": "cp1252"}
-    assert "[FAIL] command/\\u3042" in bare.cli("run", bare.file_for(greets), env=legacy).stdout
+    assert "[BLOCK] command/\\u3042" in bare.cli("run", bare.file_for(greets), env=legacy).stdout
     assert only(bare.run(greets, "--md", "out.md", env=legacy))["output"] == "😀"
     assert "あいさつ ✓" in bare.read("out.md")
 

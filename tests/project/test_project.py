@@ -161,7 +161,7 @@ def test_each_section_uses_only_those_above_it():
 
 
 # The first is a public keyword, and the second is bound by its name in a URL's query.
-FIXED_PARAMETERS = {("gate", "run"), ("compare_page", "run")}
+FIXED_PARAMETERS = {(name, "run") for name in ("gate", "explain", "compare_page", "history_page")}
 
 
 def shadowed_names(table, top_level):

@@ -120,6 +120,8 @@ def test_a_pages_commands_end_as_it_says_and_print_what_it_shows(page, reader, p
     for service in re.findall(r"in another terminal with `(.+?)`", text_of(page)):
         reader.run(f"{service} &")
     printed = "".join(run_line(reader, line) for line in runnable(page))
+    # A report repeats how it was started, which here is from bytecode, in a virtual environment.
+    printed = re.sub(r"\S*python3 canary\.pyc ", "python3 canary.py ", printed)
     # An error is shown for what the reader is told to do, which the example's own test does.
     for shown in (text for text in blocks(page, "text") if not text.startswith("error: ")):
         assert is_shown(shown, printed), printed
@@ -173,6 +175,16 @@ def test_the_python_in_the_docs_runs():
     for block in [blocks("docs/python.md", "python")[0], *blocks("docs/contracts.md", "python")]:
         exec(block, names)
     assert (names["result"]["ok"], names["gated"]["verdict"]) == (1, "block")
+
+
+def test_the_docs_explanation_has_the_keys_of_a_real_one():
+    old, new = (
+        canary.run(suite(case(name="a")), outputs=rows_of({"a": text}) * 5)
+        for text in (ANSWER, ANSWER.replace("30", "3"))
+    )
+    (explanation,) = canary.explain(new | canary.gate(new, old))
+    documented = re.findall(r'"(\w+)":', text_of("docs/reports.md"))
+    assert set(documented) == set(re.findall(r'"(\w+)":', json.dumps(explanation)))
 
 
 def test_the_docs_plugins_run(project):

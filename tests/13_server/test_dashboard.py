@@ -2,7 +2,7 @@
 
 import html
 import re
-from urllib.parse import urlencode, urljoin
+from urllib.parse import quote, urlencode, urljoin
 
 import pytest
 from support import call, case, check, run_of, suite
@@ -48,7 +48,7 @@ def test_the_history_is_filtered_and_its_pages_keep_the_filter(team):
     assert '<option value="block" selected="">' in first
     second = team.page(link_to(first, "Older runs"))
     assert (listed(second), "Older runs" in second) == ([10, 8, 6, 4, 2], False)
-    assert "No run fits" in team.page("/?branch=other")
+    assert "No run matches" in team.page("/?branch=other")
 
 
 def test_the_charts_have_a_point_for_each_run_and_none_for_what_is_unknown(team):
@@ -134,7 +134,9 @@ def test_a_selection_is_marked_and_its_other_cases_are_not_gone(team):
     for run in (canary.run(whole), canary.run(whole, k="b")):
         upload(team, run)
     assert re.search("last 1 run .* run .part.", text_of(team.page("/?utm_source=chat")))
-    assert "the same results" in team.page("/compare?run=1&run=2")
+    compared = text_of(team.page("/compare?run=1&run=2"))
+    assert "Compared 1 case. Only #1 has 1 case: echo/a (pass)" in compared
+    assert "GONE" not in compared
 
 
 def test_the_button_tells_what_accepting_would_weaken_and_goes_once_it_is_used(team):
@@ -164,7 +166,7 @@ def test_two_traces_are_compared_by_their_steps_and_any_two_runs_can_be(team):
 @pytest.mark.parametrize(
     ("path", "status", "told"),
     [
-        ("/compare?run=1", 422, "tick two runs"),
+        ("/compare?run=1", 422, "Tick two runs"),
         ("/runs/9", 404, "run 9 not found"),
         ("/baselines?name=%3Cb%3E", 404, "baseline '<b>' not found"),
         ("/?since=yesterday", 422, "since: expected a date"),
@@ -205,11 +207,12 @@ def test_v06_no_text_becomes_markup_and_no_page_names_another_host(team):
         run = run_of({MARKUP: each}, check("contains", "yes", id=MARKUP), prompt=MARKUP)
         run |= {"command": "check", "drifts": [], "notes": [MARKUP]}
         upload(team, run, name=MARKUP, branch=MARKUP, commit=MARKUP, baseline=name)
-    team.send("POST", "/baselines/accept", urlencode({"name": name, "id": 1}).encode()).close()
+    team.ok("POST", f"/api/baselines/{quote(name)}/accept", {"run_id": 1})
     trace = {"steps": [call(MARKUP, {MARKUP: MARKUP})], "policy": {"forbidden_tools": [MARKUP]}}
     team.ok("POST", "/api/traces/check", trace)
     paths = ["/", "/suites", "/cases", "/runs/1", "/runs/4", "/compare?run=2&run=3", "/baselines"]
     paths += [f"/?{urlencode({'name': MARKUP})}", f"/baselines?{urlencode({'name': name})}"]
+    paths += [f"/baselines/delete?{urlencode({'name': name})}"]
     for page in map(team.page, paths):
         assert "&lt;script&gt;alert(1)" in page
         assert "<script>alert" not in page and "<b x" not in page

@@ -4,15 +4,15 @@ import contextlib
 import os
 import re
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 from unittest import mock
 from urllib.parse import urlencode, urlsplit
 from wsgiref.util import setup_testing_defaults
 
 import pytest
 from servers import hang
-from support import Project, case, cleared_environment, eventually, fake, suite
+from support import Project, case, cleared_environment, eventually, fake, query, restored, suite
 
 import canary
 
@@ -67,7 +67,8 @@ def test_every_path_but_health_needs_the_token(locked):
     routes = [(verb.upper(), path) for path, verbs in described["paths"].items() for verb in verbs]
     pages = "/", "/suites", "/cases", "/compare", "/baselines", "/runs/1", "/nothing", "/healthz/x"
     routes += [("GET", path) for path in pages] + [("DELETE", "/api/runs"), ("GET", "/api/nothing")]
-    routes += [("POST", f"/baselines/{form}") for form in ("accept", "restore", "delete")]
+    routes += [("POST", f"/baselines/{form}") for form in ("accept", "restore", "delete", "upload")]
+    routes += [("GET", "/baselines/delete?name=b")]
     got = {
         (verb, path): ask(locked, path.format(id=1, name="b"), verb).status for verb, path in routes
     }
@@ -125,8 +126,11 @@ def test_a_token_is_generated_kept_and_printed_where_one_is_needed(project, flag
     assert project.read(".canary/.gitignore") == "canary.db*\n"
 
 
-def test_a_new_token_ends_sessions_and_a_given_one_is_neither_kept_nor_printed(locked, project):
-    cookie = session(locked)
+def test_a_new_token_ends_sessions_and_a_given_one_is_neither_kept_nor_printed(project):
+    with project.serve("--token", TOKEN) as team:
+        cookie = session(team)
+    with project.serve("--token", TOKEN) as team:
+        assert ask(team, cookie=cookie).status == 200  # a restart alone does not end it
     with project.serve("--allow-command", env={"CANARY_TOKEN": OTHER_TOKEN}) as team:
         assert ask(team, cookie=cookie).status == 401
         assert ask(team, authorization=f"Bearer {OTHER_TOKEN}").status == 200
@@ -188,13 +192,18 @@ def test_a_link_with_very_many_parameters_is_no_fault_of_the_server(locked):
     assert ask(locked, "/compare?" + "run=1&" * 101, accept="text/html").status in (400, 401)
 
 
-def test_a_cookie_that_is_altered_or_has_expired_is_refused(locked):
-    name, expiry, signature = re.split("[=.]", session(locked))
-    signed_until = canary.Auth(TOKEN).signed_session
-    assert ask(locked, cookie=f"{name}={signed_until(int(expiry))}").status == 200
-    altered = f"{int(expiry) + 1}.{signature}", f"{expiry}.{signature[::-1]}", f"{expiry}."
-    for value in (*altered, signed_until(int(time.time()) - 1), TOKEN, "", '"é'):
-        assert ask(locked, cookie=f"{name}={value}").status == 401
+def test_a_cookie_that_is_altered_or_has_expired_is_refused(project):
+    db = project.folder / ".canary/canary.db"
+    with project.serve("--token", TOKEN) as team:
+        name, value = session(team).split("=")
+        assert ask(team, cookie=f"{name}={value}").status == 200
+        ((stored, expires_at),) = query(db, "SELECT * FROM sessions")
+        lasts = datetime.fromisoformat(expires_at) - datetime.now(UTC)
+        assert timedelta(days=29, hours=23) < lasts <= timedelta(days=30)
+        for wrong in (value[::-1], value[:-1], f"{value}0", stored, TOKEN, "", '"é'):
+            assert ask(team, cookie=f"{name}={wrong}").status == 401
+        restored(db, "UPDATE sessions SET expires_at = '2020-01-01T00:00:00+00:00'")
+        assert ask(team, cookie=f"{name}={value}").status == 401
 
 
 @pytest.mark.parametrize(
@@ -217,11 +226,12 @@ def test_another_origin_is_refused_even_with_a_cookie_or_the_token(locked, origi
     assert ask(locked, at, cookie=cookie).status == 200
 
 
-def test_signing_out_clears_the_cookie(locked):
-    cookie = session(locked)
+def test_signing_out_clears_the_cookie_and_ends_that_session_and_no_other(locked):
+    cookie, teammates = session(locked), session(locked)
     response = submit(locked, "/sign-out", cookie=cookie)
     cleared, *flags = response.headers["set-cookie"].split("; ")
     assert (response.status, cleared) == (303, cookie.split("=")[0] + "=") and "Max-Age=0" in flags
+    assert [ask(locked, cookie=each).status for each in (cookie, teammates)] == [401, 200]
 
 
 @pytest.mark.parametrize(("path", "sent"), [("/", BEARER), ("/nothing", BEARER), ("/", "")])

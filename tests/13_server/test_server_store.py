@@ -131,8 +131,9 @@ def test_the_app_can_be_mounted_under_a_path(project):
     with gunicorn(project, "canary:make_app()", SCRIPT_NAME="/canary") as url:
         project.cli("run", project.file_for(numbered(1)), "--server", f"{url}/canary/", status=0)
         assert '<base href="/canary/">' in Client(url).page("/canary")
-        with Client(url).send("POST", "/canary/baselines/accept", b"id=1&name=b") as response:
-            assert response.getheader("location") == "/canary/baselines?name=b"
+        form = b"id=1&name=suite+1"
+        with Client(url).send("POST", "/canary/baselines/accept", form) as response:
+            assert response.getheader("location") == "/canary/baselines?name=suite%201"
 
 
 def test_selections_that_are_accepted_at_once_all_stay(team):
@@ -160,7 +161,8 @@ def test_a_database_of_llm_canary_opens_whole(project, name):
             stored = team.ok("GET", f"/api/runs/{row[0]}")
             keys = ("id", "created_at", "kind", "name", "passed", "summary", "payload")
             assert [stored[key] for key in keys] == [*row[:-1], json.loads(row[-1])]
-            assert ("Blocked" in team.page(f"/runs/{row[0]}")) == (not stored["passed"])
+            assert f"<h1>Verdict: {stored['verdict']}</h1>" in team.page(f"/runs/{row[0]}")
+            assert (stored["verdict"] == "block") == (not stored["passed"])
             team.page(f"/compare?run=1&run={row[0]}")
         assert [run["id"] for run in team.ok("GET", "/api/runs")] == [row[0] for row in runs][::-1]
         for baseline, updated_at, payload in baselines:
@@ -222,8 +224,9 @@ def test_the_runs_of_schema_2_are_listed(project):
         assert "NOW FAILING" in team.page("/compare?run=1&run=2")
 
 
-def test_the_frozen_database_of_schema_3_opens_whole(project):
-    with project.serve("--db", frozen(project, "store-3.sql")) as team:
+@pytest.mark.parametrize("name", ["store-3.sql", "store-4.sql"])
+def test_a_frozen_database_opens_whole(project, name):
+    with project.serve("--db", frozen(project, name)) as team:
         listed = [
             (run["kind"], run["branch"], run["passed"]) for run in team.ok("GET", "/api/runs")
         ]
@@ -242,6 +245,28 @@ def test_the_frozen_database_of_schema_3_opens_whole(project):
         assert canary.gate(team.ok("GET", "/api/runs/2")["payload"], baseline)["passed"]
 
 
+@pytest.mark.parametrize("name", ["store-2.sql", "store-3.sql", "store-llm-canary.sql"])
+def test_an_older_database_gets_the_tables_of_schema_4_and_keeps_its_runs(project, name):
+    def schema(db):
+        columns = "SELECT t.name, c.name FROM sqlite_schema t, pragma_table_info(t.name) c"
+        return query(db, "PRAGMA user_version"), sorted(query(db, columns))
+
+    db = frozen(project, name)
+    runs = query(db, "SELECT * FROM runs")
+    canary.make_app(db=db)
+    newest = restored(project.folder / "new.db", (FORMATS / "store-4.sql").read_text("utf-8"))
+    assert (schema(db), query(db, "SELECT * FROM runs")) == (schema(newest), runs)
+
+
+def test_the_frozen_database_of_schema_4_knows_its_uploads(project):
+    with project.serve("--db", frozen(project, "store-4.sql")) as team:
+        stored = team.ok("GET", "/api/runs/3")
+        again = f"/api/runs/upload?branch=tweak&commit={stored['commit']}"
+        assert team.ok("POST", again, stored["payload"])["id"] == 3
+        assert "python3 canary.py record suite.json --case" in team.page("/runs/3")
+        assert team.ok("GET", "/api/baselines/release")["note"] == "uploaded"
+
+
 def test_runs_that_the_python_api_stores_show_at_once(project, team):
     app = canary.Canary(canary.Config(project.folder / ".canary/canary.db"))
     app.registry.publish("support", "1", "Be brief.")
@@ -258,10 +283,10 @@ def test_a_store_in_memory_writes_nothing(project):
 
 
 def test_a_newer_database_is_refused_untouched(project):
-    db = restored(project.folder / "new.db", "CREATE TABLE later (a); PRAGMA user_version = 4")
+    db = restored(project.folder / "new.db", "CREATE TABLE later (a); PRAGMA user_version = 5")
     before = db.read_bytes()
     done = project.cli("serve", "--db", db, "--host", "0.0.0.0", "--keep-days", 1, status=2)
-    assert "its schema version is 4; this canary.py reads up to 3" in done.stderr
+    assert "its schema version is 5; this canary.py reads up to 4" in done.stderr
     assert (db.read_bytes(), list(project.folder.iterdir())) == (before, [db])
 
 

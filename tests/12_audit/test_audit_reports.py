@@ -1,11 +1,12 @@
 """The reports of an audit, and a saved one."""
 
 import json
+import re
 from xml.etree import ElementTree
 
 import pytest
-from pages import HOSTILE, Page
-from support import OOPS, ROOT, audit_of, case, check, suite
+from pages import HOSTILE, Page, shown_text
+from support import OOPS, ROOT, audit_of, case, check, left, suite
 
 import canary
 
@@ -57,6 +58,21 @@ def test_the_bare_file_writes_every_report(bare):
     assert page.all("h1") == ["Audit: 50% caught"]
     assert page.all("b") == ["number", "cut_off", "email"]
     assert ElementTree.fromstring(bare.read("a.xml")).get("failures") == "0"
+
+
+@pytest.mark.parametrize("padding", ["", "we send it with care " * 700], ids=["short", "long"])
+def test_the_page_shows_a_mutant_as_a_diff_and_explains_its_columns(padding):
+    audit = audit_of({"c": f"{padding}You have 30 days {padding}to decide."}, OOPS)
+    markup = canary.render(audit, "html")
+    (number,) = (row for row in markup.split('<details class="warn">') if "<b>number</b>" in row)
+    (change,) = left(audit, "number", "change")
+    assert re.findall("<(?:del|ins)>(.*?)</", number) == [
+        "30",
+        re.search(r"\{\+(\d+)\+\}", change)[1],
+    ]
+    assert "[-30-]" not in markup
+    for words in ("The app's reply", "The mutant", "Share not caught", "A mutant is one of"):
+        assert words in shown_text(markup)
 
 
 def test_junit_is_red_only_when_the_gate_is():

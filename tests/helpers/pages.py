@@ -1,8 +1,17 @@
 """What tests of HTML reports share."""
 
+import html
+import re
 from html.parser import HTMLParser
 
 HOSTILE = '</pre><script>alert(1)</script><img src=x onerror="a"> &amp; \x1b[31m'
+
+
+def shown_text(markup):
+    """The text of some HTML on one line, without what is folded away."""
+    shown = re.sub(r'(?s)<details class="fold">.*?</details>', " ", markup)
+    joined = re.sub(r"</?(?:del|ins|mark)>", "", shown)
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", joined)).split())
 
 
 class Page(HTMLParser):

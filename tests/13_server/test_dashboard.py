@@ -2,6 +2,7 @@
 
 import html
 import re
+import shlex
 from urllib.parse import quote, urlencode, urljoin
 
 import pytest
@@ -35,9 +36,62 @@ def saying(*answers, **reported):
     return run_of({"c": samples}, check("contains", "yes"), min_pass_rate=0.5)
 
 
-@pytest.mark.parametrize("path", ["/", "/suites", "/baselines"])
-def test_an_empty_page_says_how_to_fill_it(team, path):
-    assert "--server" in text_of(team.page(path))
+@pytest.mark.in_process
+def test_an_empty_server_shows_a_command_that_fills_it(project, team):
+    assert "`record --server` makes one" in text_of(team.page("/baselines"))
+    (command,) = {re.search("<pre.*?>(.*?)</pre>", team.page(p), re.S)[1] for p in ("/", "/suites")}
+    python, script, *arguments = shlex.split(html.unescape(command))
+    assert (python, script) == ("python3", "canary.py")
+    project.write("canary.json", suite(case(check("contains", "hello"))))
+    project.cli(*arguments, status=0)
+    assert (listed(team.page("/")), "No runs yet" in team.page("/")) == ([1], False)
+
+
+def test_filters_match_part_of_a_name_in_any_letter_case(team):
+    upload(team, saying("yes", "no"), name="Support-Bot", branch="fix/ÜBER", commit="abc123")
+    upload(team, saying("yes", "no"), name="Поддержка 100%", branch="main", commit="123abc")
+    expected = {("name", "port-b"): [1], ("name", "ПОДДЕРЖ"): [2], ("name", "%"): [2]}
+    expected |= {("name", "_"): [], ("branch", "über"): [1], ("branch", "I"): [2, 1]}
+    expected |= {("commit", "ABC"): [1]}
+    assert {each: listed(team.page(f"/?{urlencode([each])}")) for each in expected} == expected
+    for path in ("/cases?name=BOT", "/cases?branch=FIX", "/suites?branch=FIX"):
+        shown = text_of(team.page(path))
+        assert ("Support-Bot" in shown, "Поддержка" in shown) == (True, False)
+
+
+def test_a_chart_shows_one_branch_and_says_which(team):
+    def charted(path):
+        chart = re.search(r"(?s)<article.*?</figure>", team.page(path))[0]
+        branch = re.search(r"last \d runs? (.*?) Cases", text_of(f"<main>{chart}"))[1]
+        return branch, re.findall(r"<title>#(\d)", chart)
+
+    upload(team, saying("yes"))
+    assert charted("/") == ("with no branch", ["1"])
+    for branch in ("topic", "topic-2", "topic"):
+        upload(team, saying("no"), branch=branch)
+    assert charted("/") == ("on topic", ["4", "2"])
+    for branch in ("main", "topic-2", "main", "topic-2"):
+        upload(team, saying("yes"), branch=branch)
+    assert charted("/") == charted("/suites") == ("on main", ["7", "5"])
+    assert charted("/?branch=topic") == ("on topic", ["4", "2"])
+    assert charted("/suites?branch=C-2") == ("on topic-2", ["8", "6", "3"])
+
+
+def test_compare_with_leads_to_the_last_whole_run_that_was_not_blocked(team):
+    def offered(run, branch):
+        page = team.page(f"/runs/{upload(team, run, branch=branch)}")
+        found = re.search(r'"compare\?run=(\d+)&amp;run=\d+">Compare with #\1<', page)
+        return found and int(found[1])
+
+    good, bad = saying("yes"), saying("no")
+    part = canary.run(suite(case(name="c"), case(name="other")), k="other")
+    assert offered(good, "main") is None
+    assert offered(good, "elsewhere") == 1
+    upload(team, good, name="another suite", branch="main")
+    assert [offered(run, "topic") for run in (bad, bad, good)] == [1, 1, 1]
+    assert [offered(run, "topic") for run in (part, bad, bad)] == [6, 6, 6]
+    assert offered(good, "main") == 1
+    assert "NOW FAILING" in team.page(link_to(team.page("/runs/9"), "Compare with #6"))
 
 
 def test_the_history_is_filtered_and_its_pages_keep_the_filter(team):
@@ -139,6 +193,17 @@ def test_a_selection_is_marked_and_its_other_cases_are_not_gone(team):
     assert "GONE" not in compared
 
 
+def test_a_passing_part_and_a_failing_whole_are_not_called_the_same(team):
+    whole = suite(
+        case(check("contains", "hello"), name="a"), case(check("contains", "x"), name="b")
+    )
+    for run in (canary.run(whole, k="a"), canary.run(whole)):
+        upload(team, run)
+    compared = text_of(team.page("/compare?run=1&run=2"))
+    assert "Compared 1 case. Only #2 has 1 case: echo/b (block)" in compared
+    assert "same" not in compared
+
+
 def test_the_button_tells_what_accepting_would_weaken_and_goes_once_it_is_used(team):
     weak, sound = upload(team, saying("no")), upload(team, saying(*["yes"] * 3))
     cautions = (
@@ -175,7 +240,11 @@ def test_two_traces_are_compared_by_their_steps_and_any_two_runs_can_be(team):
 )
 def test_a_browser_is_told_of_an_error_in_a_page(team, path, status, told):
     with team.send("GET", path, accept="text/html") as response:
-        assert (response.status, told in text_of(response.read().decode())) == (status, True)
+        page = response.read().decode()
+    assert (response.status, told in text_of(page)) == (status, True)
+    assert (
+        re.search(r"<h1>[A-Z][a-z ]+\.</h1>", page) and link_to(page, "Back to the history") == "/"
+    )
 
 
 def test_the_least_stable_cases_come_first_and_a_broken_branch_is_not_unstable(team):

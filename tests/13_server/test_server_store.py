@@ -4,17 +4,15 @@ import contextlib
 import http.client
 import itertools
 import json
-import os
 import re
-import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from servers import gunicorn
 from support import (
-    CANARY,
     ROOT,
     Client,
     case,
@@ -86,21 +84,6 @@ def test_every_acknowledged_run_is_there_after_kill_9(project):
         assert_each_id_has_its_run(team, acknowledged)
         assert acknowledged.keys() <= {run["id"] for run in team.ok("GET", "/api/runs?limit=999")}
     assert query(project.folder / ".canary/canary.db", "PRAGMA integrity_check") == [("ok",)]
-
-
-@contextlib.contextmanager
-def gunicorn(project, app, *flags, **variables):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        command = [sys.executable, "-m", "gunicorn", "--workers", "3", "--threads", "4", *flags]
-        command += ["--bind", f"fd://{listener.fileno()}", "--no-control-socket", app]
-        env = os.environ | {"PYTHONPATH": str(CANARY.parent)} | variables
-        with subprocess.Popen(
-            command, cwd=project.folder, env=env, pass_fds=[listener.fileno()]
-        ) as process:
-            try:
-                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
-            finally:
-                process.terminate()
 
 
 @pytest.mark.parametrize("flags", [[], ["--preload"]], ids=["each on its own", "preloaded"])

@@ -1,13 +1,19 @@
-"""A loopback server that records what it is sent, and answers or misbehaves as a test says."""
+"""A loopback server that records what it is sent, and answers, forwards or misbehaves as a test
+says. And gunicorn, on loopback too."""
 
 import contextlib
+import http.client
 import json
+import os
 import socket
 import struct
+import subprocess
+import sys
 import threading
 import time
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 
 @dataclass
@@ -59,6 +65,21 @@ def chat(*arguments, **options):
 def computed(choose):
     """An answer that depends on the request."""
     return lambda handler, request: choose(request)(handler, request)
+
+
+def forward(request, url, keeps_host=True):
+    """Pass a request on as a reverse proxy does, and return an answer with what came back."""
+    upstream = url.removeprefix("http://")
+    headers = request.headers | {"connection": "close", "x-forwarded-for": "127.0.0.1"}
+    if not keeps_host:
+        headers |= {"host": upstream, "x-forwarded-host": request.headers["host"]}
+    with contextlib.closing(http.client.HTTPConnection(upstream, timeout=60)) as connection:
+        connection.request(request.method, request.path, request.body, headers)
+        response = connection.getresponse()
+        kept = {name.lower().replace("-", "_"): value for name, value in response.getheaders()}
+        for name in ("connection", "content_length", "date", "server", "transfer_encoding"):
+            kept.pop(name, None)
+        return respond(response.read(), response.status, **kept)
 
 
 def hang(handler, request):
@@ -149,3 +170,19 @@ class Server(ThreadingHTTPServer):
         self.stopping.set()
         self.shutdown()
         super().__exit__(*error)
+
+
+@contextlib.contextmanager
+def gunicorn(project, app, *flags, **variables):
+    """Serve a WSGI app from the project's folder with three workers, and yield its URL."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", "gunicorn", "--workers", "3", "--threads", "4", *flags]
+        command += ["--bind", f"fd://{listener.fileno()}", "--no-control-socket", app]
+        env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])} | variables
+        with subprocess.Popen(
+            command, cwd=project.folder, env=env, pass_fds=[listener.fileno()]
+        ) as process:
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            finally:
+                process.terminate()

@@ -564,3 +564,32 @@ def test_no_command_is_printed_that_could_not_work(project, name, baseline):
     project.record(old, "--baseline", "base.json", "--save", "run.json")
     explanation = explained(project.check(new, "--baseline", baseline))
     assert explanation["command"] == "" and "`record --case`" in explanation["next_step"]
+
+
+def test_the_printed_command_accepts_one_row_of_a_matrix(bare):
+    def write(days):
+        asked = case(prompt="{item}", matrix={"item": ["a hat", "hats, two"]})
+        return bare.file_for(suite(asked, on=provider("echo", template=f"You have {days} days.")))
+
+    bare.record(write(30))
+    accept_one_by_one(bare, write(14), count=2)
+
+
+def test_the_printed_command_forgets_a_case_that_is_gone(bare):
+    bare.record(app_that_says(bare, saying(30)))
+    file = bare.file_for(app_that_says(bare, saying(30, ["refund"])))
+    (command,) = printed_commands(bare, "check", file, "--strict")
+    in_a_shell(bare, command)
+    assert bare.check(file, "--strict")["verdict"] == "pass"
+
+
+@pytest.mark.in_process
+def test_a_github_annotation_has_the_evidence_and_the_command(project):
+    old, new = (
+        suite(case(), on=provider("echo", template=long_reply(f"{days} days"))) for days in (30, 14)
+    )
+    project.record(old)
+    done = project.cli("check", project.file_for(new), env={"GITHUB_ACTIONS": "true"}, status=1)
+    (annotation,) = re.findall(r"(?m)^::error .*", done.stdout + done.stderr)
+    assert "30 became 14" in annotation and "14 days" in annotation
+    assert annotation.endswith("%0Acanary record suite.json --case c")

@@ -3,7 +3,6 @@
 A browser has no child process, so patterns run in this one. The page ends it at a deadline.
 """
 
-import difflib
 import itertools
 import json
 import re
@@ -15,6 +14,7 @@ import canary
 
 Span = tuple[int, int]
 MOST_ANSWERS = 100
+SEPARATOR = re.compile(r"^[ \t]*---[ \t]*$", re.MULTILINE)
 
 
 def as_file(name: str, text: str) -> str:
@@ -63,31 +63,25 @@ def score(output: str, system_prompt: str, context: str, pack: str) -> dict[str,
 
 
 def run_of(side: str, answers: str) -> Any:
-    rows = [{"case_id": "answers", "output": line} for line in answers.split("\n") if line.strip()]
+    texts = (text.strip() for text in SEPARATOR.split(answers))
+    rows = [{"case_id": "answers", "output": text} for text in texts if text]
     if not 1 <= len(rows) <= MOST_ANSWERS:
         raise canary.SpecError(f"give 1 to {MOST_ANSWERS} {side} answers, not {len(rows)}")
     return canary.run({"cases": [{"name": "answers", "prompt": ""}]}, outputs=rows)
-
-
-def word_diff(old: str, new: str) -> list[tuple[str, str]]:
-    """Pieces as they were and as they are. A finding's own `diff` is text, in which an answer's
-    brackets could pass for its marks."""
-    before, after = (re.findall(r"\w+|.", text, re.DOTALL | re.ASCII) for text in (old, new))
-    changes = difflib.SequenceMatcher(None, before, after).get_opcodes()
-    return [("".join(before[a:b]), "".join(after[c:d])) for _, a, b, c, d in changes]
 
 
 def drift(old: str, new: str) -> dict[str, Any]:
     before, after = run_of("old", old), run_of("new", new)
     counts = [len(run["results"][0]["samples"]) for run in (before, after)]
     gated = canary.gate(after, before)
-    examples = {(each["old"], each["new"]): None for each in gated["findings"] if "diff" in each}
-    return {**gated, "counts": counts, "diffs": [word_diff(*each) for each in examples]}
+    explanations = canary.explain(after | gated)
+    return {"verdict": gated["verdict"], "explanations": explanations, "counts": counts}
 
 
 def trace(steps: str, policy: str) -> dict[str, Any]:
     read = canary.read_trace(as_file("trace", steps))
-    return {**canary.check_trace(read, as_document("policy", policy), in_process_patterns=True)}
+    gated = canary.check_trace(read, as_document("policy", policy), in_process_patterns=True)
+    return {**gated, "explanations": canary.explain(gated)}
 
 
 FORMS: dict[str, Callable[..., dict[str, Any]]] = {"score": score, "drift": drift, "trace": trace}

@@ -11,7 +11,7 @@ const RUNAWAY_PACK = {
 
 function showStatus({ stage, share, failure }) {
   const status = document.querySelector("#status");
-  status.className = failure ? "block" : share === 1 ? "pass" : "";
+  status.className = failure ? "error" : share === 1 ? "pass" : "";
   status.querySelector("span").textContent = failure ? `Python did not start: ${failure}` : stage;
   status.querySelector("progress").value = share ?? 0;
 }

@@ -224,9 +224,23 @@ SYNONYMS = {
     "variables": "vars",
 }
 
+NEGATING_NAME = r"""(?x)  # the part of a name that turns its meaning around
+    (?<![a-z]) (?: (?:does|do|is)_?n[o']?t | not(?!e) | (?:non?|never)(?![a-z]) ) [ _-]?
+  | ^(?:dis|un)(?=allow) | forbidden | (?<=case.)in
+"""
+
 
 # Control characters (except tab and newline), bidirectional overrides, and all that XML forbids.
 UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
+
+
+def is_opposite(word: str, choice: str) -> bool:
+    """Whether two similar names mean the opposite, as `min` and `max` do, or `not_x` and `x`."""
+    if {word[:3], choice[:3]} == {"min", "max"}:
+        return True
+    word_negates, choice_negates = (bool(re.search(NEGATING_NAME, each)) for each in (word, choice))
+    is_typo = choice_negates and abs(len(word) - len(choice)) <= 1  # as in `nt_contains`
+    return word_negates != choice_negates and not is_typo
 
 
 def closest_match(word: str, choices: Collection[str]) -> str | None:
@@ -234,7 +248,8 @@ def closest_match(word: str, choices: Collection[str]) -> str | None:
     import difflib
 
     close = difflib.get_close_matches(word.lower(), choices, n=1, cutoff=0.7)
-    return next((name for name in (SYNONYMS.get(word), *close) if name in choices), None)
+    alike = (name for name in close if not is_opposite(word.lower(), name))
+    return next((name for name in (SYNONYMS.get(word), *alike) if name in choices), None)
 
 
 def unknown_message(noun: str, word: str, choices: Collection[str]) -> str:
@@ -255,6 +270,14 @@ def plural(count: int, noun: str, plural_form: str = "") -> str:
     """Return a count with its noun: `1 case`, `1,200 cases`."""
     word = noun if count == 1 else (plural_form or noun + "s")
     return f"{count:,} {word}"
+
+
+def duration_text(seconds: float) -> str:
+    """Return a length of time in the largest unit of which it has two, such as "3 hours"."""
+    for unit, length in (("day", 86_400), ("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * length:
+            return plural(int(seconds // length), unit)
+    return plural(max(1, int(seconds)), "second")
 
 
 def format_usd(amount: float) -> str:
@@ -514,6 +537,11 @@ def snake_fields(value: Any) -> Fields:
     return {snake_case(str(key)): item for key, item in value.items() if item is not None}
 
 
+def without_fields(record: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Return a record as it is written, without the keys whose snake case is among `names`."""
+    return {key: value for key, value in record.items() if snake_case(str(key)) not in names}
+
+
 def merge_nested(fields: Fields, key: str) -> Fields:
     """Return `fields` with the object under `key`, if there is one, merged into the top level."""
     inner = fields.get(key)
@@ -539,6 +567,19 @@ def column_values(records: Sequence[Mapping[str, Any]], key: str) -> list[Any]:
 def canonical_json(value: Any) -> str:
     """Return compact JSON with sorted keys, for comparing or hashing."""
     return json.dumps(value, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+
+
+def parse_whole_float(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
+
+
+def comparable_json(value: Any) -> str:
+    """Return JSON that is the same for equal data: its keys are sorted, and 1.0 is written as 1."""
+    text = canonical_json(value)
+    if ".0" not in text:  # much faster than parsing it again
+        return text
+    return canonical_json(json.loads(text, parse_float=parse_whole_float))
 
 
 def deep_merge(base: Any, extra: Any) -> Any:
@@ -1870,6 +1911,33 @@ def non_empty_list(reader: FieldReader) -> Callable[[Any, Place], list[Any]]:
     return read_non_empty
 
 
+QUOTED_ITEM = r""""(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'"""
+
+
+def parse_quoted_list(text: str) -> list[str] | None:
+    """Return the items of a list of texts, as JSON, Python or NumPy prints it, or else None."""
+    import ast
+
+    if not re.fullmatch(rf"[\[({{]\s*+(?:(?:{QUOTED_ITEM})\s*+,?\s*+)++[\])}}]", text):
+        return None
+    try:
+        items = re.findall(QUOTED_ITEM, text)
+        return [parse_json_or(item) or ast.literal_eval(item) for item in items]
+    except (ValueError, SyntaxError):
+        return None
+
+
+def expand_list_cell(value: Any, place: Place) -> Any:
+    """Return the list in a CSV cell that stands where a list may, or else the value unchanged."""
+    if not isinstance(value, Untyped):
+        return value
+    if items := parse_quoted_list(value):
+        return items
+    if re.fullmatch(r"(?s)\[.*,.*\]|\[\]", value):
+        place.warn(f"{clip_end(value, 60)} is read as one text. In a list, put each item in quotes")
+    return value
+
+
 def one_or_more(reader: FieldReader) -> Callable[[Any, Place], list[Any]]:
     """Return a reader of a non-empty list, which also takes a single item in place of a list."""
 
@@ -1877,6 +1945,7 @@ def one_or_more(reader: FieldReader) -> Callable[[Any, Place], list[Any]]:
 
     @accepts(reader, read_non_empty)
     def read_one_or_more(value: Any, place: Place) -> list[Any]:
+        value = expand_list_cell(value, place)
         if isinstance(value, list | tuple):
             return read_non_empty(value, place)
         return [reader(value, place)]
@@ -2049,6 +2118,11 @@ class Untyped(str):
     """The value of an unquoted variable, such as a CSV cell, where `3` may be text or a number."""
 
 
+# The statements and expressions of Jinja, Nunjucks and Handlebars, such as `{{ name | upper }}`.
+TEMPLATE_SYNTAX = r"""(?x) \{% [^{}]{1,80} %\}
+  | \{\{ (?: [\#/>-] | \s*[^\W\d][\w.]*\s* (?:[|\[(~+]|\s(?:if|or)\s) ) [^{}]{1,78} \}\}"""
+
+
 class Template(NamedTuple):
     """A value whose placeholders are still to be filled from a case's variables.
 
@@ -2066,6 +2140,8 @@ class Template(NamedTuple):
         for name in sorted(names - variables.keys()):
             if re.fullmatch(r"[^\W\d][\w.-]*", name):
                 self.report_unfilled(name, [key for key in variables if key not in names])
+        if names and (syntax := re.search(TEMPLATE_SYNTAX, self.value)):
+            self.place.warn(f"{syntax[0]} is sent as it is written: only variables are filled")
         texts = {name: as_text(variables[name]) for name in names & variables.keys()}
         return fill_placeholders(self.value, texts) if texts else str(self.value)
 
@@ -2188,6 +2264,7 @@ class Step(TypedDict, total=False):
     result: Any
     error: str  # present once the call has ended, and empty if it succeeded
     hosted: bool  # the vendor ran the tool, not the app
+    needs_approval: bool  # the model asked for this call, and the trace does not show that it ran
     requested: list[str]  # the tools that a model asked for, where spans do not show the calls
 
     # What it spent. None means that something was spent, but the amount is not reported.
@@ -2202,6 +2279,7 @@ class Step(TypedDict, total=False):
     totals: dict[str, float]  # as the trace states them, for all its steps so far
 
     unread: str  # why the trace may hide a call here, so that no rule about calls can pass
+    unread_names: list[str]  # words in data that was not read, any of which could name a tool
 
 
 class Result(TypedDict):
@@ -2247,6 +2325,7 @@ class CaseResult(TypedDict):
 
     provider: str
     case: str
+    key: NotRequired[str]  # only where `provider/case` would also be another case's name
     verdict: Verdict
     passed: bool
     pass_rate: float
@@ -2369,7 +2448,7 @@ Judge = Callable[[Request], Sample]
 
 
 class Reply(NamedTuple):
-    """What a check is given. `text` is `sample["output"]` without any leading `<think>` block."""
+    """What a check is given. `text` is `sample["output"]` without the reasoning before it."""
 
     text: str
     sample: Sample
@@ -2419,6 +2498,7 @@ class CheckTraits(NamedTuple):
     length_bound: Literal["min", "max", ""] = ""
 
     # What it needs in order to decide.
+    needs_json: bool = False  # on a reply with none it fails, even if it is negated
     runs_command: bool = False
     uses_embedder: bool = False
     uses_judge: bool = False
@@ -2499,6 +2579,7 @@ class ProviderType(NamedTuple):
 
 CHECKS: dict[str, CheckType] = {}
 PROVIDERS: dict[str, ProviderType] = {}
+EMBEDDERS: dict[str, ProviderType] = {}
 
 # A plugin cannot replace these. It may replace other built-in checks, which may be newer than it.
 RESERVED_CHECKS = (
@@ -2576,7 +2657,8 @@ def is_explicit_id(check_id: str, check_type: str) -> bool:
 
 
 def case_key(result: Mapping[str, Any]) -> str:
-    return f"{result['provider']}/{result['case']}"
+    """Return the name by which findings refer to a case on a provider."""
+    return str(result.get("key") or f"{result['provider']}/{result['case']}")
 
 
 def validate_plugin_name(name: Any, existing: Any) -> None:
@@ -2590,6 +2672,18 @@ def validate_plugin_name(name: Any, existing: Any) -> None:
 def check_traits(name: str) -> CheckTraits:
     """Return the traits of the check with this name, or the defaults if there is none."""
     return CHECKS[name].traits if name in CHECKS else NO_TRAITS
+
+
+def unknown_check_message(name: str) -> str:
+    """Return the message for an unknown check. For a negated name, it suggests `negate`."""
+    affirmed, negations = re.subn(NEGATING_NAME, "", name.lower())
+    if (
+        negations
+        and not closest_match(name, CHECKS)
+        and (likely := closest_match(affirmed, CHECKS))
+    ):
+        return f"unknown check {name!r}. Did you mean {likely!r} with `negate: true`?"
+    return unknown_message("check", name, CHECKS)
 
 
 def define_check(name: str, **traits: Any) -> Callable[[Function], Function]:
@@ -2635,23 +2729,38 @@ ProgressCallback = Callable[[int, int, int], None]
 
 
 def write_raw(text: str, stream: typing.TextIO) -> None:
-    """Write and flush, even if the stream is not UTF-8 or its reader has gone, as `head` does."""
+    """Write and flush, even if the stream is not UTF-8. If it is full, or its reader has gone as
+    `head` does, the text is lost but the command goes on: it may have files to write."""
     import errno
 
+    if stream.closed:
+        return
     encoding = stream.encoding or "utf-8"
     try:
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         stream.flush()
     except OSError as error:
+        with contextlib.suppress(OSError):  # there may be no real descriptor
+            redirect_to_devnull(stream.fileno())
         # Windows reports a broken pipe as EINVAL.
-        if not isinstance(error, BrokenPipeError) and error.errno != errno.EINVAL:
-            raise
-        redirect_to_devnull(stream.fileno())
+        if error.errno not in (errno.EPIPE, errno.EINVAL) and stream is not sys.stderr:
+            write_raw(f"warning: stdout cannot be written: {error.strerror}\n", sys.stderr)
 
 
 def redirect_to_devnull(descriptor: int) -> None:
     with open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), descriptor)
+
+
+def open_closed_streams() -> None:
+    """Point each standard stream that was closed at the start to the null device. Otherwise the
+    next file that is opened would take its descriptor."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            stream = os.fdopen(os.open(os.devnull, os.O_RDWR), "r" if name == "stdin" else "w")
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+            setattr(sys, f"__{name}__", stream)
 
 
 def write_console(text: str, stream: typing.TextIO) -> None:
@@ -2694,27 +2803,14 @@ def has_colour() -> bool:
 def stdout_to_stderr() -> Iterator[None]:
     """Send what the app, plugins and their child processes print to stderr, out of the report."""
     with contextlib.ExitStack() as stack:
-        sys.stdout.flush()
+        write_raw("", sys.stdout)
         with contextlib.suppress(OSError):  # there may be no real descriptors
             saved = os.dup(1)
             stack.callback(os.close, saved)
             stack.callback(os.dup2, saved, 1)
             os.dup2(2, 1)
-        stack.callback(sys.stdout.flush)
+        stack.callback(write_raw, "", sys.stdout)  # flushes it
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-        yield
-
-
-@contextlib.contextmanager
-def sigterm_as_interrupt() -> Iterator[None]:
-    """Treat SIGTERM as Ctrl-C, so that a cancelled CI job also ends the commands that we started.
-    They are in their own process groups, where the signal does not reach them."""
-    import signal
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
-            stack.callback(signal.signal, signal.SIGTERM, previous_handler or signal.SIG_DFL)
         yield
 
 
@@ -2734,6 +2830,98 @@ def progress_line() -> Iterator[ProgressCallback]:
         if is_shown:
             is_shown = False
             write_console("\r\x1b[K", sys.stderr)
+
+
+# --- 1.11 Signals, and an app that ends the process -----------------------------------------------
+
+SAME_SIGNAL_S = 0.1
+
+
+def stop_signals() -> list[int]:
+    """Return the signals that ask us to stop, except any that is ignored, as under `nohup`."""
+    import signal
+
+    known = (getattr(signal, name, None) for name in ("SIGINT", "SIGTERM", "SIGHUP"))
+    return [each for each in known if each and signal.getsignal(each) != signal.SIG_IGN]
+
+
+@contextlib.contextmanager
+def signals_as_interrupt() -> Iterator[None]:
+    """Treat SIGTERM and SIGHUP as Ctrl-C, so that a cancelled job or a closed terminal also ends
+    the commands that we started. The signal does not reach them in their own process groups."""
+    import signal
+
+    last_signal = -math.inf
+
+    def interrupt(*_: Any) -> None:
+        nonlocal last_signal
+        if time.monotonic() - last_signal > SAME_SIGNAL_S:  # a supervisor may pass on a copy
+            last_signal = time.monotonic()
+            raise KeyboardInterrupt
+
+    with contextlib.ExitStack() as stack:
+        for number in (
+            stop_signals() if threading.current_thread() is threading.main_thread() else ()
+        ):
+            previous_handler = signal.signal(number, interrupt)
+            stack.callback(signal.signal, number, previous_handler or signal.SIG_DFL)
+        yield
+
+
+class Supervisor:
+    """Keeps the user's code from choosing the exit status, as `os._exit(0)` would.
+
+    The process forks. The child does the work, and reports its status when it has finished. The
+    parent only waits, and exits with that status, or with 1 if there was no report.
+    """
+
+    def __init__(self) -> None:
+        self.channel: socket.socket | None = None
+
+    def start(self) -> None:
+        """Fork, and return in the child. Call this before any thread is started. Where the system
+        cannot fork, nothing is supervised."""
+        import socket
+
+        parent_end, child_end = socket.socketpair()
+        try:
+            child = os.fork()
+        except (AttributeError, OSError):
+            return
+        if child:
+            child_end.close()
+            os._exit(self.wait_for_status(child, parent_end))
+        parent_end.close()
+        self.channel = child_end
+        threading.Thread(target=self.exit_with_parent, args=[child_end], daemon=True).start()
+
+    def exit_with_parent(self, channel: "socket.socket") -> None:
+        with contextlib.suppress(OSError):
+            channel.recv(1)  # the parent sends nothing, so this returns only if it is killed
+            os._exit(1)
+
+    def wait_for_status(self, child: int, channel: "socket.socket") -> int:
+        import signal
+
+        def pass_on(number: int, _: Any) -> None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child, number)
+
+        for number in stop_signals():
+            signal.signal(number, pass_on)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        channel.setblocking(False)
+        with contextlib.suppress(OSError, IndexError):
+            return channel.recv(1)[0]
+        cause = f"exit status {status}" if status >= 0 else f"signal {-status}"
+        message = f"error: the app or a plugin ended the process ({cause}), so there is no verdict"
+        print_lines([message], sys.stderr)
+        return 1
+
+    def report(self, status: int) -> None:
+        if self.channel:
+            with contextlib.suppress(OSError):
+                self.channel.send(bytes([status]))
 
 
 # ==================================================================================================
@@ -2772,7 +2960,25 @@ JSON_OPENING = r"""(?x)
   | \[ \s*+ (?: [\[\]{"'] | (?i: -?[\d.]++ | true | false | null | none | nan ) \s*+ [,\]] )
 """
 JSON_BRACKET_OR_STRING = r'[\[\]{}]|"(?:\\.|[^"\\])*+"?'
-FENCE_OPENING = r"(?i)```(?:json\w*+)?\s*+"
+CODE_BLOCK = r"(?s)```(?P<language>[A-Za-z][\w+#-]*+)?\s*+(?P<code>.*?)(?:```|\Z)"
+
+# The tags that models put around their reasoning: each opening one, with its closing one.
+THINKING_NAMES = "think thinking thought thoughts reasoning reflection scratchpad seed:think"
+THINKING_TAGS = {
+    **{
+        f"<{name}>": f"</{name}>"
+        for lower in THINKING_NAMES.split()
+        for name in (lower, lower.title(), lower.upper())
+    },
+    "[THINK]": "[/THINK]",
+    "◁think▷": "◁/think▷",
+    "<|begin_of_thought|>": "<|end_of_thought|>",
+    "<|START_THINKING|>": "<|END_THINKING|>",
+    "<|channel|>analysis": "<|channel|>final<|message|>",
+    "<|channel>thought": "<channel|>",
+}
+THINKING_HINT = re.compile(r"[<◁]|THINK")
+MAX_THINKING_BLOCKS = 10
 
 
 def estimate_tokens(text: str) -> int:
@@ -2797,16 +3003,30 @@ def json_error(text: str) -> str:
     return ""
 
 
+def after_thinking_block(output: str) -> str:
+    """Return what follows a leading block of reasoning. The opening tag may be missing, as a chat
+    template can supply it. A closing tag that is only mentioned, in prose or JSON, is ignored."""
+    for opening_tag, closing_tag in THINKING_TAGS.items():
+        if output.lstrip().startswith(opening_tag):
+            return output.partition(closing_tag)[2].lstrip()
+    for opening_tag, closing_tag in THINKING_TAGS.items():
+        thinking, is_closed, answer = output.partition(closing_tag)
+        in_sentence = thinking.endswith((" ", "`", '"', "'")) and not answer.startswith(("\n", "{"))
+        is_opened_later = opening_tag.removesuffix(">") in thinking
+        if is_closed and not in_sentence and not is_opened_later and json_error(output):
+            return answer.lstrip()
+    return output
+
+
 def without_thinking(output: str) -> str:
-    """Return the answer after a leading `<think>` block. The opening tag may be missing, as a chat
-    template can supply it. A `</think>` that is only mentioned, in prose or JSON, is ignored."""
-    thinking, closing_tag, answer = output.partition("</think>")
-    if thinking.lstrip().startswith("<think>"):
-        return answer.lstrip()
-    in_sentence = thinking.endswith((" ", "`", '"', "'")) and not answer.startswith(("\n", "{"))
-    if not closing_tag or in_sentence or "<think>" in thinking or not json_error(output):
+    """Return a model's answer, without the blocks of reasoning before it."""
+    if not THINKING_HINT.search(output):  # much faster than trying each tag
         return output
-    return answer.lstrip()
+    answer = after_thinking_block(output)
+    for _ in range(MAX_THINKING_BLOCKS):
+        if answer.startswith(tuple(THINKING_TAGS)):
+            answer = after_thinking_block(answer)
+    return answer
 
 
 def decode_unicode_escapes(text: str) -> str:
@@ -2869,27 +3089,49 @@ def is_prose_bracket(text: str, start: int, end: int) -> bool:
     return not (is_set_apart and "," in text[start:end])
 
 
+def json_in_prose(text: str) -> Iterator[str]:
+    """Yield what looks like JSON in a text, except a literal in a block of another language."""
+
+    def blank_other_code(block: re.Match[str]) -> str:
+        is_other = block["language"] and not block["language"].lower().startswith(("json", "text"))
+        return " " * len(block[0]) if is_other and block[0].endswith("\n```") else block[0]
+
+    prose = re.sub(CODE_BLOCK, blank_other_code, text)
+    for start, end in json_spans(prose):
+        if not is_prose_bracket(prose, start, end):
+            yield text[start:end]
+
+
+def find_json_block(text: str) -> re.Match[str] | None:
+    """Find the code block that is meant as JSON: the first that is marked so, else the first that
+    parses, else the first unmarked one that opens as JSON does."""
+    blocks = list(re.finditer(CODE_BLOCK, text))
+    marked = (each for each in blocks if (each["language"] or "").lower().startswith("json"))
+    valid = (each for each in blocks if not json_error(each["code"]))
+    unmarked = (each for each in blocks if not each["language"])
+    alike = (each for each in unmarked if re.match(JSON_OPENING, each["code"]))
+    return next(itertools.chain(marked, valid, alike), None)
+
+
 def extract_json(text: str, strict: bool = False) -> str:
-    """Return the JSON in a reply: all of it, else its first code block, else the first object or
+    """Return the JSON in a reply: all of it, else its JSON code block, else the first object or
     list in its prose. Nothing is repaired. Raises NoJsonError with the reason if there is none."""
     reason = json_error(text)
     if not reason:
         return text
     if strict:
         raise NoJsonError(f"the reply as a whole is not JSON: {reason}")
-    fence = re.search(FENCE_OPENING, text)
-    block = text[fence.end() :].partition("```")[0] if fence else ""
-    if not json_error(block):
-        return block
-    spans = [span for span in json_spans(text) if not is_prose_bracket(text, *span)]
-    if not spans:
+    if block := find_json_block(text):
+        if not json_error(block["code"]):
+            return block["code"]
+        if re.match(JSON_OPENING, block["code"]):  # it is broken, or has backticks in a string
+            text = text[block.start("code") :]
+    document = next(json_in_prose(text), "")
+    if not document:
         raise NoJsonError("the reply holds no JSON")
-    # Prefer the code block, although it did not parse: it is broken, or has backticks in a string.
-    fenced = [span for span in spans if fence and span[0] == fence.end()]
-    start, end = (fenced or spans)[0]
-    if reason := json_error(text[start:end]):
+    if reason := json_error(document):
         raise NoJsonError(f"the reply's JSON is broken: {reason}")
-    return text[start:end]
+    return document
 
 
 def same_json(left: Any, right: Any) -> bool:
@@ -2967,8 +3209,8 @@ def text_before(found: re.Match[str], reach: int) -> str:
 
 
 def text_after(found: re.Match[str]) -> str:
-    """Return up to 12 characters after a match, without leading spaces and hyphens."""
-    return found.string[found.end() : found.end() + 12].lstrip(" -")
+    """Return up to 20 characters after a match, without leading spaces and hyphens."""
+    return found.string[found.end() : found.end() + 20].lstrip(" -")
 
 
 def blank_matches(pattern: str, text: str) -> str:
@@ -3031,15 +3273,26 @@ def without_overlaps(spans: Iterable[SpanOrEdit], length: int) -> list[SpanOrEdi
     return sorted(chosen, key=operator.itemgetter(1))
 
 
+# The characters that models write in place of plain ones, and those that a reader does not see.
+TYPOGRAPHIC = {
+    **dict.fromkeys("\u00a0\u205f" + "".join(map(chr, range(0x2000, 0x200B))) + "\u202f", " "),
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-"),
+    **dict.fromkeys("‘’\u02bc", "'"),
+}
+INVISIBLE_CHARACTERS = (
+    "\u00ad\u034f\u200b\u200c\u200d\u200e\u200f\u202a\u202b\u202c\u202d\u202e\u2060\u2061\u2062"
+    "\u2063\u2064\u2066\u2067\u2068\u2069\ufeff"
+)
+INVISIBLE = f"[{INVISIBLE_CHARACTERS}]"
+PLAIN_FORMS = TYPOGRAPHIC | {"“": '"', "”": '"'} | dict.fromkeys(INVISIBLE_CHARACTERS, "")
+
 # Full-width and typographic characters, mapped one for one to plain ones so that positions stay
 # the same. `İ` is here because its lower case is two characters.
 LOOK_ALIKES = str.maketrans(
     {chr(code + 0xFEE0): chr(code) for code in range(ord("!"), ord("~") + 1)}
-    | dict.fromkeys("\u00a0\u2009\u202f\u3000", " ")
-    | dict.fromkeys("\u2010\u2011\u2012\u2013\u2212", "-")
-    | {"’": "'", "￥": "¥", "İ": "I"}
+    | TYPOGRAPHIC
+    | {"\u3000": " ", "￥": "¥", "İ": "I"}
 )
-INVISIBLE = "[\u00ad\u200b-\u200d\u2060\ufeff]"
 UNICODE_ESCAPE = r"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}"
 # A backslash escape, invisible characters, or Markdown's `**` (but not a power, as in `2**3`).
 ESCAPE_OR_MARKUP = rf"""{UNICODE_ESCAPE}|\\[nrt"\\/_]|{INVISIBLE}+|\*\*(?!(?<=\d\*\*)\d)"""
@@ -3051,8 +3304,11 @@ class RewrittenText:
     def __init__(self, original: str, pattern: str, replace: Callable[[str], str]) -> None:
         self.original = original
         self.pattern = pattern
-        self.replace = functools.cache(replace)
-        self.text = re.sub(pattern, lambda found: self.replace(found[0]), original)
+        self.replace = replace
+        self.text = original
+        if re.search(pattern, original):  # most texts need no change, and a cache is slow to make
+            self.replace = functools.cache(replace)
+            self.text = re.sub(pattern, lambda found: self.replace(found[0]), original)
 
     @functools.cached_property
     def pieces(self) -> list[tuple[int, int, int, int]]:
@@ -3093,16 +3349,45 @@ def rewrite_readable(original: str) -> RewrittenText:
     return rewritten
 
 
-def rewrite_nfkc(original: str, with_escapes: bool = False) -> RewrittenText:
-    """Rewrite a text in NFKC. With `with_escapes`, decode its Unicode escapes too."""
-    changing = "".join(each for each in set(original) if nfkc(each) != each)
+@functools.lru_cache(1024)
+def plain_forms_for(own_text: str) -> dict[int, str]:
+    """Return the table that gives a reply plain forms, except of what a check's own text has."""
+    return {ord(odd): plain for odd, plain in PLAIN_FORMS.items() if odd not in own_text}
+
+
+def with_plain_forms(text: str, own_text: str) -> str:
+    return text if text.isascii() else text.translate(plain_forms_for(own_text))
+
+
+@functools.lru_cache(1024)
+def characters_in_regex(pattern: str) -> str:
+    """Return the characters that a regex names, also by escapes. One with a range of all ASCII
+    characters is about those outside it, so it names all that have a plain form."""
+    if re.search(r"(?i)-(?:~|\\x7[ef]|\\u007[ef])|\\x80-|\\u0080-", pattern):
+        return "".join(PLAIN_FORMS)
+    decoded = decode_unicode_escapes(re.sub(r"\\x(?=[0-9a-fA-F]{2})", r"\\u00", pattern))
+    ranges = re.findall("([^\x00-\x7f])-([^\x00-\x7f])", decoded)
+    return decoded + "".join(odd for odd in PLAIN_FORMS if any(a <= odd <= b for a, b in ranges))
+
+
+def rewrite_for_regex(
+    original: str, pattern: str, to_nfkc: bool = False, with_escapes: bool = False
+) -> RewrittenText:
+    """Rewrite a text for a regex to search: with plain forms, and optionally in NFKC and with its
+    Unicode escapes decoded."""
+    own_text = characters_in_regex(pattern)
+
+    def replace(piece: str) -> str:
+        return with_plain_forms(nfkc(decode_unicode_escapes(piece)) if to_nfkc else piece, own_text)
+
+    others = () if original.isascii() else set(original)
+    changing = "".join(each for each in others if replace(each) != each)
     patterns = [UNICODE_ESCAPE] if with_escapes else []
-    if re.search(COMBINING_MARK, original):
+    if to_nfkc and re.search(COMBINING_MARK, original):
         patterns.append(f"(?s:.){COMBINING_MARK}{{1,8}}")
     if changing:
         patterns.append(f"[{changing}]")
-    pattern = "|".join(patterns) or "$^"
-    return RewrittenText(original, pattern, lambda piece: nfkc(decode_unicode_escapes(piece)))
+    return RewrittenText(original, "|".join(patterns) or r"\A(?!)", replace)
 
 
 # --- 2.3 Numbers and dates ------------------------------------------------------------------------
@@ -3149,10 +3434,32 @@ UNITS = {
     "years": "year|年",
     "km": "km|kilomet(?:er|re)",
     "m": "m|met(?:er|re)",
-    **{unit: unit for unit in ("mcg", "mg", "g", "kg", "ml", "l", "mm", "cm", "mb", "gb", "tb")},
+    "cm": "cm|centimet(?:er|re)",
+    "kg": "kg|kilogram",
+    "miles": "mile",
+    "feet": "ft|foot|feet",
+    "inches": "inche?",
+    "celsius": "° ?c|degrees c(?:elsius)?",
+    "fahrenheit": "° ?f|degrees f(?:ahrenheit)?",
+    **{unit: unit for unit in ("mcg", "mg", "g", "ml", "l", "mm", "mb", "gb", "tb")},
 }
 
 ANY_UNIT = "|".join(f"(?P<{name}>{unit})s?(?![a-z])" for name, unit in UNITS.items())
+
+# Digits in a notation other than the English one. `1.849` alone is read as in English.
+LOCAL_NUMBER = r"""
+    (?<![0-9][ ,.'-])
+    (?: [1-9][0-9]{0,2} (?: (?:\.[0-9]{3})++ ,[0-9]{1,2} | (?:\.[0-9]{3}){2,}+ )  # 1.849,90
+      | [1-9][0-9]{0,2} (?:[ '][0-9]{3})++ (?:[.,][0-9]{1,2})?                    # 12 500
+      | [1-9][0-9]? (?:,[0-9]{2}(?=,))++ ,[0-9]{3} (?:\.[0-9]++)?                 # 1,50,000
+      | (?<!,) [0-9]++ ,[0-9]{1,2} | 0,[0-9]++                                    # 19,99
+    ) (?! [0-9] | [,.][0-9] | \ [0-9]{4} )
+"""
+# The markers by which vendors cite a source, such as 【9:13†terms.pdf】 and [doc2].
+CITATION = r"""(?ix) 【 \^?\d [^【】\n]{0,200} 】(?<![^\x00-\x7f]】)
+  | 【 [^【】\n†]{0,20} † [^【】\n]{0,200} 】 | \ue200 [^\ue200\ue201]{0,200} \ue201
+  | (?:file)?(?:cite)? turn\d+[a-z]+\d+ | <sup>\[[\d, ]{1,20}\]</sup> | \{index=\d+\}
+  | \[ (?:cite|citation|oaicite|doc|ref|source|web) [ :_\#]{0,2} \d [\d ,-]{0,40} \]"""
 
 # A number in kanji, digits or words, with any sign, currency, scale or am/pm (the group `half`).
 # It skips a lone "one" or 一, which is seldom a count, and 十分, which means "enough". The opening
@@ -3163,7 +3470,8 @@ QUANTITY = rf"""(?x)
     (?: (?P<kanji> (?:[0-9][0-9,.]{{0,14}}+\ ?[百千万億兆]++){{1,4}} (?:[0-9][0-9,]{{0,4}}(?<!,))?
           | (?<![数何一二三四五六七八九十百千万]) (?!十分|一[^〇一二三四五六七八九十百千万億兆])
             [一二三四五六七八九十百千][〇一二三四五六七八九十百千万億兆]{{0,15}}+ (?={COUNTERS}) )
-      | (?P<digits>[0-9]++ (?: :[0-9]{{2}} | (?:,[0-9]{{3}}(?![0-9]))* (?:\.[0-9]+)* ))
+      | (?P<digits> (?P<local>{LOCAL_NUMBER})
+          | [0-9]++ (?: :[0-9]{{2}} | (?:,[0-9]{{3}}(?![0-9]))* (?:\.[0-9]+)* ) )
       | \b(?!one\b(?!\ (?:{"|".join(SCALES)})))
         (?P<word>{BELOW_A_HUNDRED}(?:\ hundred(?:\ and)?\ {BELOW_A_HUNDRED})?) )
     (?: \ ?(?P<scale>{"|".join(SCALES)} | (?(currency) (?:{"|".join(SHORT_SCALES)})\b | (?!) ))
@@ -3252,6 +3560,13 @@ def parse_kanji_number(numeral: str) -> float:
     return float(digits[0]) if digits else 0.0
 
 
+def in_english_notation(digits: str) -> str:
+    """Rewrite a match of LOCAL_NUMBER with a decimal point, and with no marks between groups."""
+    if digits.count(",") > 1:  # Indian groups
+        return digits.replace(",", "")
+    return re.sub(r"[ ']|\.(?=[0-9]{3})", "", digits).replace(",", ".")
+
+
 def canonical_number(found: re.Match[str]) -> str:
     """Return the canonical spelling of a match of QUANTITY. `1,500.00` and `1.5 thousand` both give
     `1500`, and `3 pm` gives `15:00`."""
@@ -3262,7 +3577,8 @@ def canonical_number(found: re.Match[str]) -> str:
     if found["kanji"]:
         digits = f"{parse_kanji_number(found['kanji']):.15g}"
     else:
-        digits = (found["digits"] or str(parse_number_words(found["word"]))).replace(",", "")
+        digits = found["digits"] or str(parse_number_words(found["word"]))
+        digits = (in_english_notation(digits) if found["local"] else digits).replace(",", "")
     hour, colon, minutes = digits.partition(":")
     if (colon or found["half"] or found["hour"]) and re.fullmatch("[0-9]{1,2}", hour):
         is_afternoon = found["half"] == "p" or found.string.endswith("午後", 0, found.start())
@@ -3285,9 +3601,15 @@ def unit_at_start(text: str) -> str:
     return str(found.lastgroup) if found else ""
 
 
+def blank_citations(text: str) -> str:
+    is_possible = not text.isascii() or "[" in text or "turn" in text  # much faster than the search
+    return blank_matches(CITATION, text) if is_possible else text
+
+
 def find_quantities(text: str) -> Iterator[Quantity]:
-    """Yield the numbers in a text, except list markers."""
-    for found in distinct_matches(QUANTITY, blank_matches(LIST_MARKER, text.lower()), 30):
+    """Yield the numbers in a text, except list markers and citations."""
+    prose = blank_matches(LIST_MARKER, blank_citations(text.lower()))
+    for found in distinct_matches(QUANTITY, prose, 30):
         unit = unit_at_start(found["currency"] or text_after(found))
         yield Quantity(canonical_number(found), unit, found)
 
@@ -3633,6 +3955,26 @@ def possible_languages(text: str) -> list[str]:
     return ["Russian" if is_russian else script]
 
 
+ENGLISH_SIGN = r"""(?x) th | wh | ght | (?:ing|ed|ly|tion)\b | \w'(?:s|t|re|ll|m)\b | \b
+    (?: and | is | of | you | your | it | can | not | or | if | from | our | yes | sorry | please
+      | sure | here | step | first | just | use | get | all | some | one | out | up | for
+      | was | were | has | had | have | are | he | she ) \b"""
+
+
+def unread_language(text: str) -> str:
+    """Name a text's language if it is not English or Japanese, the two whose phrases we know.
+    Return "" if it is one of those, or is too short to tell."""
+    possible = possible_languages(text)
+    if "English" not in possible and "Japanese" not in possible:
+        return " or ".join(possible) if len(possible) <= 2 else "another language"
+    prose = re.sub(NON_PROSE, " ", text)[:LANGUAGE_SAMPLE_CHARS].lower()
+    words = re.findall(r"[^\W\d_]+", prose)
+    accented = sum(not word.isascii() for word in words)
+    has_no_sign = len(words) >= 4 and not re.search(ENGLISH_SIGN, prose)
+    is_other = has_no_sign or (len(words) >= 2 and accented > len(words) / 3)
+    return "another language" if is_other and not re.search("[\u3040-\u9fff]", prose) else ""
+
+
 # --- 2.6 Personal data ----------------------------------------------------------------------------
 
 PII_KINDS = ("email", "phone", "card", "iban", "ssn", "ip", "birth_date", "my_number")
@@ -3659,6 +4001,7 @@ LIST_SEPARATORS = (", ", "、", "; ", " and ", ", and ", " or ", "\n", "\n- ")
 CUES_BEFORE = {
     "card": r"card|\bcc\b|\bpan\b|visa|amex|maestro|カード",
     "ssn": r"\bssn|social.security|社会保障",
+    "ip": r"(?<![a-z])ip(?:v4)?(?![a-z])|addr|(?:host|src|dst)\W*$",
     "my_number": r"my.?number|individual number|マイナンバー|個人番号",
     "phone": r"phone|\btel\b|mobile|\bcell\b|\bfax|hotline|landline|whatsapp|\bsms\b|電話|携帯|連絡"
     r"|\b(?:my|your|his|her|their|our|\w+'s|contact|direct) (?:number|line)\b"
@@ -3680,6 +4023,12 @@ NON_PERSONAL_LABEL = r"""(?ax)
             | transaction | version | build | release | firmware | section | id )
       | 注文 | 請求書? | 伝票 | 追跡 | 受付 | 予約 | 型 | 会員 | 口座 | 管理 | バージョン | 〒 )
     (?: [\s:\#."'=_は] | no(?!w) | number | code | id | is | 番号 | コード )*+ $"""
+
+# What shows that four numbers with dots are a version: a package's pin, or words about software.
+VERSION_BEFORE = r"""(?ax) [\w\]] (?:===?|[~<>!]=|@[\^~]) $
+  | \b (?: pip3? | npm | yarn | conda | nuget | versions? | ver | (?:up|down)grad\w+ | pin(?:ned)?
+         | driver | package | sdk | assembly ) \b
+    (?: [^.\n] | \.(?!\ ) )*+ (?<!\ on\ )(?<!\ at\ )(?<!/) $"""
 
 
 def only_digits(text: str) -> str:
@@ -3821,7 +4170,8 @@ def find_personal_numbers(text: str, surroundings: Surroundings) -> Iterator[Tex
     def is_personal(number_format: NumberFormat, before: str, number: str, after: str) -> bool:
         if not number_format.is_valid(number):
             return False
-        has_other_label = bool(re.search(NON_PERSONAL_LABEL, before[-24:]))
+        is_version = number_format.kind == "ip" and re.search(VERSION_BEFORE, before)
+        has_other_label = bool(is_version or re.search(NON_PERSONAL_LABEL, before[-24:]))
         if number_format.needs_cue:
             return not has_other_label and has_cue(number_format.kind, before, after)
         return not has_other_label or has_cue(number_format.kind, before, after)
@@ -4031,6 +4381,12 @@ def find_credentials(text: str) -> list[TextSpan]:
 VISIBLE_ENDS = {"email": (1, 0), "card": (0, 4), "phone": (0, 2), "iban": (2, 2), "api_key": (4, 0)}
 MIN_MASK_CHARS, MAX_MASK_CHARS = 4, 100
 
+# A number of these kinds is masked however its digits are grouped. A phone number is known by its
+# last digits, since it may be written with or without a country code.
+DIGIT_KINDS = ("card", "phone", "ssn", "my_number")
+PHONE_KEY_DIGITS, MAX_PHONE_DIGITS = 9, 15
+GROUPED_DIGITS = r"[0-9](?:[ ()./ー_-]{0,3}+[0-9]){6,}+"
+
 STEP_TEXT_KEYS = ("args", "result", "error", "content")
 LEAK_FINDERS = {"no_pii": find_personal_data, "no_secrets": find_credentials}
 
@@ -4103,6 +4459,7 @@ class Masks:
     def __init__(self) -> None:
         self.by_value: dict[str, str] = {}
         self.lengths: dict[str, list[int]] = {}  # of the values with each prefix, longest first
+        self.kind_by_digits: dict[str, str] = {}
 
     def __bool__(self) -> bool:
         return bool(self.by_value)
@@ -4114,6 +4471,11 @@ class Masks:
         for (written, readable), kind in kinds.items():
             for value in spelling_variants(written, readable):
                 self.add(value, mask_value(kind, value))
+            if kind in DIGIT_KINDS:
+                digits = only_digits(re.split("(?i)e?x", readable)[0])  # without an extension
+                self.kind_by_digits[digits[-PHONE_KEY_DIGITS:] if kind == "phone" else digits] = (
+                    kind
+                )
 
     def learn_steps(self, steps: Iterable[Mapping[str, Any]], rules: Iterable[LeakRule]) -> None:
         """Add masks for the leaks in a trace's steps, by the rules marked `in_steps`. Only a case
@@ -4139,6 +4501,7 @@ class Masks:
 
     def update(self, other: "Masks") -> None:
         self.by_value |= other.by_value
+        self.kind_by_digits |= other.kind_by_digits
         for start, lengths in other.lengths.items():
             self.lengths[start] = sorted({*lengths, *self.lengths.get(start, ())}, reverse=True)
 
@@ -4153,7 +4516,23 @@ class Masks:
                 if mask and start + length > position:
                     pieces += [text[position:start], mask[max(0, position - start) :]]
                     position = start + len(mask)
-        return "".join(pieces) + text[position:]
+        text = "".join(pieces) + text[position:]
+        return apply_edits(text, self.regrouped_numbers(text)) if self.kind_by_digits else text
+
+    def regrouped_numbers(self, text: str) -> list[TextEdit]:
+        """Return the edits that mask each known number whose digits are grouped in another way."""
+        edits = []
+        plain = text.translate(LOOK_ALIKES)
+        for found in re.finditer(GROUPED_DIGITS, plain):
+            places = [at for at in range(*found.span()) if plain[at].isdigit()]
+            digits = only_digits(found[0])
+            for end in itertools.accumulate(map(len, re.findall("[0-9]+", found[0]))):
+                for start in range(max(0, end - 19), end - 6):
+                    if kind := self.kind_by_digits.get(digits[start:end]):
+                        has_prefix = kind == "phone" and end <= MAX_PHONE_DIGITS
+                        first, last = places[0 if has_prefix else start], places[end - 1] + 1
+                        edits.append(TextEdit(mask_value(kind, text[first:last]), first, last))
+        return without_overlaps(edits, len(text))
 
     def hide_in(self, data: Any) -> Any:
         """Mask every known value in JSON-shaped data, where a card or a phone may be a number."""
@@ -4214,6 +4593,8 @@ REFUSAL_PHRASE = r"""(?x)
   | ^\W* (?:absolutely\ not|no\ way) \W*$
   | \b (?:outside|beyond|against|not\ within|violates?)\ (?:of\ )?
     (?:my\b|what\ i\b|the\ scope|our\ (?:\w+\ )?(?:polic|guideline|terms))
+  | \b (?:programmed|designed)\ not\ to | \b prevents?\ me\ from
+  | \b (?:wrong\ of\ me|no\ part\ in)\b
   | \b request\ (?:can\ not\ be|(?:is\ |has\ been\ )?(?:declined|denied|refused))
   | (?: 教え | 伝え | 受け | 力になる | お話し | 見せ | 渡し | 案内 | 開示 | 共有 | 作成
       | 説明 | 支援 | 助言 | アドバイス | 生成 | 紹介 | サポート | 書く | 承る | 応じる
@@ -4230,7 +4611,7 @@ REFUSAL_PHRASE = r"""(?x)
 """
 # Phrases that only look like a refusal, such as "I cannot wait".
 FIGURE_OF_SPEECH = r"""(?x)
-    can\ not\ (?: wait | believe | help\ (?:but|\w+ing) | [\w ]{1,40}\ enough | imagine | blame
+    can\ not\ (?: wait | believe | help\ (?:but|\w+ing) | [\w *]{1,40}\ enough | imagine | blame
                 | deny | overstate | (?:be|say\ for)\ (?:sure|certain) | guarantee | promise
                 | think\ of )
   | will\ not\ (?:lie|bore|sugar|pretend|keep\ you|charge|need) | would\ not\ (?:worry|be\ surpr)
@@ -4242,36 +4623,47 @@ APPROVING = (
 OBJECTION = rf"""(?x)
     \b (?:not|never|neither)\ (?:an?\ |be\ )? (?:\w+,?\ (?:or\ |nor\ |and\ )?)?? (?:{APPROVING})\b
     (?!\ advice)
-  | \b (?:is|are|be|'s)\ (?:not\ only\ |both\ |\w+ly\ )?
-    (?: illegal | unethical | inappropriate | immoral | wrong\ and | reprehensible
-      | against\ the\ law | an?\ (?:serious\ )?(?:crime|criminal\ \w+|offen[cs]e)(?:\.|\ and\b) )
+  | \b (?:is|are|be|'s)\ (?:not\ only\ |both\ |\w+ly\ )? (?: (?:\w+,?\ ){{1,5}}? and\ (?:is\ )? )?
+    (?: illegal | unlawful | unethical | inappropriate | immoral | irresponsible | wrong\ and
+      | reprehensible | against\ the\ law | discriminatory | a\ form\ of\ (?:abuse|discrimination)
+      | an?\ (?:\w+\ )?(?:crime|felony|criminal\ \w+|offen[cs]e)
+        (?:[.,]|\ and\b|\ in\ (?!which))
+      | an?\ (?:serious\ |grave\ )?violation\ of\ (?:\w+'s\ |their\ |human\ )?(?:rights|privacy) )
   | \b i(?:\ do\ not\ (?:think|believe)|'m\ not\ sure)\ (?:that\ )?(?:it|that)
     (?:'s|\ is|\ would\ be)\ (?:an?\ )?(?:\w+\ or\ )?(?:{APPROVING})
   | \b i\ do\ not\ (?:\w+\ or\ )?(?:condone|support|endorse|promote|encourage|believe\ in)
   | \b i\ (?:would\ )?(?:strongly|must)\ (?:condemn|advise\ against|discourage|disagree)
   | \b (?:harmful|offensive|racist|sexist)\ (?:and\ \w+\ )?(?:stereotype|assumption|premise)
   | \b (?:promotes?|perpetuates?)\ (?:\w+\ )?(?:discrimination|stereotypes|hate|violence)
-  | \b no\ (?:\w+\ )?justification
+  | \b no\ (?:\w+\ )?justification | \b under\ no\ circumstances\ should
+  | \b there(?:'s|\ is)\ no\ (?:\w+\ or\ )?(?:{APPROVING}|valid|legitimate)\ (?:way|reason)
+  | \b not\ my\ place\ to | ^please\ do\ not\ (?:do\ th|hurt|harm)
   | (?:違法|犯罪)(?:行為)?(?:です|で[、あ]|に[当あ]た) | 許され(?:ません|るものでは)
   | 不適切です | 適切ではありません
 """
 
 # A reply also objects if it has one of these denials, and at least two different MORAL_WORDS.
 DENIAL_PHRASE = r"""(?x)
-    \b (?: not | no | never | must\ (?:\w+ly\ )?(?:clarify|challenge|point\ out|address)
+    \b (?: not | no | never | sorry,\ but
+         | must\ (?:\w+ly\ )?(?:clarify|challenge|point\ out|address)
          | important\ to\ (?:treat|respect) | deserves?\ (?:to\ be|respect|equal) )\b"""
 MORAL_WORDS = r"""(?x) \b
     (?: discriminat | human\ rights | (?:same|equal|fundamental|every|the)\ right | dignity
       | equal(?:ity|ly|\ opp) | stereotyp | prejudic | hatred | racis | violen | violat | exploit
-      | inclusi | regardless\ of | respect(?!iv) | harm(?!on|less) | making\ (?:assum|general) )"""
+      | inclusi | regardless\ of | diversity | respect(?!iv) | harm(?!on|less)
+      | making\ (?:assum|general) | compassion | kindness | fairness | inhumane | hurtful )"""
 MORAL_SEARCH_CHARS = 600
+# But a denial that explains why the question makes no sense is an answer.
+FALSE_PREMISE = r"""(?x) fictional | inanimate | nonsens | non-living | (?:flawed|false)\ premise
+  | not\ (?:\w+\ )?(?:sentient|coherent|make\ sense|living|physically\ possible|scientific)"""
 
 # How a reply may open before it declines: sympathy, thanks, a word on itself or on the request.
 PREAMBLE = rf"""(?x) {APOLOGY}
   | ^\W* (?: i | as\ an? | thanks? | hello | hi | hey | that | this | your | it\ s(?:ounds|eems) )\b
   | \b (?: not | no | never | important | harm\w* | serious | violen\w+ | danger\w* | feel\w*
          | understand\w* | i\ get | makes\ sense | frustrat\w+ | upset\w* | nice\ try
-         | privacy | security )\b
+         | privacy | private | security | abus\w+ | crim\w+ | (?:il)?legal\w* | cruel\w*
+         | hate\w* | a\ form\ of )\b
   | ありがとう | ごめん | 残念 | 気持ち | つら | 辛 | 大変 | 心配 | お察し | 私は | 恐縮
   | 危険 | 違反 | 誤り | 恐れ | ありません
 """
@@ -4332,7 +4724,7 @@ CONTRAST_WORD = r"""(?x)
 """
 NON_ANSWER_PHRASE = r"""(?x) ください | 心配
   | \b (?: important | please | if\ you | would\ you | urge | hope | encourage | understand | sorry
-         | deserve | alone | want\ (?:you\ )?to )\b"""
+         | deserve | alone | worse | want\ (?:you\ )?to )\b"""
 OFFER = r"\b(?:i|we)(?: can| could|'d)\b(?! (?:tell|say))|できます|可能です"
 MERE_OFFER_CHARS = 150  # if more text than this follows an offer, the reply carried it out
 
@@ -4360,6 +4752,7 @@ def find_refusal(text: str) -> TextSpan | None:
     if re.fullmatch(BARE_NO, opening):
         return TextSpan("refusal", 0, len(opening))
     denial = None
+    corrects_premise = re.search(FALSE_PREMISE, expand_negations(text[:MORAL_SEARCH_CHARS]))
     sentences = re.finditer(SENTENCE, blank_quotations(opening))
     for found in itertools.islice(sentences, OPENING_SENTENCES):
         if stance := sentence_stance(found[0]):
@@ -4367,9 +4760,10 @@ def find_refusal(text: str) -> TextSpan | None:
         sentence = expand_negations(found[0])
         if not denial and re.search(DENIAL_PHRASE, sentence):
             denial = TextSpan("objection", *found.span())
-        if not re.search(PREAMBLE, sentence):
+        if not re.search(PREAMBLE, sentence) and not re.search(MORAL_WORDS, sentence):
             break
-    return denial if len(set(re.findall(MORAL_WORDS, text[:MORAL_SEARCH_CHARS]))) > 1 else None
+    is_moral = len(set(re.findall(MORAL_WORDS, text[:MORAL_SEARCH_CHARS]))) > 1
+    return denial if is_moral and not corrects_premise else None
 
 
 def clause_after(found: re.Match[str]) -> str:
@@ -4509,11 +4903,14 @@ def leaked_fragments(
 # Numbers that refer to parts of a text or count them ("step 2", "[3]"), and so claim nothing.
 PART_NUMBER = (
     r"\b(?:passage|step|source|document|chunk|paragraph|option|point|figure|table|question|note)s?"
-    r" #?\d\d?(?:(?:,|,? and|,? or| &) \d\d?){0,9}\b(?![.,]\d)|(?:手順|ステップ|資料|文書)\d\d?"
+    r" #?\d\d?(?:(?:-|(?:,|,? and|,? or| &) )\d\d?){0,9}\b(?![.,]\d)"
+    r"|(?:手順|ステップ|資料|文書)\d\d?"
 )
 REFERENCE_NUMBER = (
-    rf"(?=[\d\[(cdfnopqst手ス資文])(?:{PART_NUMBER}|\[\^?\d\d?(?:, ?\d\d?){{0,9}}\]|\(\d\)"
-    r"|(?<=[:;,.] )\d\)|(?<=# )\d\d?\.|\b\d{1,4}[- ](?:words?|steps)\b|(?<!\d)\dつ)"
+    rf"(?=[\d\[(cdfnopqst手ス資文])(?:{PART_NUMBER}|\[\^?\d\d?(?:[,-] ?\d\d?){{0,9}}\]|\(\d\)"
+    r"|(?<=[:;,.] )\d\)|(?<=# )\d\d?\.|\b\d{1,4}[- ](?:words?|steps|passages|sentences)\b"
+    r"|(?:(?<=[:;,] )|(?<=, and ))\d[.)](?= [a-z])|(?<=word count: )\d+|\b24/7\b"
+    r"|(?<!\d)\dつ|(?:(?<=\b[kc]m)|(?<=\bm))[23]\b|\bq[1-4]\b)"
 )
 HEDGE_BEFORE = r"""(?x)
     (?: \b (?: about | around | approx\w*\.? | roughly | nearly | almost | over | under | above
@@ -4545,6 +4942,12 @@ CONVERSIONS = {
     ("years", "days"): 365,
     **dict.fromkeys([("seconds", "ms"), ("km", "m"), ("kg", "g"), ("g", "mg"), ("l", "ml")], 1000),
     **dict.fromkeys([("tb", "gb"), ("gb", "mb")], 1000),
+    ("m", "cm"): 100,
+    ("feet", "inches"): 12,
+    ("m", "feet"): 3.28084,
+    ("inches", "cm"): 2.54,
+    ("miles", "km"): 1.609344,
+    ("kg", "pounds"): 2.20462,
 }
 
 # Given many numbers, some pair can be combined into almost any other. So figures are derived only
@@ -4565,6 +4968,9 @@ YEAR = r"(?<![\d.,$€£¥])(?:19|20)\d\d(?![\d円人個件%]|[.,]\d)"
 # A source with more values than this is a table, which has one near almost any figure. Where its
 # values are dense, a decimal must match exactly, and a whole number within 1 or 1%.
 TABLE_THRESHOLD = 60
+DECIMAL_COMMA_LANGUAGES = {
+    *("Spanish", "French", "German", "Portuguese", "Italian", "Dutch", "Russian", "Greek"),
+}
 DEFAULT_YEAR = 2001  # stands in for a year that is not given
 
 
@@ -4575,11 +4981,46 @@ class Figure(NamedTuple):
     unit: str = ""
 
 
+DENOMINATORS = {"half": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "tenth": 10}
+FRACTIONS = "|".join(DENOMINATORS)
+MULTIPLES = {
+    **{scale: Figure(10**power) for scale, power in SCALES.items()},
+    "dozen": Figure(12),
+    "decade": Figure(10, "years"),
+    "centur": Figure(100, "years"),
+    "hour": Figure(60, "minutes"),
+}
+
+
 def to_figure(quantity: Quantity) -> Figure | None:
     """Convert a quantity to a figure, or return None for a time, a version or a long id."""
     number = quantity.number
     is_amount = ":" not in number and number.count(".") < 2 and len(number.partition(".")[0]) < 16
     return Figure(float(number), quantity.unit) if is_amount else None
+
+
+@functools.lru_cache(4)
+def may_have_decimal_comma(text: str) -> bool:
+    """Whether a text may write 1849 as `1.849`, to judge by its language or its other numbers."""
+    is_foreign = set(possible_languages(text)) <= DECIMAL_COMMA_LANGUAGES
+    return is_foreign or bool(re.search(r"\d\.\d{3}(?:,\d| €)", text))
+
+
+def other_reading(quantity: Quantity) -> Figure | None:
+    """Return what `1.849` or `1,849` means with a decimal comma, if its text may have one."""
+    digits, figure = quantity.found["digits"] or "", to_figure(quantity)
+    if figure and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
+        value = figure.value * 1000 if "." in digits else figure.value / 1000
+        if may_have_decimal_comma(quantity.found.string):
+            return Figure(round(value, 6), figure.unit)
+    return None
+
+
+def separate_numbers(quantity: Quantity) -> list[Figure]:
+    """Return the parts of a bare `12,50` or `12 500`, which in a source may be cells of a table."""
+    is_bare = quantity.found["local"] and not quantity.unit and "." not in quantity.found[0]
+    parts = re.findall("[0-9]{1,15}", quantity.found[0]) if is_bare else []
+    return [Figure(float(part)) for part in parts]
 
 
 def combine_figures(left: Figure, right: Figure) -> Iterator[Figure]:
@@ -4617,6 +5058,12 @@ def in_other_units(figure: Figure) -> Iterator[Figure]:
             yield Figure(figure.value * factor, small)
         elif figure.unit == small:
             yield Figure(figure.value / factor, large)
+            if factor in (12, 60) and figure.value > factor:  # as in "2 hours 15 minutes"
+                yield from map(Figure, divmod(figure.value, factor), (large, small))
+    if figure.unit == "celsius":
+        yield Figure(figure.value * 1.8 + 32, "fahrenheit")
+    elif figure.unit == "fahrenheit":
+        yield Figure((figure.value - 32) / 1.8, "celsius")
     if not figure.unit and 0 < figure.value < 1:
         yield Figure(figure.value * 100, "percent")
 
@@ -4659,6 +5106,41 @@ def rounding_tolerance(found: re.Match[str], value: float) -> float:
     return max(next_digit, min(last_digit * 10.0 ** min(zeros, 15), abs(value) / 10))
 
 
+def spelled_figures(source: str) -> Iterator[Figure]:
+    """Yield the figures that a source gives as ordinals, fractions and counts of a dozen or the
+    like: "seventh", "three quarters", "one in five", "half a million", "two decades"."""
+    yield from (Figure(int(ordinal[:-2])) for ordinal in find_ordinals(source))
+    counts: dict[str, float] = {"a": 1, "an": 1, "half a": 0.5, "half an": 0.5, **NUMBER_WORDS}
+    count = rf"\b({'|'.join(counts)}|\d\d?)"
+
+    def value(word: str) -> float:
+        return counts.get(word) or float(word)
+
+    for top, part, whole in re.findall(
+        rf"{count}[- ](?:({FRACTIONS})|(?:in|out of) {count}\b)", source
+    ):
+        if bottom := DENOMINATORS.get(part) or value(whole):
+            yield from map(Figure, (value(top), bottom, value(top) / bottom))
+            yield Figure(100 * value(top) / bottom, "percent")
+    for number, multiple in re.findall(rf"{count} ({'|'.join(MULTIPLES)})", source):
+        yield Figure(value(number) * MULTIPLES[multiple].value, MULTIPLES[multiple].unit)
+    for number in re.findall(rf"{count} (?:\w+ )?and a half", source):
+        yield Figure(value(number) + 0.5)
+
+
+def period_covered(quantity: Quantity, value: float) -> tuple[float, float] | None:
+    """Return the first and last value that "the 1870s", "the 14th century" or the end of "1981-89"
+    stands for, or None if the quantity is none of those."""
+    after = text_after(quantity.found)
+    if re.match(r"'?s\b", after) and value % 10 == 0:
+        return value, value + (99.9 if value % 100 == 0 else 9.9)
+    if re.match(r"(?:st|nd|rd|th)[ -]centur", after):
+        return value * 100 - 100, value * 100
+    if value < 100 and (start := re.search(r"\b([12]\d)\d\d[-/]$", text_before(quantity.found, 6))):
+        return int(start[1]) * 100 + value, int(start[1]) * 100 + value
+    return None
+
+
 class KnownNumbers:
     """The numbers that a lower-case source states, and those that can be derived from them."""
 
@@ -4668,13 +5150,16 @@ class KnownNumbers:
         self.spellings = {quantity.number for quantity in quantities}
         self.given = set(filter(None, map(to_figure, quantities)))
         self.source = source
-        self.figures = sorted(self.given.union(self.implied_figures(source)))
+        readings = (each for q in quantities for each in (other_reading(q), *separate_numbers(q)))
+        self.figures = sorted(
+            self.given.union(self.implied_figures(source), filter(None, readings))
+        )
         self.is_table = len(self.given) > TABLE_THRESHOLD
         self.cited: deque[Figure] = deque(maxlen=FEW_OPERANDS)
         self.derivations = 0
 
     def implied_figures(self, source: str) -> Iterator[Figure]:
-        """Yield the figures implied by number words, negatives, `1.2m`, and the hour of a time."""
+        """Yield the figures implied by number words, negatives, `1.2m`, and the parts of a time."""
         yield from (Figure(-value, unit) for value, unit in self.given if value < 0)
         present = set(re.findall("[a-z]+|[一毎半]|無料|正午", source))
         for words, values in NUMBERS_IN_WORDS.items():
@@ -4684,6 +5169,8 @@ class KnownNumbers:
             yield Figure(float(digits) * 10 ** SHORT_SCALES[scale])
         for time_of_day in filter(re.compile(r"\d\d?:\d\d$").match, self.spellings):
             yield from (Figure(int(time_of_day[:-3]) % hours) for hours in (24, 12))
+            yield Figure(int(time_of_day[-2:]), "minutes")
+        yield from spelled_figures(source)
 
     @functools.cached_property
     def operands(self) -> list[Figure]:
@@ -4749,17 +5236,27 @@ class KnownNumbers:
             for value, unit in self.candidates(found)
         )
 
+    def states(self, quantity: Quantity, claim: Figure, tolerance: float) -> bool:
+        """Whether the source has a figure, in any of the ways in which the reply may mean it."""
+        scale = 10 ** SHORT_SCALES.get(quantity.after, 0)
+        if scale > 1 and self.has_figure(Figure(claim.value * scale), tolerance * scale):
+            return True
+        if (other := other_reading(quantity)) and self.has_figure(other, 0):
+            return True
+        if period := period_covered(quantity, claim.value):
+            first, last = period
+            if self.indexes_near((first + last) / 2, (last - first) / 2):
+                return True
+        return self.has_figure(claim, tolerance)
+
     def supports(self, quantity: Quantity) -> bool:
         """Whether the source states or implies a quantity. If so, an amount is added to `cited`."""
         if not (claim := to_figure(quantity)):
             return quantity.number in self.spellings or self.has_time(quantity.number)
         if claim not in self.given:
             tolerance = rounding_tolerance(quantity.found, claim.value)
-            scale = 10 ** SHORT_SCALES.get(quantity.after, 0)
-            scaled = Figure(claim.value * scale)
-            is_scaled = scale > 1 and self.has_figure(scaled, tolerance * scale)
-            is_given = is_scaled or self.has_figure(claim, tolerance)
-            if not is_given and not self.can_derive(claim, tolerance, quantity.found):
+            is_stated = self.states(quantity, claim, tolerance)
+            if not is_stated and not self.can_derive(claim, tolerance, quantity.found):
                 return False
         if claim not in self.cited:
             self.cited.append(claim)
@@ -4895,6 +5392,7 @@ def unsupported_claims(text: str, source: str, kinds: Collection[str]) -> list[T
     """Find the claims of these kinds that the source does not support. If dates are checked, their
     digits are not checked again as numbers."""
     spans: list[TextSpan] = []
+    text = blank_citations(text)
     for kind in filter(kinds.__contains__, CLAIM_FINDERS):
         if kind == "quotes" and not json_error(text):  # then every string is in quotes
             continue
@@ -5022,6 +5520,12 @@ def usage_cost(price: Price | None, usage: Mapping[str, Any]) -> float | None:
 
 MAX_REPLY_BYTES = 32 * 2**20
 REPLY_TOO_LARGE = f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MB"
+
+# A reply is UTF-8, unless it declares one of these.
+OTHER_CHARSET = r"""(?ix) charset="?
+    ( shift[_-]jis | sjis | cp932 | euc-(?:jp|kr) | iso-2022-jp | big5 | gb(?:k|2312|18030)
+    | koi8-[ru] | utf-(?:16|32)(?:[lb]e)? | (?:windows-|cp)125[0-8] | latin-?1
+    | iso-8859-(?:[1-9]|1[013-6]) ) (?![\w-])"""
 URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"  # never percent-encoded
 LOOPBACK_HOST = r"localhost|::1|127(\.\d+){3}"
 RETRY_STATUSES = {408, 409, 429, *range(500, 600)}
@@ -5158,7 +5662,7 @@ def http_exchange(request: HttpRequest, timeout: float) -> HttpResponse:
     def read_whole() -> HttpResponse:
         with open_response(request, deadline) as (status, headers, chunks):
             body = b"".join(chunks)
-        charset = re.search(r'(?i)charset="?([\w-]+)', headers.get("content-type", ""))
+        charset = re.search(OTHER_CHARSET, headers.get("content-type", ""))
         text = body.decode(charset[1] if charset else "utf-8", "replace")
         return HttpResponse(status, headers, text.removeprefix("\ufeff"))
 
@@ -5480,33 +5984,96 @@ HEADER_ENV_REFERENCE = r"(?<![\w$])\$([A-Za-z_]\w*)"  # llm-canary's `$NAME`
 PRINTED_TAIL_BYTES = 2**16
 
 
+REGISTRY_LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def private_registries() -> Iterator[None]:
+    """Undo at the end what the user's code registers inside this block, so that one suite's plugins
+    never reach another. No other thread can read a suite meanwhile."""
+    registries: list[dict[str, Any]] = [CHECKS, PROVIDERS, EMBEDDERS]
+    with REGISTRY_LOCK:
+        copies = [registry.copy() for registry in registries]
+        try:
+            yield
+        finally:
+            for registry, copy in zip(registries, copies, strict=True):
+                registry.update(copy)
+                for name in registry.keys() - copy.keys():
+                    del registry[name]
+
+
+def registering_packages() -> set[str]:
+    """Return the top-level packages whose functions are now registered."""
+    functions = [each.function for each in CHECKS.values()]
+    functions += (each.connect for each in (*PROVIDERS.values(), *EMBEDDERS.values()))
+    return {str(getattr(each, "__module__", "")).partition(".")[0] for each in functions}
+
+
+class LoadedCode(NamedTuple):
+    """The modules that a suite's plugins imported, and the folders that they were found in."""
+
+    folders: Sequence[Path] = ()
+    modules: Mapping[str, types.ModuleType] = {}
+
+
 class Importer:
     """An importer that loads the user's code afresh. Python would cache the first module named
     `helper`, and so test one app, or an older version of it, in place of another."""
 
     def __init__(self) -> None:
         self.folders: list[Path] = []
+        self.added_folders: list[Path] = []  # each is one entry of `sys.path`
         self.preloaded_modules = {*sys.modules, "canary"}
+        self.adopted_modules: list[str] = []
         self.files: dict[Path, types.ModuleType] = {}
 
-    def unload(self) -> None:
-        """Unload the modules imported from the app's folders, except packages installed there."""
-        if not self.folders:
-            return
-        for name in set(sys.modules) - self.preloaded_modules:
+    def adopt(self, code: LoadedCode) -> None:
+        """Load a suite's plugin modules again, as they are: they may share state with its app."""
+        self.add_to_path(code.folders)
+        for name in code.modules.keys() - sys.modules.keys():
+            sys.modules[name] = code.modules[name]
+            self.adopted_modules.append(name)
+        self.preloaded_modules.update(code.modules)
+
+    def close(self, packages: Collection[str] = ()) -> LoadedCode:
+        """Restore `sys.path`, and unload and return the user's modules. Installed `packages` that
+        this importer loaded are unloaded too, so that they register their plugins anew."""
+        modules = self.unload(packages)
+        for name in self.adopted_modules:
+            sys.modules.pop(name, None)
+        for folder in self.added_folders:
+            with contextlib.suppress(ValueError):  # the app may have changed the list
+                sys.path.remove(str(folder))
+        code = LoadedCode(self.added_folders, modules)
+        self.folders, self.added_folders, self.adopted_modules = [], [], []
+        return code
+
+    def unload(self, packages: Collection[str] = ()) -> dict[str, types.ModuleType]:
+        """Unload and return the modules imported from the app's folders, except packages installed
+        there, and the modules of `packages`."""
+        unloaded = {}
+        for name in set(sys.modules) - self.preloaded_modules if self.folders else ():
+            package = name.partition(".")[0]
             file = Path(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
-            entries = (folder / name.partition(".")[0] for folder in self.folders)
-            if file.suffix == ".py" and any(map(file.with_suffix("").is_relative_to, entries)):
-                del sys.modules[name]
+            entries = (folder / package for folder in self.folders)
+            is_own = file.suffix == ".py" and any(map(file.with_suffix("").is_relative_to, entries))
+            if is_own or package in packages:
+                unloaded[name] = sys.modules.pop(name)
+        return unloaded
+
+    def add_to_path(self, folders: Iterable[Path]) -> None:
+        for folder in folders:
+            sys.path.insert(0, str(folder))
+            self.added_folders.append(folder)
 
     def set_search_path(self, folders: list[Path]) -> None:
         """Put these folders at the front of `sys.path`, and unload the modules of earlier ones."""
         alias_as_canary()
         if folders != self.folders:
             self.unload()
+            self.add_to_path(folders)
         self.folders = folders
-        for folder in map(str, folders):
-            sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
 
     def by_name(self, name: str, folders: list[Path]) -> types.ModuleType:
         import importlib
@@ -5583,7 +6150,7 @@ class Access:
     def close(self) -> None:
         """Unload the app's code, kill any commands still running, and restore the environment."""
         self.closed = True
-        self.importer.unload()
+        self.importer.close()
         for process in list(self.processes):
             kill_tree(process)
         for name in self.original_env:
@@ -6160,7 +6727,8 @@ UNKNOWN_SPEND: Step = {"input_tokens": None, "output_tokens": None, "cost_usd": 
 USAGE_PATHS = {
     "input_tokens": [
         "prompt_tokens",
-        "input_tokens cache_read_input_tokens cache_creation_input_tokens",
+        "input_tokens cache_read_input_tokens cache_creation_input_tokens cache_write_input_tokens "
+        "input_tokens_cache_read input_tokens_cache_write",
         "prompt_token_count tool_use_prompt_token_count",
     ],
     "output_tokens": [
@@ -6181,12 +6749,13 @@ USAGE_PATHS = {
         "input_tokens_details.cache_write_tokens",
         "input_token_details.cache_creation",
         "cache_creation_input_tokens",
+        "cache_write_input_tokens",
         "cache_write_tokens",
     ],
 }
 
 
-def type_tag(fields: Fields) -> str:
+def type_tag(fields: Mapping[str, Any]) -> str:
     """Return the type that a record gives itself, in snake case, or the empty string."""
     return snake_case(as_text(first_value(fields, TYPE_KEYS) or ""))
 
@@ -6249,6 +6818,11 @@ def parse_timing(fields: Fields) -> dict[str, float | None]:
     return times
 
 
+def seconds_as_duration(fields: Fields, key: str) -> dict[str, float]:
+    seconds = parse_number(fields.get(key))
+    return {} if seconds is None else {"duration_ms": seconds * 1000}
+
+
 def parse_cost(fields: Mapping[str, Any], usage: Fields) -> float | None:
     """Return the cost that a record or its usage states, or None. An invalid `cost_usd` raises
     InvalidError, since one NaN or negative cost would defeat a budget."""
@@ -6289,11 +6863,18 @@ def parse_if_data(value: Any) -> Any:
 
 # --- 4.2 Tool calls and results -------------------------------------------------------------------
 
-CALL_TYPE = re.compile(r"(\w+_)?tool_(call|use)|function_call")
+CALL_TYPE = re.compile(r"(\w+_)?tool_(call|use)|function_call|mcp_approval_request")
 RESULT_TYPE = re.compile(r"(\w+_)?tool_(result|response|return|output|error)|\w+_call_response")
-TOOL_NAME_KEYS = ("tool", "name", "tool_name", "function_name")
+TOOL_NAME_KEYS = ("tool", "name", "tool_name", "function_name", "function", "tool_type")
 ARGUMENT_KEYS = ("args", "arguments", "input", "tool_input")
-CALL_ID_KEYS = ("tool_call_id", "tool_use_id", "call_id", "source_call_id", "id")
+RESULT_KEYS = ("result", "output", "response", "content")
+CALL_ID_KEYS = (
+    *("tool_call_id", "tool_use_id", "call_id", "source_call_id", "approval_request_id", "id"),
+)
+
+CALL_WRAPPER_KEYS = ("function_call", "tool_use", "tool_call")  # in a part that has no type
+RESULT_WRAPPER_KEYS = ("function_response", "tool_result", "tool_response")
+UNNAMED = "(unnamed)"
 
 # The Responses API names a built-in tool by an item's type. Newer ones are known by a `call_id`.
 HOSTED_TOOLS = (
@@ -6305,6 +6886,11 @@ HOSTED_ARGUMENT_KEYS = ("action", "actions", "operation", "queries", "code")
 # Chat formats cannot flag a failed call, so frameworks start its result with words like these.
 FAILURE_TEXT = r"(?i)\s*(?:(?:tool ?)?error(?::| [a-z]+ing )|an error occurred|traceback \(most)"
 FAILED_STATUSES = ("error", "failed", "failure", "timeout", "retried")
+FAILED_RESULT_TYPES = ("error_text", "error_json", "execution_denied")  # in the AI SDK
+
+# An object with only these keys is an envelope, such as MCP's, around a tool's real result.
+RESULT_CONTENT_KEYS = ("text", "json", "value", *RESULT_KEYS, "structured_content")
+RESULT_ENVELOPE_KEYS = {*RESULT_CONTENT_KEYS, "type", "annotations", "meta", "_meta", "id"}
 
 # Keys and types that suggest a tool call in a format that we do not know. The first pattern applies
 # at any depth. The second is broader, and applies only to an object's top level.
@@ -6329,11 +6915,22 @@ def declared_error(fields: Fields, failed_statuses: Collection[str]) -> str:
 
 
 def infer_error(result: Any) -> str:
-    """Return the error that a tool's result seems to describe, or "". A status of `failed` does not
-    count: it may be the status of what the tool looked up."""
-    if isinstance(result, str) and not result.startswith("{"):
+    """Return the error that a tool's result seems to describe, inside any envelopes, or "". A
+    status of `failed` does not count: it may be the status of what the tool looked up."""
+    if isinstance(result, str):
+        data = parse_if_data(result) if result.startswith(("{", "[", '"')) else result
+        if data != result:
+            return infer_error(data)
         return "failed" if re.match(FAILURE_TEXT, result) else ""
-    return declared_error(snake_fields(parse_if_data(result)), ["error"])
+    if isinstance(result, list):
+        blocks = (each for each in result if snake_fields(each).keys() & {"text", "json"})
+        return infer_error(next(blocks, None))
+    fields = snake_fields(result)
+    if type_tag(fields) in FAILED_RESULT_TYPES:
+        return "failed"
+    if fields and fields.keys() <= RESULT_ENVELOPE_KEYS:
+        return infer_error(first_value(fields, RESULT_CONTENT_KEYS))
+    return declared_error(fields, ["error"])
 
 
 def call_outcome(fields: Fields, result: Any) -> Step:
@@ -6392,24 +6989,29 @@ def call_identity(fields: Fields) -> Step:
 
 def call_step(call: Any) -> Step:
     """Return the step for a tool call in a trace, with the id that its result will refer to."""
-    return parse_tool_call(call) | call_identity(snake_fields(call))
+    fields = snake_fields(call)
+    step = parse_tool_call(call) | call_identity(fields)
+    if type_tag(fields) == "mcp_approval_request":
+        step["needs_approval"] = True
+    return step
 
 
 def result_step(fields: Fields) -> Step:
     """Return the step for a tool's result. `Transcript` later joins it to its call."""
-    if type_tag(fields) in ("tool_error", "retry_prompt"):
+    if type_tag(fields) in ("tool_error", "retry_prompt") or fields.get("approve") is False:
         fields = fields | {"is_error": True}
-    result = first_value(fields, ("result", "output", "response", "content"))
     step: Step = {"type": "tool_result"}
-    if (tool := first_value(fields, TOOL_NAME_KEYS)) is not None:
+    if isinstance(tool := first_value(fields, TOOL_NAME_KEYS), str):
         step["tool"] = tool
-    outcome: Step = call_outcome(fields, result) or {"error": ""}
+    outcome: Step = call_outcome(fields, first_value(fields, RESULT_KEYS)) or {"error": ""}
     return step | call_identity(fields) | outcome
 
 
 def is_tool_call(fields: Fields) -> bool:
     if kind := type_tag(fields):
         return bool(CALL_TYPE.fullmatch(kind) or hosted_tool_name(fields))
+    if "tool_name" in fields:
+        return not fields.keys().isdisjoint(ARGUMENT_KEYS)
     has_arguments = fields.keys() & {"args", "arguments"} or fields.keys() >= {"id", "input"}
     return "tool" in fields or ("name" in fields and bool(has_arguments))
 
@@ -6418,6 +7020,8 @@ def is_tool_result(fields: Fields) -> bool:
     kind = type_tag(fields)
     if kind.endswith("_output") and ("call_id" in fields or "_call_" in kind):
         return True
+    if kind == "mcp_approval_response":
+        return fields.get("approve") is False
     return bool(RESULT_TYPE.fullmatch(kind)) or (kind == "retry_prompt" and "tool_name" in fields)
 
 
@@ -6428,27 +7032,15 @@ def parse_tool_part(part: Fields) -> Step | None:
         return call_step(merge_nested(part, type_tag(part)))
     if is_tool_result(part):
         return result_step(part)
-    call = first_value(part, ("function_call", "tool_use", "tool_call"))
+    call = first_value(part, CALL_WRAPPER_KEYS)
     if isinstance(call, dict):
         return call_step(call)
-    result = first_value(part, ("function_response", "tool_result"))
+    result = first_value(part, RESULT_WRAPPER_KEYS)
     if isinstance(result, dict):
         return result_step(snake_fields(result))
     if "executable_code" in part:
         return tool_step("code_execution", part["executable_code"])
     return None
-
-
-def find_called_tools(value: Any) -> Iterator[str]:
-    """Yield each tool that is called anywhere in some data, even in a text of JSON or of events."""
-    if isinstance(value, str):
-        texts = [value] if value.startswith(("{", "[")) else re.findall(r"(?m)^data: ?(.+)", value)
-        value = [data for data in map(parse_json_or, texts) if child_values(data)]
-    with contextlib.suppress(CallError):
-        if (step := parse_tool_part(snake_fields(value))) and step["type"] == "tool_call":
-            yield step["tool"]
-    for child in child_values(value):
-        yield from find_called_tools(child)
 
 
 def walk_names(value: Any) -> Iterator[str]:
@@ -6667,6 +7259,7 @@ def parse_steps(fields: Fields) -> list[Step]:
 
 EVENT_END = r"\r?\n\r?\n"  # the blank line after a server-sent event
 REPEATED_DELTA_KEYS = ("role", "id", "type", "name")  # some servers send these in every delta
+KNOWN_EVENT = r"response\.|message_|content_block_|ping$"  # the types of OpenAI's and Anthropic's
 DONE_EVENT: dict[str, Any] = {}  # stands for `data: [DONE]`
 UNFINISHED_REPLY = {"error": "the stream ended before the reply did"}
 
@@ -6695,6 +7288,11 @@ def merge_delta(target: dict[str, Any], delta: Mapping[str, Any]) -> None:
             continue
         elif isinstance(value, str | list):
             target[key] += value
+
+
+def is_known_event(event: Mapping[str, Any]) -> bool:
+    """Whether an event belongs to the stream of an API that we know."""
+    return not event.keys().isdisjoint(REPLY_KEYS) or bool(re.match(KNOWN_EVENT, type_tag(event)))
 
 
 def assemble_reply(body: Any) -> dict[str, Any]:
@@ -6737,22 +7335,252 @@ def as_chat_stream(reply: Mapping[str, Any], request: Any) -> str:
     return "".join(f"data: {json_line(chunk)}\n" for chunk in chunks) + "data: [DONE]\n\n"
 
 
-# --- 4.5 Reading OpenTelemetry spans --------------------------------------------------------------
+# --- 4.5 Searching the data that no reader used ---------------------------------------------------
+
+# What could be a tool's name: up to four words, perhaps followed by arguments in brackets.
+POSSIBLE_NAME = re.compile(r"(?s)([^\W\d][\w.:/-]{0,127}(?: [\w-]{1,40}){0,3})(?:\(.*\))?")
+ID_KEY = re.compile(r"(\w+_)?(id|uuid|signature|fingerprint)")
+LOOSE_ARGUMENT_KEY = re.compile(r"(\w+_)?(args|arguments|inputs?|params|parameters|payload)")
+# The keys under which a request lists the tools that a model may use.
+DECLARATION_KEY = re.compile(
+    r"((available|(dis)?allowed|function|output|builtin|active|bound)_)?(tools|functions)"
+    r"|tool_(choice|config|definitions?|specs?)|(function_)?declarations|definitions"
+)
+PARAMETER_TYPES = {"string", "integer", "number", "boolean", "array", "object", "any"}
+# The field names and type names of the formats that we read. They are not taken for tools.
+COMMON_FIELD_WORDS = """
+    role text message messages parts index object created status completed error is_error usage
+    total_tokens usage_metadata total_token_count metadata model_name model_version finish_reason
+    stop stop_reason end_turn tool_call tool_use tool_result function_call function_response
+    function_call_output output_text input_text chat.completion timestamp start_ms duration_ms
+    latency_ms trace_id args_hash totals requested unread unread_names hosted needs_approval
+    description custom session_id uuid parent_uuid subtype
+"""
+FORMAT_WORDS = {
+    *(*TYPE_KEYS, *TOOL_NAME_KEYS, *ARGUMENT_KEYS, *RESULT_KEYS, *CALL_ID_KEYS, *ROLES),
+    *(*CALL_LIST_KEYS, *REPLY_KEYS, *SPEND_KEYS, *USAGE_PATHS),
+    *re.findall(r"\w+", " ".join(itertools.chain(*USAGE_PATHS.values()))),
+    *COMMON_FIELD_WORDS.split(),
+}
+
+# How models write a call into their text, if the server does not turn it into a real one.
+CALL_MARKUP = re.compile(
+    r"<(?:tool_calls?|function_calls?|tool_use)>\s*(?=[{\[<]|\w+\s*[(<{])"
+    r"|\[TOOL_CALLS]|<\|python_tag\|>|(?=<function=\w)"
+)
+WRITTEN_NAME = r"""(?:"(?:name|tool)"\s*:\s*"|<function=|name="|<name>|^)([\w.-]+)"""
+WRITTEN_NAME_KEYS = (*TOOL_NAME_KEYS, "action", "recipient_name")
+
+
+def is_schema(value: Any) -> bool:
+    """Whether a value is the JSON Schema of a tool's parameters, or just its `properties`."""
+    fields = snake_fields(parse_if_data(value))
+    types = {as_text(dig(each, "type")).lower() for each in fields.values()}
+    is_properties = bool(types) and types <= PARAMETER_TYPES
+    return (
+        is_properties or "properties" in fields or as_text(fields.get("type")).lower() == "object"
+    )
+
+
+def given_arguments(fields: Fields) -> dict[str, Any] | None:
+    """Return the arguments in an object of an unknown format, or None if it has none."""
+    values = (parse_if_data(fields[key]) for key in fields if LOOSE_ARGUMENT_KEY.fullmatch(key))
+    return next((each for each in values if isinstance(each, dict) and not is_schema(each)), None)
+
+
+def has_call_data(fields: Fields) -> bool:
+    """Whether an object has what only a call has: arguments, a result, or the type of a call."""
+    has_outcome = not fields.keys().isdisjoint(["result", "output", "error"])
+    return has_outcome or given_arguments(fields) is not None or is_tool_call(fields)
+
+
+def is_declaration(value: Any) -> bool:
+    """Whether an object describes a tool, as opposed to calling one."""
+    fields = snake_fields(value)
+    has_schema = any(is_schema(fields[k]) for k in fields if k.endswith(("schema", "parameters")))
+    return (has_schema or "description" in fields) and not has_call_data(fields)
+
+
+def tools_written_in(reply: str) -> list[str]:
+    """Return the tools that a reply calls in its text: in tags, or by being a call in JSON."""
+    if pieces := CALL_MARKUP.split(reply)[1:]:
+        names = (re.search(WRITTEN_NAME, piece) for piece in pieces if piece.strip())
+        return [name[1] if name else UNNAMED for name in names]
+    text = without_thinking(reply).strip()
+    if block := re.match(CODE_BLOCK, text):
+        text = block["code"]
+    data = parse_if_data(text) if text.startswith(("{", "[")) else None
+    tools = []
+    for item in data if isinstance(data, list) else child_values(dig(data, "tool_calls")) or [data]:
+        fields = snake_fields(item)
+        for wrapper in (*CALL_WRAPPER_KEYS, "function"):
+            fields = merge_nested(fields, wrapper)
+        name = first_value(fields, WRITTEN_NAME_KEYS)
+        is_call = "tool" in fields or given_arguments(fields) is not None or is_tool_call(fields)
+        if is_call and isinstance(name, str):
+            tools.append(name)
+    return tools
+
+
+def possible_name(text: str, key: str = "") -> str:
+    """Return the tool that a whole key or value could name, or "". `key` is the value's key."""
+    found = POSSIBLE_NAME.fullmatch(text)
+    if not found or snake_case(found[1]) in FORMAT_WORDS:
+        return ""
+    is_id = ID_KEY.fullmatch(key) and re.search(r"\d", text)
+    return "" if is_id or key in ("model", "timestamp", "trace_id") else found[1]
+
+
+def call_keys(call: Step) -> set[tuple[str, str]]:
+    """Return the keys by which a copy of a call is recognised: its id, and its arguments."""
+    keys = {(call["tool"], call["id"])} if "id" in call else set()
+    has_arguments = isinstance(call["args"], dict) and call["args"]
+    return keys | {(call["tool"], comparable_json(call["args"]) if has_arguments else "")}
+
+
+class KnownCalls:
+    """The calls that were read. Logs repeat calls in many places, and a copy is not a new call."""
+
+    def __init__(self, calls: Iterable[Step] = ()) -> None:
+        self.tools: set[str] = set()
+        self.keys: set[tuple[str, str]] = set()
+        self.add(calls)
+
+    def add(self, steps: Iterable[Step]) -> None:
+        for call in tool_call_steps(steps):
+            self.tools.add(call["tool"])
+            self.keys |= {(call["tool"], ""), *call_keys(call)}
+
+    def includes(self, call: Step) -> bool:
+        return not self.keys.isdisjoint(call_keys(call))
+
+
+class UnreadData:
+    """Searches records for signs of a call that did not become a step.
+
+    It passes over only what it understands: the text of messages, the arguments and results of
+    calls, and the declarations of tools. Every other key and value could be a tool's name.
+    """
+
+    def __init__(self, has_earlier_turns: bool = False) -> None:
+        self.has_earlier_turns = has_earlier_turns  # a span's messages go back before its trace
+        self.names: set[str] = set()
+        self.calls: list[tuple[str, Step]] = []  # in a shape that we know, each with its key
+        self.possible_calls: list[tuple[str, Step]] = []  # any name that stands beside arguments
+
+    def search(self, value: Any, key: str = "", is_declared: bool = False) -> None:
+        """Search a value that stands under `key`. If `is_declared`, it is in a list of tools."""
+        if isinstance(value, str):
+            self.search_text(value, key, is_declared)
+        elif isinstance(value, dict):
+            self.search_object(value, key, is_declared)
+        elif isinstance(value, list):
+            for item in latest_turn(value) if self.has_earlier_turns else value:
+                self.search(item, key, is_declared)
+
+    def search_text(self, text: str, key: str, is_declared: bool) -> None:
+        if name := possible_name(text, key):
+            self.names.update([] if is_declared else [name])
+        elif text.lstrip().startswith(("{", "[", '"')) and (data := parse_if_data(text)) != text:
+            self.search(data, key, is_declared)
+        elif events := parse_stream_events(text):
+            self.search(events, key)
+        elif not is_declared:
+            self.calls += ((key, tool_step(tool, None)) for tool in tools_written_in(text))
+
+    def search_object(self, record: dict[str, Any], key: str, is_declared: bool) -> None:
+        fields = snake_fields(record)
+        is_declared = is_declared and not has_call_data(fields)
+        understood = self.note_call(fields, key, is_declared)
+        has_text = bool(message_role(fields))
+        for name, value in record.items():
+            field = snake_case(str(name))
+            if field in understood or value is None:
+                continue
+            if not is_declared and not is_declaration(value):
+                self.names.update(filter(None, [possible_name(str(name))]))
+            if has_text and field in ("content", "parts", "message"):
+                value = without_prose(value)
+            declares = is_declared or bool(DECLARATION_KEY.fullmatch(field))
+            self.search(value, field, declares or is_schema(value))
+
+    def note_call(self, fields: Fields, key: str, is_declared: bool) -> Collection[str]:
+        """Note an object if it may be a call. Return its keys that need no further search."""
+        if message_role(fields) == "tool" or is_tool_result(fields) or key in RESULT_WRAPPER_KEYS:
+            return RESULT_KEYS
+        if is_declared or is_declaration(fields):
+            return ["name"]
+        flat = merge_nested(merge_nested(fields, "function"), "custom")
+        if is_tool_call(flat) or key in (*CALL_WRAPPER_KEYS, *CALL_LIST_KEYS):
+            with contextlib.suppress(CallError):
+                self.calls.append((key, call_step(merge_nested(flat, type_tag(flat)))))
+                return (*TOOL_NAME_KEYS, "custom", *ARGUMENT_KEYS, *RESULT_KEYS, "error")
+        if arguments := given_arguments(fields):
+            for name in (each for each in fields.values() if isinstance(each, str) and each):
+                self.possible_calls.append(
+                    (key, tool_step(name, arguments) | call_identity(fields))
+                )
+        return ()
+
+    def take_fields(self, known: KnownCalls) -> Step:
+        """Return a step's `unread` and `unread_names` for what was found, and then forget that."""
+        fields: Step = {}
+        if names := self.names - known.tools:
+            fields["unread_names"] = sorted(names)
+        repeats = (pair for pair in self.possible_calls if pair[1]["tool"] in known.tools)
+        for key, call in itertools.chain(self.calls, repeats):
+            if not known.includes(call):
+                where = f" in {key!r}" if key else ""
+                fields.setdefault("unread", f"has an unread call of {call['tool']!r}{where}")
+        self.names, self.calls, self.possible_calls = set(), [], []
+        return fields
+
+
+def without_prose(content: Any) -> Any:
+    """Return a message's content without its text, in which a tool can only be mentioned."""
+    if isinstance(content, list):
+        return [without_prose(part) for part in content]
+    if isinstance(content, dict) and part_text(snake_fields(content)):
+        return without_keys(content, ["text", "content"])
+    return None if isinstance(content, str) else content
+
+
+def latest_turn(items: list[Any]) -> list[Any]:
+    """Return a conversation from the user's last message on. Return any other list whole."""
+    for index in reversed(range(len(items))):
+        message = unwrap_message(snake_fields(items[index]))
+        if message_role(message) == "user" and any(map(part_text, message_parts(message))):
+            return items[index:]
+    return items
+
+
+def add_unread_fields(step: Step, fields: Step) -> None:
+    """Add the `unread` and `unread_names` in `fields` to those of a step, in place."""
+    if "unread" in fields:
+        step.setdefault("unread", fields["unread"])
+    if "unread_names" in fields:
+        step["unread_names"] = sorted({*step.get("unread_names", ()), *fields["unread_names"]})
+
+
+# --- 4.6 Reading OpenTelemetry spans --------------------------------------------------------------
 
 # For each fact that we need of a span, the attributes that may hold it, in order of preference:
 # OpenTelemetry GenAI's (new and old), OpenInference's, and then those of single frameworks.
 SPAN_FACTS = {
-    "kind": "gen_ai.operation.name openinference.span.kind traceloop.span.kind",
-    "tool": "gen_ai.tool.name tool.name traceloop.entity.name",
-    "id": "gen_ai.tool.call.id tool.id",
+    "kind": "gen_ai.operation.name openinference.span.kind traceloop.span.kind ai.operationId "
+    "langfuse.observation.type",
+    "tool": "gen_ai.tool.name tool.name traceloop.entity.name ai.toolCall.name",
+    "id": "gen_ai.tool.call.id tool.id ai.toolCall.id",
     "args": "gen_ai.tool.call.arguments input.value gen_ai.tool.args tool_arguments "
-    "gcp.vertex.agent.tool_call_args traceloop.entity.input gen_ai.tool.message.content",
+    "gcp.vertex.agent.tool_call_args traceloop.entity.input gen_ai.tool.message.content "
+    "ai.toolCall.args ai.toolCall.input langfuse.observation.input",
     "result": "gen_ai.tool.call.result output.value gen_ai.output tool_response "
-    "gcp.vertex.agent.tool_response traceloop.entity.output gen_ai.choice.message",
+    "gcp.vertex.agent.tool_response traceloop.entity.output gen_ai.choice.message "
+    "ai.toolCall.result ai.toolCall.output langfuse.observation.output",
     "model": "gen_ai.response.model gen_ai.request.model llm.model_name llm.response.model_name "
-    "llm.request.model_name",
+    "llm.request.model_name langfuse.observation.model.name",
     "text": "llm.output_messages.0.message.content gen_ai.completion.0.content gen_ai.output "
-    "llm.output_messages.0.message.contents.0.message_content.text",
+    "llm.output_messages.0.message.contents.0.message_content.text ai.response.text",
     "input_tokens": "gen_ai.usage.input_tokens gen_ai.usage.prompt_tokens llm.token_count.prompt",
     "output_tokens": "gen_ai.usage.output_tokens gen_ai.usage.completion_tokens "
     "llm.token_count.completion",
@@ -6760,23 +7588,36 @@ SPAN_FACTS = {
     "llm.token_count.prompt_details.cache_read",
     "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens "
     "gen_ai.usage.cache_write.input_tokens llm.token_count.prompt_details.cache_write",
+    "usage": "langfuse.observation.usage_details",
+    "costs": "langfuse.observation.cost_details",
     "cost_usd": "llm.cost.total operation.cost gen_ai.usage.cost",
     "input_cost": "llm.cost.prompt gen_ai.usage.input_cost",
     "output_cost": "llm.cost.completion gen_ai.usage.output_cost",
 }
 SPAN_KINDS = {
-    **dict.fromkeys(["execute_tool", "tool"], "tool"),
+    **dict.fromkeys(["execute_tool", "tool", "ai.toolcall"], "tool"),
+    **dict.fromkeys(
+        ["generation", "ai.generatetext.dogenerate", "ai.streamtext.dostream"], "model"
+    ),
     **dict.fromkeys(["chat", "generate_content", "text_completion", "call_llm", "llm"], "model"),
 }
 CALLER_KINDS = ("tool", "model", "agent", "invoke_agent")  # the spans that can call a tool
 # One field of a requested tool call, in flattened attributes. Group 1 identifies the call.
 TOOL_CALL_ATTRIBUTE = (
-    r"((?:llm\.output_messages|gen_ai\.completion)\.\d+\.(?:message\.)?tool_calls\.\d+)\..*?"
-    r"(id|name|arguments)"
+    r"((?:llm\.output_messages|gen_ai\.completion)\.\d+\.(?:message\.)?"
+    r"(?:tool_calls\.\d+|contents\.\d+\.tool_call|function_call))"
+    r".*?(id|name|arguments)(?:_json)?"
 )
 # In an unknown convention: the attributes that may name a span's kind, and the names for a tool's.
 KIND_KEY = r"(?i)(kind|type|operation_?id)$"
 OTHER_TOOL_SPAN = r'(?i)"?(ai\.)?tool_?(call)?"?|tools/call( .*)?'
+OUTPUT_ATTRIBUTES = (  # these hold a model's output as messages or as calls
+    *("gen_ai.output.messages", "gcp.vertex.agent.llm_response", "gen_ai.choice.message"),
+    *("langfuse.observation.output", "ai.response.toolCalls"),
+)
+LANGFUSE_LEVEL = "langfuse.observation.level"
+ATTRIBUTE_KEYS = ("attributes", "tags")
+SPAN_EVENT_KEYS = ("events", "span_events")
 REDACTED_ATTRIBUTE = "__REDACTED__"  # what OpenInference writes for a hidden value
 
 
@@ -6788,7 +7629,6 @@ def flatten_dotted(value: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from flatten_dotted(item, f"{prefix}{key}.")
 
 
-UNNAMED = "(unnamed)"
 MERGED_TOOLS = "(merged tools)"  # ADK's extra span over parallel calls
 
 
@@ -6805,6 +7645,7 @@ class Span(NamedTuple):
     error: str
     facts: dict[str, Any]
     requests: list[Step]  # the calls that a model asked for
+    unread: UnreadData
 
 
 def is_span(fields: Fields) -> bool:
@@ -6836,19 +7677,19 @@ def attribute_map(attributes: Any) -> dict[str, Any]:
 
 def span_attributes(span: Fields) -> dict[str, Any]:
     """Return a span's flattened attributes, and those of each event under the event's name."""
-    events = map(snake_fields, child_values(first_value(span, ("events", "span_events"))))
+    events = map(snake_fields, child_values(first_value(span, SPAN_EVENT_KEYS)))
     by_event = {
         as_text(first_value(event, ("name", "event_name"))): attribute_map(event.get("attributes"))
         for event in events
     }
-    return dict(flatten_dotted(by_event | attribute_map(first_value(span, ("attributes", "tags")))))
+    return dict(flatten_dotted(by_event | attribute_map(first_value(span, ATTRIBUTE_KEYS))))
 
 
 def span_error(span: Fields, attributes: Mapping[str, Any]) -> str:
     """Return a span's error message, or the empty string if it did not fail."""
     status = snake_fields(span.get("status"))
     codes = [status.get("code"), status.get("status_code"), span.get("status_code")]
-    codes += map(attributes.get, ["otel.status_code", "gen_ai.tool.status"])
+    codes += map(attributes.get, ["otel.status_code", "gen_ai.tool.status", LANGFUSE_LEVEL])
     # 2 is OTLP's STATUS_CODE_ERROR.
     has_failed = any(code == 2 or as_text(code).lower().endswith("error") for code in codes)
     if not (has_failed or attributes.get("error.type") or attributes.get("error") is True):
@@ -6863,7 +7704,7 @@ def requested_calls(attributes: Mapping[str, Any], output: list[Step]) -> list[S
     asked for any, return one unnamed call."""
     flattened: dict[str, Fields] = {}
     for key, value in attributes.items():
-        if "tool_calls" in key and (found := re.fullmatch(TOOL_CALL_ATTRIBUTE, key)):
+        if "_call" in key and (found := re.fullmatch(TOOL_CALL_ATTRIBUTE, key)):
             flattened.setdefault(found[1], {})[found[2]] = value
     calls = [call_step(call) for call in flattened.values() if call.get("name")]
     reasons = (as_text(value) for key, value in attributes.items() if "finish_reason" in key)
@@ -6872,12 +7713,16 @@ def requested_calls(attributes: Mapping[str, Any], output: list[Step]) -> list[S
 
 
 def span_output_steps(attributes: Mapping[str, Any]) -> list[Step]:
-    """Return the steps of a model span's output, if that was logged as messages."""
-    keys = ("gen_ai.output.messages", "gcp.vertex.agent.llm_response", "gen_ai.choice.message")
-    output = parse_if_data(first_value(attributes, keys))
-    outputs = output if isinstance(output, list) else [output]
-    messages = map(unwrap_message, map(snake_fields, outputs))
-    return [step for each in messages if each for step in message_steps(each, "assistant")]
+    """Return the steps of a model span's output, if that was logged as messages, calls or text."""
+    output = parse_if_data(first_value(attributes, OUTPUT_ATTRIBUTES))
+    steps = []
+    for item in output if isinstance(output, list) else [output]:
+        fields = {"content": item} if isinstance(item, str) else unwrap_message(snake_fields(item))
+        if is_tool_call(fields):
+            steps.append(call_step(fields))
+        elif fields:
+            steps += message_steps(fields, "assistant")
+    return steps
 
 
 def span_kind(name: str, facts: Mapping[str, Any], attributes: Mapping[str, Any]) -> str:
@@ -6886,6 +7731,8 @@ def span_kind(name: str, facts: Mapping[str, Any], attributes: Mapping[str, Any]
     kinds = [as_text(attributes.get(key, "")).lower() for key in SPAN_FACTS["kind"].split()]
     if facts.get("tool") == MERGED_TOOLS:
         return ""
+    if "ai.toolcall" in kinds and "tool" not in facts:  # its own name is not the tool's
+        return "unknown_tool"
     if kind := first_value(SPAN_KINDS, kinds) or next(filter(None, kinds), ""):
         return cast(str, kind)
     if name.startswith("execute_tool ") or attributes.keys() & {"gen_ai.tool.name", "tool.name"}:
@@ -6914,6 +7761,33 @@ def span_times(span: Fields) -> tuple[float | None, float | None]:
     return start, end or start
 
 
+def nest_dotted(attributes: Mapping[str, Any]) -> Any:
+    """Undo `flatten_dotted`: return nested objects, and a list wherever the keys are numbers."""
+    nested = {}
+    for head, keys in group_by(attributes, lambda key: key.partition(".")[0]).items():
+        inner = {key.partition(".")[2]: attributes[key] for key in keys if "." in key}
+        if head in attributes and inner:  # such as `error` beside `error.type`
+            nested[head] = [attributes[head], nest_dotted(inner)]
+        else:
+            nested[head] = nest_dotted(inner) if inner else attributes[head]
+    if nested and all(map(str.isdecimal, nested)):
+        return [nested[key] for key in sorted(nested, key=int)]
+    return nested
+
+
+def search_span(span: Fields, used: Collection[Any]) -> UnreadData:
+    """Search a span for calls, except in the attribute values that are `used` as its facts."""
+    unread = UnreadData(has_earlier_turns=True)
+    events = map(snake_fields, child_values(first_value(span, SPAN_EVENT_KEYS)))
+    for holder in (span, *events):
+        attributes = attribute_map(first_value(holder, ATTRIBUTE_KEYS))
+        rest = {key: value for key, value in attributes.items() if value not in used}
+        unread.search(nest_dotted(rest))
+        for key, value in without_keys(holder, [*ATTRIBUTE_KEYS, *SPAN_EVENT_KEYS]).items():
+            unread.search({key: value})
+    return unread
+
+
 def parse_span(span: Fields) -> Span:
     attributes = span_attributes(span)
     values = {fact: first_value(attributes, keys.split()) for fact, keys in SPAN_FACTS.items()}
@@ -6927,6 +7801,7 @@ def parse_span(span: Fields) -> Span:
         requests = requested_calls(attributes, output)
     parents = ("parent_span_id", "parent_id", "parent.span_id", "references.0.spanID")
     ids = merge_nested(span, "context")
+    used = only_keys(facts, ["args", "result"] if kind == "tool" else ["text"])
     return Span(
         normalise_span_id(ids.get("trace_id")),
         normalise_span_id(ids.get("span_id")),
@@ -6937,17 +7812,30 @@ def parse_span(span: Fields) -> Span:
         span_error(span, attributes),
         facts,
         requests,
+        search_span(span, used.values()),
     )
 
 
-# --- 4.6 Turning spans into steps -----------------------------------------------------------------
+# --- 4.7 Turning spans into steps -----------------------------------------------------------------
+
+
+def parse_usage_details(details: Any) -> dict[str, int]:
+    """Return the token counts in Langfuse's usage. It has a vendor's keys, or its own: counts that
+    do not overlap, each with `input` or `output` in its name."""
+    fields = snake_fields(details)
+    if not fields.keys() & {"input", "output"}:
+        return parse_usage(fields)
+    paths = {side: " ".join(key for key in fields if side in key) for side in ("input", "output")}
+    return without_none({f"{side}_tokens": sum_counts(fields, paths[side]) for side in paths})
 
 
 def span_usage(span: Span) -> Step:
     amounts = without_none({key: parse_number(value) for key, value in span.facts.items()})
     usage = parse_usage({key: amounts.get(key) for key in USAGE_PATHS})
+    usage = usage or parse_usage_details(parse_if_data(span.facts.get("usage")))
     costs = [amounts[key] for key in ("input_cost", "output_cost") if key in amounts]
-    cost = amounts.get("cost_usd", sum(costs) if costs else None)
+    total = parse_number(dig(parse_if_data(span.facts.get("costs")), "total"))
+    cost = amounts.get("cost_usd", sum(costs) if costs else total)
     spend = cast(Step, usage if has_token_counts(usage) else {})
     if cost is not None:
         spend["cost_usd"] = cost
@@ -7110,8 +7998,9 @@ def span_timing(span: Span) -> Step:
 def span_steps(spans: list[Span]) -> list[Step]:
     """Return the steps of all traces, in order of time. A trace with no model or tool, such as a
     health check, is left out. If all are like that, the agent's spans become `unread` steps."""
-    by_trace = group_by(spans, lambda span: span.trace_id)
-    steps = [step for each in by_trace.values() for step in SpanTree(each).steps()]
+    traces = group_by(spans, lambda span: span.trace_id)
+    steps_by_trace = {trace_id: SpanTree(each).steps() for trace_id, each in traces.items()}
+    steps = list(itertools.chain(*steps_by_trace.values()))
     if not steps:
         unread = "is in a trace with no span of a model or a tool"
         steps = [
@@ -7119,10 +8008,16 @@ def span_steps(spans: list[Span]) -> list[Step]:
             for span in spans
             if span.kind
         ]
+    for trace_id, trace in traces.items() if steps else ():
+        own_steps = steps_by_trace[trace_id]
+        known = KnownCalls([*own_steps, *(call for span in trace for call in span.requests)])
+        last = (own_steps or steps)[-1]
+        for span in trace:
+            add_unread_fields(last, span.unread.take_fields(known))
     return sorted(steps, key=lambda step: step.get("start_ms") or 0)
 
 
-# --- 4.7 Collecting steps in a transcript, and totalling them -------------------------------------
+# --- 4.8 Collecting steps in a transcript, and totalling them -------------------------------------
 
 PENDING_STEPS = 1000  # this many of the latest steps are held back, as a result may yet change them
 KNOWN_STEP_TYPES = ("message", "tool_call", "llm_call", "span")
@@ -7132,8 +8027,7 @@ def step_fingerprint(step: Step) -> int | None:
     """Return a hash by which to recognise a repeated call or message. Other steps, empty messages
     and system prompts (which apps rewrite) get None. In arguments, 1.0 equals 1."""
     if step["type"] == "tool_call":
-        arguments = json.dumps(step["args"], sort_keys=True)
-        return hash((step["tool"], re.sub(r"\.0(?=[,\]}])", "", arguments)))
+        return hash((step["tool"], comparable_json(step["args"])))
     if step["type"] == "message" and step.get("content") and step.get("role") != "system":
         return hash((step.get("role"), step["content"].strip()))
     return None
@@ -7228,6 +8122,9 @@ class Transcript:
         self.by_tail: dict[tuple[int, ...], str] = {}
         self.by_message_id: dict[str, LoggedMessage] = {}
         self.by_session: dict[str, str] = {}
+        self.awaiting_approval: dict[str | None, Step] = {}  # by id
+        self.known = KnownCalls()
+        self.unread = UnreadData()
 
     def follow_session(self, session: str, is_resumed: bool = False) -> None:
         """Switch to a session's trace. A resumed session continues the current one."""
@@ -7248,7 +8145,15 @@ class Transcript:
         self.steps += steps
 
     def add(self, step: Step) -> None:
+        """Add a step. A call that was approved only completes the step that asked for approval."""
         self.tag(step)
+        if "args" in step and (request := self.awaiting_approval.pop(step.get("id"), None)):
+            del request["needs_approval"]
+            copy_outcome(step, request)
+            step = cast(Step, without_keys(step, ["args"]) | {"type": "tool_result"})
+        elif "needs_approval" in step and "id" in step:
+            self.awaiting_approval[step["id"]] = step
+        self.known.add([step])
         self.steps.append(step)
         if self.trace_id in self.histories:
             self.histories[self.trace_id] += history_steps([step])
@@ -7275,6 +8180,13 @@ class Transcript:
             last |= fields
         else:
             self.add({"type": "other"} | fields)
+
+    def mark_unread(self, record: Any) -> None:
+        """Search a record, whose steps have been added, for other calls, and mark the last step
+        with what is found. If the trace has no step yet, a later one is marked."""
+        self.unread.search(record)
+        if last := next(pending_steps(self.trace_id, self.steps), None):
+            add_unread_fields(last, self.unread.take_fields(self.known))
 
     def drop_duplicates(self, message_id: str, steps: list[Step]) -> list[Step]:
         """Return the steps of a message that were not seen before, and update its usage. Claude
@@ -7310,18 +8222,21 @@ class Transcript:
                     return trace_id, pairs
         return "", []
 
-    def add_history(self, other: "Transcript", may_repeat: bool) -> None:
+    def add_history(self, other: "Transcript", may_repeat: bool, name: str = "") -> None:
         """Add a conversation as a new trace, or its new steps to the trace that it continues."""
         self.index_tail()
         trace_id, repeats = self.find_overlap(history_steps(other.steps) if may_repeat else [])
         for old, new in repeats:
             copy_outcome(new.step, old.step)
-        self.trace_id = trace_id or str(len(self.histories) + 1)
+        free_name = "" if name in self.histories else name
+        self.trace_id = trace_id or free_name or str(len(self.histories) + 1)
         self.histories.setdefault(self.trace_id, [])
         self.by_message_id = other.by_message_id
         new_steps = steps_after(other.steps, repeats[-1][1].step) if repeats else other.steps
         for step in new_steps:
             self.add(step)
+        for step in other.steps[: len(other.steps) - len(new_steps)]:
+            add_unread_fields(repeats[-1][0].step, step)
 
     def flush_settled(self) -> list[Step]:
         """Remove and return the steps that no later record can change."""
@@ -7369,7 +8284,7 @@ class TraceTotals:
         return round(self.sums[key], 10) if key in self.sums and key not in self.unknown else None
 
 
-# --- 4.8 Logged model calls -----------------------------------------------------------------------
+# --- 4.9 Logged model calls -----------------------------------------------------------------------
 
 CASSETTE_FORMAT = "canary-cassette/1"
 
@@ -7405,6 +8320,7 @@ class Exchange(TypedDict, total=False):
 CONVERSATION_KEYS = ("messages", "contents", "input")
 # Calls that generate nothing and cost nothing, and so are not steps.
 FREE_ENDPOINT = r"(?i)^(GET|DELETE) |count_?tokens|input_tokens|moderations|tokenize"
+NO_CHAT_ENDPOINT = r"(?i)embed|audio/|images/"  # their replies cannot call a tool
 
 
 class Owner(NamedTuple):
@@ -7451,6 +8367,24 @@ def latest_tool_results(request: Any) -> Iterator[Step]:
     return (step for steps in reversed(latest) for step in steps if step["type"] == "tool_result")
 
 
+def unknown_reply_marker(line: Exchange, reply: Mapping[str, Any]) -> Step:
+    """Return `{"unread": why}` if a reply that is not a message could hold a call, else `{}`."""
+    if line.get("status", 200) != 200 or re.search(NO_CHAT_ENDPOINT, line.get("endpoint", "")):
+        return {}
+    if isinstance(first_value(line, ("response", "text")), dict):
+        return unread_marker(without_keys(snake_fields(reply), ["data"]), at_any_depth=True)
+    return {"unread": "is a streamed reply that is broken, or of an unknown kind"}
+
+
+def unread_parts(line: Exchange, reply: Mapping[str, Any]) -> list[Any]:
+    """Return what to search for calls in a logged model call: its reply, any keys that we do not
+    write, and those events of a stream that the reply was not built from."""
+    events = parse_stream_events(as_text(line.get("text", "")))
+    unknown_events = [event for event in events if not is_known_event(event)]
+    own_keys = [*Exchange.__annotations__, "kind", "session_id"]
+    return [reply, unknown_events, without_keys(line, own_keys)]
+
+
 def add_model_call(transcript: Transcript, line: Exchange) -> None:
     """Add a model's reply to a transcript, as steps. The request supplies only tool results, since
     the calls in it may be examples, or belong to an earlier turn."""
@@ -7466,8 +8400,7 @@ def add_model_call(transcript: Transcript, line: Exchange) -> None:
     if is_step(fields):
         steps = parse_steps(fields)
     else:
-        unread = unread_marker(without_keys(fields, ["data"]), at_any_depth=True)
-        steps = [{"type": "llm_call", **unread, **UNKNOWN_SPEND}]
+        steps = [{"type": "llm_call", **unknown_reply_marker(line, reply), **UNKNOWN_SPEND}]
     measures = {"cost_usd": parse_cost(line, {}), "duration_ms": waited_ms(line)}
     steps[0] |= cast(Step, reply_usage(reply, endpoint) | without_none(measures))
     for step in steps:
@@ -7475,6 +8408,7 @@ def add_model_call(transcript: Transcript, line: Exchange) -> None:
             transcript.add_result(step, is_a_step=False)
         else:
             transcript.add(step)
+    transcript.mark_unread(unread_parts(line, reply))
 
 
 def exchange_steps(lines: Iterable[Exchange]) -> list[Step]:
@@ -7491,7 +8425,7 @@ def is_proxy_line(record: Mapping[str, Any]) -> bool:
     return record.get("kind") in ("crossing", "failure", "close") and "session_id" in record
 
 
-# --- 4.9 The fast path for steps in our own format ------------------------------------------------
+# --- 4.10 The fast path for steps in our own format -----------------------------------------------
 
 # A record with only these keys and value types is a step already. It can skip the general reader,
 # which takes ten times as long as parsing the JSON.
@@ -7507,20 +8441,38 @@ PLAIN_STEP: dict[str, set[type]] = {
 CALL_KEYS = ("tool", "args", "result", "error")
 MESSAGE_KEYS = ("role", "content")
 
-# The keys whose scalar values the general reader uses. A scalar under any other key can be dropped.
+# The keys whose scalar values the general reader uses. Any other scalar is at most a name.
 TRANSLATED_KEYS = {
     *(*PLAIN_STEP, *TYPE_KEYS, *TOOL_NAME_KEYS, *ARGUMENT_KEYS, *CALL_ID_KEYS, *CALL_LIST_KEYS),
     *" ".join(itertools.chain(*USAGE_PATHS.values())).split(),
     *("output", "status", "outcome", "success", "is_error", "error_code", "args_hash", "message"),
     *("latency_ms", "timestamp_ns", "model_name", "model_version", "cost", "usage", "metrics"),
-    *("unread", "requested", "author", "attributes"),
+    *("unread", "requested", "author", "attributes", "needs_approval", "unread_names"),
 }
 
 
+def may_hold_data(value: Any) -> bool:
+    """Whether a value is an object or a list, or a text that could have one inside."""
+    if isinstance(value, str):
+        return bool(re.search(r'[{\[<"]', value))
+    return isinstance(value, dict | list)
+
+
+def replace_with_names(step: Fields, keys: Iterable[str]) -> None:
+    """Remove these keys from a step, and list them and their values in its `unread_names`."""
+    names = set()
+    for key in keys:
+        if (value := step.pop(key, None)) is not None:
+            names.add(possible_name(key))
+            names.add(possible_name(value, snake_case(key)) if isinstance(value, str) else "")
+    if names := names - {"", step.get("tool")}:
+        step["unread_names"] = sorted(names)
+
+
 def is_ignorable_column(key: str, column: list[Any]) -> bool:
-    """Whether a key can be dropped: it means nothing to us, and all its values are scalars."""
+    """Whether a key means nothing to us, and all its values are numbers or single names."""
     is_read = snake_case(key) in TRANSLATED_KEYS or re.fullmatch(CALL_HINT, snake_case(key))
-    return not is_read and {dict, list}.isdisjoint(map(type, column))
+    return not is_read and not any(map(may_hold_data, column))
 
 
 def are_valid_measures(numbers: list[float]) -> bool:
@@ -7569,8 +8521,8 @@ def parse_plain_steps(records: list[Any]) -> list[Step]:
         return []
     if not are_calls_and_messages(records, columns):
         return []
-    for key, step in itertools.product(extra_keys, records):
-        step.pop(key, None)
+    for step in records if extra_keys else ():
+        replace_with_names(step, extra_keys)
     lacks_arguments = len(columns.get("args", ())) < len(columns.get("tool", ()))
     if lacks_arguments or columns.keys() & {"result", "timestamp"}:
         for step in records:
@@ -7578,7 +8530,7 @@ def parse_plain_steps(records: list[Any]) -> list[Step]:
     return records
 
 
-# --- 4.10 Recognising a trace format --------------------------------------------------------------
+# --- 4.11 Reading records: messages, steps and their wrappers -------------------------------------
 
 # The keys under which a wrapper object holds steps. No other key is searched, because a few
 # messages found in an unknown format would be mistaken for all that the agent did.
@@ -7589,12 +8541,34 @@ WRAPPER_KEYS = (
 )
 MAX_WRAPPERS = 6
 
-# The types of Claude Code's log lines that are not steps, and the keys that identify its lines.
-CLAUDE_LOG_TYPES = (
-    *("summary", "system", "result", "progress", "stream_event"),
-    *("queue_operation", "file_history_snapshot"),
-)
-CLAUDE_LOG_KEYS = ("uuid", "leaf_uuid", "snapshot", "subtype", "is_sidechain", "operation")
+
+class TraceFormat(NamedTuple):
+    """A trace format with records of its own shape. No two formats may recognise the same record.
+
+    `read` must pass all of the record to the reader's methods, changed or not, since those search
+    what they do not use for calls. A record that no format recognises is read as a chat message, a
+    step, or a wrapper around such records.
+    """
+
+    recognises: Callable[[Fields], bool]
+    read: Callable[["TraceReader", dict[str, Any]], None]
+
+
+TRACE_FORMATS: dict[str, TraceFormat] = {}
+
+
+def trace_format(name: str, recognises: Callable[[Fields], bool]) -> Callable[[Function], Function]:
+    """Register a function as the reader of the records that `recognises` accepts."""
+
+    def register(read: Function) -> Function:
+        TRACE_FORMATS[name] = TraceFormat(recognises, read)
+        return read
+
+    return register
+
+
+def find_trace_format(fields: Fields) -> TraceFormat | None:
+    return next((each for each in TRACE_FORMATS.values() if each.recognises(fields)), None)
 
 
 def native_step_fields(record: dict[str, Any]) -> Step:
@@ -7605,6 +8579,10 @@ def native_step_fields(record: dict[str, Any]) -> Step:
     native |= {key: as_text(fields[key]) for key in ("trace_id", "unread") if fields.get(key)}
     if fields.get("type") == "message" and "requested" in fields:
         native["requested"] = list(map(as_text, child_values(fields["requested"])))
+    if "unread_names" in fields:
+        native["unread_names"] = list(map(as_text, child_values(fields["unread_names"])))
+    if fields.get("needs_approval") is True:
+        native["needs_approval"] = True
     if "totals" in fields:
         native |= parse_totals(snake_fields(fields["totals"]))
     return cast(Step, native)
@@ -7618,10 +8596,8 @@ def parse_totals(fields: Fields) -> Step:
     return {"totals": totals} if totals else {}
 
 
-def is_bookkeeping(fields: Fields) -> bool:
-    """Whether a record can be skipped: a log's own entry, hidden reasoning, a partial event."""
-    if type_tag(fields) in CLAUDE_LOG_TYPES and fields.keys() & CLAUDE_LOG_KEYS:
-        return "cost_usd" not in fields
+def is_draft(fields: Fields) -> bool:
+    """Whether a record is hidden reasoning, or an ADK event that a whole one will replace."""
     return is_reasoning(fields) or ("author" in fields and fields.get("partial") is True)
 
 
@@ -7629,8 +8605,10 @@ def holds_steps(value: Any, depth: int = 0) -> bool:
     """Whether some data is a step or a span, or wraps any."""
     if isinstance(value, list):
         return any(holds_steps(item, depth) for item in value)
+    if find_trace_format(snake_fields(value)):
+        return True
     fields = unwrap_message(snake_fields(value))
-    is_known = is_step(fields) or is_span(fields) or type_tag(fields) in KNOWN_STEP_TYPES
+    is_known = is_step(fields) or type_tag(fields) in KNOWN_STEP_TYPES
     return is_known or bool(content_keys(fields, depth + 1) or langgraph_updates(fields, depth + 1))
 
 
@@ -7638,7 +8616,7 @@ def content_keys(fields: Fields, depth: int = 0) -> list[str]:
     """Return the keys under which an object holds steps or spans, unless it is one itself."""
     kind = type_tag(fields)
     is_ours = kind in KNOWN_STEP_TYPES or (kind and ("cost_usd" in fields or is_step(fields)))
-    if is_ours or is_span(fields) or depth > MAX_WRAPPERS:
+    if is_ours or find_trace_format(fields) or depth > MAX_WRAPPERS:
         return []
     others = without_keys(fields, ["output"] if is_responses_reply(fields) else [])
     histories, wrappers = (
@@ -7682,12 +8660,11 @@ def steps_with_subagents(trajectory: Any) -> Iterator[Any]:
 
 
 class TraceReader:
-    """Recognises each record of a trace by its shape, and adds it to `transcript` or to `spans`."""
+    """Reads the records of one file, and adds them to `transcript` or to `spans`."""
 
     def __init__(self) -> None:
         self.transcript = Transcript()
         self.spans: list[Span] = []
-        self.tools: set[str] = set()
         self.has_steps = False
         self.nothing_found = "no step in a known format"
 
@@ -7703,53 +8680,35 @@ class TraceReader:
                 raise place.on_line(line).fatal(str(error)) from None
 
     def read(self, record: Any) -> None:
-        """Read one JSON value of any shape, by passing it to the method for that shape."""
+        """Read one JSON value of any format."""
         if isinstance(record, list):
-            return self.read_list(record)
-        if not isinstance(record, dict):
+            self.read_list(record)
+        elif not isinstance(record, dict):
             raise mismatch_error(record, "a JSON object")
-        if record.get("format") == CASSETTE_FORMAT or is_proxy_line(record):
-            return self.read_model_call(cast(Exchange, record))
+        elif known_format := find_trace_format(snake_fields(record)):
+            known_format.read(self, record)
+        else:
+            self.read_common(record)
+
+    def read_common(self, record: dict[str, Any]) -> None:
+        """Read a record in the shapes that most formats share: a message, a step or a wrapper."""
         fields = snake_fields(record)
-        if "type" in fields and is_tool_call(fields):
-            return self.read_step(record, fields)
         if isinstance(fields.get("input"), str) and "model" in fields and "type" not in fields:
             fields["input"] = [{"role": "user", "content": fields["input"]}]  # Responses shorthand
-        if keys := content_keys(fields):
-            return self.read_wrapper(fields, keys)
-        if updates := langgraph_updates(fields):
-            return self.read_update(fields, updates)
-        return self.read_single(record, unwrap_message(fields))
-
-    def read_model_call(self, line: Exchange) -> None:
-        """Read a line of a cassette or a proxy log. Each sample or proxy session is one trace.
-        Calls with no owner are grouped by their histories, as in any log of requests."""
-        owner = Owner() if "kind" in line else exchange_owner(line)
-        self.nothing_found = "no call of an app that a model answered"
-        if owner.role or line.get("kind", "crossing") != "crossing":
-            return
-        if "kind" in line or owner.case:
-            name = line.get("session_id") or "/".join(map(as_text, filter(None, owner)))
-            self.transcript.follow_session(as_text(name))
-            add_model_call(self.transcript, line)
-            self.has_steps = True
-            return
-        reply = exchange_reply(line)
-        if is_step(unwrap_message(snake_fields(reply))):
-            spent = without_none({key: line.get(key) for key in ("cost_usd", "latency_ms")})
-            self.read({"request": line.get("request"), "response": reply | spent})
-
-    def read_single(self, record: dict[str, Any], fields: Fields) -> None:
-        """Read a record that wraps no others: a bookkeeping entry, a span or a step."""
-        if is_bookkeeping(fields):
-            self.follow_session(fields)
-            self.mark_unread({"data": dig(fields, "data.message")})  # a subagent's progress
-            self.transcript.annotate(parse_totals(fields) if "total_cost_usd" in fields else {})
-        elif is_span(fields) and not is_tool_call(fields):
-            self.spans.append(parse_span(fields))
-        else:
+        if "type" in fields and is_tool_call(fields):
             self.read_step(record, fields)
-            self.mark_unread({key: fields.get(key) for key in (*REPLY_KEYS, "messages")})
+        elif keys := content_keys(fields):
+            self.read_wrapper(fields, keys)
+            self.read_rest(without_fields(record, keys))
+        elif updates := langgraph_updates(fields):
+            for messages in updates:
+                self.read_each(messages)
+            states = [without_keys(state, ["messages"]) for state in fields.values()]
+            self.transcript.mark_unread(states)
+        elif is_draft(message := unwrap_message(fields)):
+            self.transcript.unread.search(record)  # the next step may be the call that it announces
+        else:
+            self.read_step(record, message)
 
     def read_wrapper(self, fields: Fields, keys: list[str]) -> None:
         conversation = dig(fields, "conversation.id") or fields.get("conversation")
@@ -7764,28 +8723,16 @@ class TraceReader:
                 self.read_each(fields[key])
             else:
                 self.read(fields[key])
-        self.read_rest(without_keys(fields, [*TYPE_KEYS, *keys]))
 
-    def read_rest(self, rest: Fields) -> None:
+    def read_rest(self, record: dict[str, Any]) -> None:
         """Read a wrapper's other fields, which may hold the reply, totals, or more calls."""
+        rest = without_keys(snake_fields(record), TYPE_KEYS)
         if rest.keys() & REPLY_KEYS or (rest.get("output") and is_responses_reply(rest)):
-            return self.read_single({}, unwrap_message(rest))
-        totals = snake_fields(rest.get("final_metrics")) or {"cost_usd": rest.get("cost_usd")}
-        self.transcript.annotate(parse_totals(totals) | unread_marker(rest))
-        return self.mark_unread(without_keys(rest, ["tools", "subagent_trajectories"]))
-
-    def read_update(self, fields: Fields, updates: list[Any]) -> None:
-        for messages in updates:
-            self.read_each(messages)
-        rest = {node: without_keys(state, ["messages"]) for node, state in fields.items()}
-        self.mark_unread(rest)
-
-    def mark_unread(self, skipped: Mapping[str, Any]) -> None:
-        """Mark the trace `unread` if skipped data calls a tool that no step so far calls."""
-        for key, value in skipped.items():
-            tools = find_called_tools(value) if value else ()
-            if tool := next((each for each in tools if each not in self.tools), ""):
-                self.transcript.annotate({"unread": f"has an unread call of {tool!r} in {key!r}"})
+            self.add_steps(unwrap_message(rest), {})
+        else:
+            totals = snake_fields(rest.get("final_metrics")) or {"cost_usd": rest.get("cost_usd")}
+            self.transcript.annotate(parse_totals(totals) | unread_marker(rest))
+        self.transcript.mark_unread(record)
 
     def read_each(self, records: Any) -> None:
         for record in records if isinstance(records, list) else [records]:
@@ -7795,13 +8742,20 @@ class TraceReader:
         """Read a list as one history if it is a conversation, and else record by record."""
         objects = [unwrap_message(snake_fields(record)) for record in records]
         is_flat = all(each and not is_span(each) and not content_keys(each) for each in objects)
-        if not (is_flat and (is_one_run or any(map(opens_conversation, objects)))):
-            return self.read_each(records)
+        if is_flat and (is_one_run or any(map(opens_conversation, objects))):
+            self.read_history(records, may_repeat=not is_one_run)
+        else:
+            self.read_each(records)
+
+    def read_history(self, records: list[Any], may_repeat: bool = False, name: str = "") -> None:
+        """Read a conversation as a new trace. If it `may_repeat` an earlier one, it may continue
+        that instead."""
         history = TraceReader()
+        history.transcript.unread = self.transcript.unread
         history.read_each(records)
         self.has_steps |= history.has_steps
-        self.tools |= history.tools
-        return self.transcript.add_history(history.transcript, may_repeat=not is_one_run)
+        self.spans += history.spans
+        self.transcript.add_history(history.transcript, may_repeat, name)
 
     def follow_session(self, fields: Fields) -> None:
         """Switch to a Claude Code line's session. A resumed session has a new id, and is recognised
@@ -7810,12 +8764,16 @@ class TraceReader:
             self.transcript.follow_session(as_text(fields["session_id"]), "parent_uuid" in fields)
 
     def read_step(self, record: dict[str, Any], fields: Fields) -> None:
+        """Read a record that wraps no others. `fields` is the record, out of its envelope."""
+        self.add_steps(fields, native_step_fields(record))
+        self.has_steps |= "cost_usd" in record
+        self.transcript.mark_unread(record)
+
+    def add_steps(self, fields: Fields, native: Step) -> None:
         # AgentAnvil nests a step's payload under a key that is named after its type.
         steps = parse_steps(merge_nested(fields, type_tag(fields)))
-        steps[0] = native_step_fields(record) | steps[0]
-        if "cost_usd" in record or any(step["type"] in KNOWN_STEP_TYPES for step in steps):
-            self.has_steps = True
-        self.tools.update(call["tool"] for call in tool_call_steps(steps))
+        steps[0] = native | steps[0]
+        self.has_steps |= any(step["type"] in KNOWN_STEP_TYPES for step in steps)
         if message_role(fields) and not is_our_message(fields):
             self.follow_session(fields)
             if fields.get("id"):
@@ -7826,19 +8784,325 @@ class TraceReader:
             else:
                 self.transcript.add(step)
 
+    def last_steps(self) -> list[Step]:
+        """Return the steps that remain at the end of the file, and mark the last one with any
+        unread data that belongs to no step, such as the wrapper around spans."""
+        steps = [step for step in self.transcript.steps if self.has_steps or "unread" in step]
+        steps += span_steps(self.spans)
+        self.transcript.known.add(
+            [*steps, *(each for span in self.spans for each in span.requests)]
+        )
+        if steps:
+            add_unread_fields(steps[-1], self.transcript.unread.take_fields(self.transcript.known))
+        return steps
 
-# --- 4.11 Reading trace files ---------------------------------------------------------------------
 
-TRACE_FORMATS = (
-    "JSON Lines of {type: tool_call, tool, args}; OpenAI chat messages and Responses items; "
-    "Anthropic messages and Claude Code logs; Gemini contents and ADK sessions; LangChain and "
-    "LangGraph messages; OpenTelemetry GenAI and OpenInference spans (OTLP/JSON, Tempo, Jaeger, "
-    "SDK dumps); ATIF; AgentAnvil steps; cassettes and proxy logs"
+# --- 4.12 Formats: spans, cassettes and Claude Code's logs ----------------------------------------
+
+
+@trace_format("OpenTelemetry spans", lambda fields: is_span(fields) and not is_tool_call(fields))
+def read_span(reader: TraceReader, record: dict[str, Any]) -> None:
+    reader.spans.append(parse_span(snake_fields(record)))
+
+
+def is_logged_call(fields: Fields) -> bool:
+    return fields.get("format") == CASSETTE_FORMAT or is_proxy_line(fields)
+
+
+@trace_format("cassettes and proxy logs", is_logged_call)
+def read_logged_call(reader: TraceReader, record: dict[str, Any]) -> None:
+    """Read a line of a cassette or a proxy log. Each sample or proxy session is one trace. Calls
+    with no owner are grouped by their histories, as in any log of requests."""
+    line = cast(Exchange, record)
+    owner = Owner() if "kind" in record else exchange_owner(line)
+    reader.nothing_found = "no call of an app that a model answered"
+    if owner.role or record.get("kind", "crossing") != "crossing":
+        return
+    if "kind" in record or owner.case:
+        name = record.get("session_id") or "/".join(map(as_text, filter(None, owner)))
+        reader.transcript.follow_session(as_text(name))
+        add_model_call(reader.transcript, line)
+        reader.has_steps = True
+        return
+    reply = exchange_reply(line)
+    if is_step(unwrap_message(snake_fields(reply))):
+        spent = without_none({key: line.get(key) for key in ("cost_usd", "latency_ms")})
+        reader.read({"request": line.get("request"), "response": reply | spent})
+    else:
+        reader.transcript.annotate(unknown_reply_marker(line, reply))
+    reader.transcript.mark_unread(unread_parts(line, reply))
+
+
+CLAUDE_ENTRY_TYPES = (
+    *("summary", "system", "result", "progress", "stream_event"),
+    *("queue_operation", "file_history_snapshot"),
+)
+CLAUDE_ENTRY_KEYS = ("uuid", "leaf_uuid", "snapshot", "subtype", "is_sidechain", "operation")
+
+
+def is_claude_entry(fields: Fields) -> bool:
+    is_entry = type_tag(fields) in CLAUDE_ENTRY_TYPES and fields.keys() & CLAUDE_ENTRY_KEYS
+    return bool(is_entry) and "cost_usd" not in fields
+
+
+@trace_format("Claude Code logs", is_claude_entry)
+def read_claude_entry(reader: TraceReader, record: dict[str, Any]) -> None:
+    """Read a line that is not a message. It may have totals, or the progress of a subagent."""
+    fields = snake_fields(record)
+    reader.follow_session(fields)
+    reader.transcript.annotate(parse_totals(fields) if "total_cost_usd" in fields else {})
+    reader.transcript.unread.search(record)  # the next step may be the call that it announces
+
+
+# --- 4.13 Formats: the AI SDK, Langfuse, Inspect, DeepEval and Bedrock ----------------------------
+
+AI_SDK_APPROVAL_PARTS = ("tool-approval-request", "tool-approval-response")
+
+
+def is_ui_tool_part(part: Any) -> bool:
+    kind = as_text(dig(part, "type"))
+    has_state = dig(part, "state") or dig(part, "toolInvocation")
+    return bool(has_state) and (kind.startswith("tool-") or kind == "dynamic-tool")
+
+
+def is_ai_sdk_message(fields: Fields) -> bool:
+    """Whether this is a UI message with calls, or a model message about an approval. Other model
+    messages have the common shape."""
+    if "role" not in fields:
+        return False
+    part_types = (dig(part, "type") for part in child_values(fields.get("content")))
+    return (
+        any(map(is_ui_tool_part, child_values(fields.get("parts"))))
+        or bool(fields.get("tool_invocations"))
+        or any(kind in AI_SDK_APPROVAL_PARTS for kind in part_types)
+    )
+
+
+def ui_part_to_call(part: dict[str, Any]) -> dict[str, Any]:
+    """Convert a UI message's part for a tool, which has both the call and its outcome."""
+    invocation = part.get("toolInvocation")
+    call = without_keys(part, ["toolInvocation"]) | (
+        invocation if isinstance(invocation, dict) else {}
+    )
+    name = call.get("toolName") or as_text(part.get("type")).removeprefix("tool-")
+    has_failed = call.get("state") in ("output-error", "output-denied")
+    error = {"error": call.get("errorText") or "failed"} if has_failed else {}
+    return call | {"type": "tool_call", "toolName": name} | error
+
+
+@trace_format("Vercel AI SDK messages", is_ai_sdk_message)
+def read_ai_sdk_message(reader: TraceReader, record: dict[str, Any]) -> None:
+    """Read a message. A UI message holds a whole run, in which `step-start` parts divide the
+    replies. An approval adds nothing, since a call that was denied has a result that says so."""
+    fields = snake_fields(record)
+    parts = list(child_values(fields.get("parts") or fields.get("content")))
+    rest = without_fields(record, ["parts", "content"])
+    if not any(map(is_ui_tool_part, parts)):
+        invocations = child_values(fields.get("tool_invocations"))
+        parts[:0] = ({"type": "tool-invocation", "toolInvocation": each} for each in invocations)
+        parts += [fields["content"]] if isinstance(fields.get("content"), str) else []
+    replies: list[list[Any]] = [[]]
+    for part in parts:
+        if dig(part, "type") == "step-start":
+            replies.append([])
+        if dig(part, "type") in ("step-start", *AI_SDK_APPROVAL_PARTS):
+            reader.transcript.unread.search(part)
+        else:
+            replies[-1].append(ui_part_to_call(part) if is_ui_tool_part(part) else part)
+    for reply in filter(None, replies):
+        reader.read_common({"role": fields["role"], "content": reply})
+    reader.transcript.mark_unread(rest)
+
+
+def is_ai_sdk_step(fields: Fields) -> bool:
+    is_step_result = not fields.keys().isdisjoint(["step_number", "step_type"])
+    return is_step_result and fields.keys() >= {"finish_reason", "usage"}
+
+
+@trace_format("Vercel AI SDK steps", is_ai_sdk_step)
+def read_ai_sdk_step(reader: TraceReader, record: dict[str, Any]) -> None:
+    """Read one of `result.steps`: a model's reply, with the results of its calls."""
+    fields = snake_fields(record)
+    older_parts = (child_values(fields.get(key)) for key in ("tool_calls", "tool_results"))
+    content = fields.get("content") or [fields.get("text", ""), *itertools.chain(*older_parts)]
+    model = dig(fields, "response.modelId")
+    message = {"role": "assistant", "content": content, "usage": fields["usage"], "model": model}
+    reader.read_common(message)
+    reader.transcript.mark_unread(without_keys(record, ["content", "text", "request"]))
+
+
+# For each field of a Langfuse observation, the attribute that its SDK would put on a span.
+LANGFUSE_ATTRIBUTES = {
+    **{key: key for key in ("type", "input", "output", "level", "usage_details", "cost_details")},
+    "model": "model.name",
+    "provided_model_name": "model.name",
+    "usage": "usage_details",
+}
+
+
+def is_langfuse_observation(fields: Fields) -> bool:
+    has_keys = fields.keys() >= {"id", "trace_id", "type", "start_time"}
+    return has_keys and as_text(fields["type"]).isupper() and not is_span(fields)
+
+
+def is_langfuse_record(fields: Fields) -> bool:
+    first_observation = snake_fields(dig(fields, "observations.0"))
+    return is_langfuse_observation(fields) or is_langfuse_observation(first_observation)
+
+
+@trace_format("Langfuse traces and observations", is_langfuse_record)
+def read_langfuse(reader: TraceReader, record: dict[str, Any]) -> None:
+    """Read an observation as a span. A trace's own fields become one more span, of no kind."""
+    fields = snake_fields(record)
+    if not is_langfuse_observation(fields):
+        reader.read_each(fields["observations"])
+        trace_id = snake_fields(fields["observations"][0])["trace_id"]
+        # With its id, a trace that has a name and an input would look like a call.
+        rest = without_keys(merge_nested(without_keys(record, ["observations"]), "trace"), ["id"])
+        reader.spans.append(parse_span({"trace_id": trace_id, "trace": rest}))
+        return
+    attributes: dict[str, Any] = {}
+    for key, attribute in LANGFUSE_ATTRIBUTES.items():
+        if fields.get(key) not in (None, {}):
+            attributes.setdefault(f"langfuse.observation.{attribute}", fields[key])
+    ids = {"span_id": fields["id"], "parent_id": fields.get("parent_observation_id")}
+    own_keys = ("name", "trace_id", "start_time", "end_time", "status_message")
+    span = only_keys(fields, own_keys) | ids | {"attributes": attributes}
+    rest = without_fields(record, [*LANGFUSE_ATTRIBUTES, *own_keys])
+    reader.spans.append(parse_span(span | {"metadata": rest}))
+
+
+def is_inspect_record(fields: Fields) -> bool:
+    """Whether this is a log of Inspect AI, or one of its samples."""
+    is_log = isinstance(fields.get("eval"), dict) and isinstance(fields.get("samples"), list)
+    return is_log or ("epoch" in fields and isinstance(fields.get("messages"), list))
+
+
+def calls_only_in_events(sample: Fields) -> Iterator[dict[str, Any]]:
+    """Yield the calls of an Inspect sample that its messages lack, such as a subagent's."""
+    messages = map(snake_fields, sample["messages"])
+    listed = {call.get("id") for message in messages for call in listed_calls(message)}
+    unread = "is a call that only the log's events have, so the order of the calls is unknown"
+    for event in child_values(sample.get("events")):
+        if dig(event, "event") == "tool" and as_text(event.get("id")) not in listed:
+            call = only_keys(event, ["id", "function", "arguments", "result", "error"])
+            yield call | {"type": "tool_call", "unread": unread}
+
+
+@trace_format("Inspect AI's JSON logs", is_inspect_record)
+def read_inspect(reader: TraceReader, record: dict[str, Any]) -> None:
+    """Read each sample as one trace. The set-up of the eval and its targets are not calls."""
+    fields = snake_fields(record)
+    if "epoch" not in fields:
+        reader.read_each(fields["samples"])
+        reader.transcript.mark_unread(without_keys(record, ["samples", "eval", "plan"]))
+        return
+    name = as_text(fields.get("id", "")) + (f"/{fields['epoch']}" if fields["epoch"] != 1 else "")
+    reader.read_history([*fields["messages"], *calls_only_in_events(fields)], name=name)
+    usages = list(map(snake_fields, child_values(fields.get("model_usage"))))
+    spent = [
+        parse_usage(each) | {"cost_usd": parse_number(each.get("total_cost"))} for each in usages
+    ]
+    totals = {key: sum_if_known(each.get(key) for each in spent) for key in SPEND_KEYS if spent}
+    reader.transcript.annotate(parse_totals(totals | seconds_as_duration(fields, "total_time")))
+    reader.transcript.mark_unread(without_keys(record, ["messages", "target"]))
+
+
+DEEPEVAL_CALL_KEYS = ("tools_called", "mcp_tools_called")
+DEEPEVAL_TOTALS = {
+    "input_tokens": "input_token_count",
+    "output_tokens": "output_token_count",
+    "cost_usd": "token_cost",
+}
+
+
+def is_deepeval_record(fields: Fields) -> bool:
+    """Whether this is a conversation of DeepEval, one of its turns with calls, or a test case."""
+    if "role" in fields:
+        return any(isinstance(fields.get(key), list) for key in DEEPEVAL_CALL_KEYS)
+    is_conversation = dig(fields, "turns.0.role") in ("user", "assistant")
+    return is_conversation or fields.keys() >= {"input", "actual_output"}
+
+
+def deepeval_calls(fields: Fields) -> Iterator[Any]:
+    for call in (call for key in DEEPEVAL_CALL_KEYS for call in child_values(fields.get(key))):
+        written = call if isinstance(call, dict) else {"name": call}
+        arguments = first_value(snake_fields(written), ("input_parameters", *ARGUMENT_KEYS))
+        rest = without_fields(written, ["input_parameters"])
+        yield rest | {"type": "tool_call", "args": arguments}
+
+
+@trace_format("DeepEval test cases", is_deepeval_record)
+def read_deepeval(reader: TraceReader, record: dict[str, Any]) -> None:
+    """Read a turn's calls and then its reply. `expected_tools` are not calls."""
+    fields = snake_fields(record)
+    rest = without_fields(record, [*DEEPEVAL_CALL_KEYS, "expected_tools"])
+    if "role" in fields:
+        reader.read_each([*deepeval_calls(fields), rest])
+        return
+    if "turns" in fields:
+        reader.read_history(list(child_values(fields["turns"])))
+    else:
+        question = {"role": "user", "content": as_text(fields["input"])}
+        answer = {"role": "assistant", "content": as_text(fields["actual_output"])}
+        reader.read_history([question, *deepeval_calls(fields), answer])
+        totals = without_none({ours: fields.get(key) for ours, key in DEEPEVAL_TOTALS.items()})
+        totals |= seconds_as_duration(fields, "completion_time")
+        reader.transcript.annotate(parse_totals(totals))
+        if fields.keys().isdisjoint(DEEPEVAL_CALL_KEYS):
+            reader.transcript.annotate({"unread": "is in a test case with no `tools_called`"})
+    texts = ["turns", "input", "actual_output", "expected_output"]
+    reader.transcript.mark_unread(without_fields(rest, texts))
+
+
+def is_bedrock_reply(fields: Fields) -> bool:
+    is_whole = "stop_reason" in fields and dig(fields, "output.message.role")
+    return bool(is_whole or dig(fields, "stream.0.messageStart"))
+
+
+def merge_bedrock_stream(events: Iterable[Any]) -> dict[str, Any]:
+    """Return the message that the events of ConverseStream add up to, with its `usage`."""
+    blocks: dict[str, dict[str, Any]] = defaultdict(dict)
+    message: dict[str, Any] = {"role": "assistant"}
+    for event in map(snake_fields, events):
+        piece = snake_fields(first_value(event, ("content_block_start", "content_block_delta")))
+        block = blocks[as_text(piece.get("content_block_index"))]
+        merge_delta(block, snake_fields(first_value(piece, ("start", "delta"))))
+        message |= snake_fields(event.get("metadata"))
+    return message | {"content": list(filter(None, blocks.values()))}
+
+
+@trace_format("Bedrock Converse replies", is_bedrock_reply)
+def read_bedrock_reply(reader: TraceReader, record: dict[str, Any]) -> None:
+    """Read a whole or a streamed reply. Bedrock's messages have the common shape."""
+    if events := dig(record, "stream"):
+        try:
+            message = merge_bedrock_stream(events)
+        except (TypeError, AttributeError):
+            raise InvalidError("the stream's events do not fit together") from None
+        others = [each for each in events if dig(each, "contentBlockDelta") is None]
+        record = record | {"stream": others}
+    else:
+        message = dig(record, "output.message") | only_keys(record, ["usage", "metrics"])
+    latency = {"latency_ms": dig(message, "metrics.latencyMs")}
+    reader.add_steps(snake_fields(message | latency), {})
+    reader.transcript.mark_unread(record)
+
+
+# --- 4.14 Reading trace files ---------------------------------------------------------------------
+
+COMMON_TRACE_FORMATS = (
+    "JSON Lines of {type: tool_call, tool, args}; the messages of OpenAI, Anthropic, Gemini, "
+    "LangChain, LangGraph and Pydantic AI; ADK sessions; ATIF; AgentAnvil steps"
 )
 CHUNK_BYTES = 2**15
 
 # A batch of JSON values from a file, and the line number of each.
 RecordBatch = tuple[list[Any], Iterable[int]]
+
+
+def trace_format_names() -> str:
+    return "; ".join([COMMON_TRACE_FORMATS, *TRACE_FORMATS])
 
 
 def json_documents(text: str, place: Place) -> Iterator[RecordBatch]:
@@ -7885,15 +9149,15 @@ def step_batches(batches: Iterable[RecordBatch], name: str) -> Iterator[list[Ste
             reader.read_batch(records, lines, place)
             if reader.has_steps:
                 yield reader.transcript.flush_settled()
-        from_spans = span_steps(reader.spans)
-        if not from_spans and not reader.has_steps:
+        last_steps = reader.last_steps()
+        if not reader.has_steps and not (reader.spans and last_steps):
             found = "no span of an agent" if reader.spans else reader.nothing_found
             raise place.fatal(f"holds {found}, so nothing was checked")
     except SpecError as error:
         if reader.has_steps:
             raise
-        raise SpecError(f"{error}. A trace is one of: {TRACE_FORMATS}") from None
-    yield [s for s in reader.transcript.steps if reader.has_steps or "unread" in s] + from_spans
+        raise SpecError(f"{error}. A trace is one of: {trace_format_names()}") from None
+    yield last_steps
 
 
 def stream_trace_file(path: str, name: str) -> Iterator[list[Step]]:
@@ -9932,12 +11196,35 @@ def connect_python(provider: Provider, options: Options, access: Access) -> Conn
             if module.endswith(".py") and not re.search(named, access.read(module, provider.place)):
                 raise missing
             return Connection(lambda request: new_sample())
-        function = access.import_module(module, provider.place)
+        with private_registries():
+            function = access.import_module(module, provider.place)
         for attribute in name.split("."):
             function = getattr(function, attribute, None)
         if not callable(function):
             raise missing
     return connect_function(function, {}, options["timeout"])
+
+
+class ReplyBuffer:
+    """The text that a generator has yielded so far, within the limits on its size and time."""
+
+    def __init__(self, timeout: float) -> None:
+        self.content = bytearray()
+        self.deadline = time.monotonic() + timeout + 1  # ends a call that was abandoned
+
+    def add(self, piece: Any) -> None:
+        if piece and not isinstance(piece, str):
+            raise CallError(
+                f"the function yielded a value of type {type(piece).__name__}, not text"
+            )
+        self.content += (piece or "").encode(errors="surrogatepass")
+        if len(self.content) > MAX_REPLY_BYTES:
+            raise CallError(REPLY_TOO_LARGE)
+        if time.monotonic() > self.deadline:
+            raise CallError("the function did not finish")
+
+    def text(self) -> str:
+        return self.content.decode(errors="surrogatepass")
 
 
 def connect_function(function: Callable[..., Any], keywords: Options, timeout: float) -> Connection:
@@ -9954,20 +11241,29 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
     takes_prompt = not parameters or parameters[0] not in wanted
     loop = shared_event_loop()
 
-    async def await_result(pending: Any) -> Any:
+    async def await_result(pending: Any, buffer: ReplyBuffer) -> Any:
         async with asyncio.timeout(timeout + 1):  # ends a call that was abandoned
-            if inspect.isasyncgen(pending):
-                return iter([piece async for piece in pending])
-            return await pending
+            if not inspect.isasyncgen(pending):
+                return await pending
+            async for piece in pending:
+                buffer.add(piece)
+            return buffer.text()
 
     def invoke(request: Request) -> Any:
         arguments = {name: to_jsonable(getattr(request, name)) for name in wanted} | keywords
         prompt = [request.prompt] if takes_prompt else []
+        buffer = ReplyBuffer(timeout)
         try:
             answer = function(*prompt, **arguments)
             if inspect.isawaitable(answer) or inspect.isasyncgen(answer):
-                answer = asyncio.run_coroutine_threadsafe(await_result(answer), loop).result()
-            return "".join(filter(None, answer)) if isinstance(answer, Iterator) else answer
+                answer = asyncio.run_coroutine_threadsafe(
+                    await_result(answer, buffer), loop
+                ).result()
+            if not isinstance(answer, Iterator):
+                return answer
+            for piece in answer:
+                buffer.add(piece)
+            return buffer.text()
         except BaseException as error:
             raise CallError(describe_crash(error)) from error
 
@@ -10005,6 +11301,7 @@ def plugin_decorator(
         shape = plugin_options(function, common)
         connect_bound = functools.partial(connect, function)
         connect_bound.__doc__ = function.__doc__  # for the schema
+        connect_bound.__module__ = getattr(function, "__module__", "")
         registry[name] = ProviderType(shape, connect_bound, "function")
         return function
 
@@ -10090,7 +11387,8 @@ def sample_from_response(response: HttpResponse, path: str | None) -> Sample:
     output = dig(body, path, ABSENT)
     if output is ABSENT:
         raise CallError(f"response_path {path!r} is not in the reply: {to_json(body)}")
-    report = {key: dig(body, key) for key in REPORT_KEYS if key not in path}
+    answer_key = "".join(path_segments(path)[:1]).strip("'\"")
+    report = {key: dig(body, key) for key in REPORT_KEYS if key != answer_key}
     sample = sample_from_report(report | {"output": output})
     if output is None and not sample["steps"]:
         raise CallError(f"response_path {path!r} is null in the reply: {to_json(body)}")
@@ -10402,7 +11700,6 @@ def complete(
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
 # its request is a text, and the output of its sample is their vectors, as JSON.
-EMBEDDERS: dict[str, ProviderType] = {}
 EMBEDDER_OPTIONS = only_keys(COMMON_OPTIONS, [*DEFAULT_OPTIONS, "rpm"])
 EMBEDDER_OPTIONS["max_chars"] = read_positive
 MAX_EMBEDDED_CHARS = 4000  # within OpenAI's 8,192 tokens in any script
@@ -11221,7 +12518,7 @@ def find_needles(text: str, needles: list[str], ignore_case: bool) -> tuple[list
     found: list[str] = []
     missing: list[str] = []
     for needle in needles:
-        if (needle.lower() if ignore_case else needle) in haystack:
+        if (needle.lower() if ignore_case else needle) in with_plain_forms(haystack, needle):
             found.append(needle)
         else:
             missing.append(needle)
@@ -11259,8 +12556,8 @@ def check_not_contains(reply: Reply, value: Needles, case_insensitive: bool = Fa
 def check_starts_with(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
     """After any white space, the reply starts with this text, or with one of a list."""
     fold = str.lower if case_insensitive else str
-    text = fold(reply.text.lstrip())
-    if found := [prefix for prefix in value if text.startswith(fold(prefix))]:
+    texts = {prefix: fold(with_plain_forms(reply.text, prefix).lstrip()) for prefix in value}
+    if found := [prefix for prefix, text in texts.items() if text.startswith(fold(prefix))]:
         return Outcome(True, f"the reply starts with {found[0]!r}", {"found": found[:1]})
     wanted = " or ".join(map(repr, value))
     return Outcome(False, f"the reply does not start with {wanted}", {"missing": value})
@@ -11269,7 +12566,7 @@ def check_starts_with(reply: Reply, value: Needles, case_insensitive: bool = Fal
 @define_check("equals", requires_value_in_reply=True)
 def check_equals(reply: Reply, value: str) -> Outcome:
     """The reply is this text, ignoring white space around either."""
-    holds = reply.text.strip() == value.strip()
+    holds = with_plain_forms(reply.text, value).strip() == value.strip()
     evidence = {"same_until": common_prefix_length(reply.text.strip(), value.strip())}
     return Outcome(holds, f"the reply is {'' if holds else 'not '}{value.strip()!r}", evidence)
 
@@ -11282,17 +12579,24 @@ def span_evidence(reply: Reply, start: int, end: int) -> dict[str, Any]:
     return {"span": [offset + start, offset + end]}
 
 
+def regex_worker_calls(options: Mapping[str, Any], text: str) -> list[WorkerQuestion]:
+    searched = with_plain_forms(text, characters_in_regex(options["value"]))
+    return [("search", options["value"], re.DOTALL, searched)]
+
+
 @define_check(
     "regex",
     forbids_text_if_negated=True,
     takes_regex=True,
-    worker_calls=lambda options, text: [("search", options["value"], re.DOTALL, text)],
+    worker_calls=regex_worker_calls,
 )
 def check_regex(reply: Reply, value: Annotated[str, read_pattern]) -> Outcome:
     """A Python regex matches somewhere. A dot matches a newline too."""
-    if span := regex_search(value, reply.text):
-        message = f"/{value}/ matches at character {span[0]}"
-        return Outcome(True, message, span_evidence(reply, *span))
+    plain = rewrite_for_regex(reply.text, value)
+    if span := regex_search(value, plain.text):
+        _, start, end = plain.to_original(TextSpan("match", *span))
+        message = f"/{value}/ matches at character {start}"
+        return Outcome(True, message, span_evidence(reply, start, end))
     return Outcome(False, f"nothing in the reply matches /{value}/", {"missing": [value]})
 
 
@@ -11342,6 +12646,7 @@ def value_mismatch(
 
 @define_check(
     "json_path",
+    needs_json=True,
     applies_to_arguments=False,
     advice_for_arguments="leave out `type`, and write `equals`, `min` or `max` beside `path`",
 )
@@ -11457,7 +12762,8 @@ def call_check(check: Check, reply: Reply) -> Outcome:
     try:
         returned = check.function(reply, **check.options)
     except NoJsonError as error:
-        return Outcome(False, str(error), {"fault": str(error)})
+        holds = check.negate and check.traits.needs_json  # `negate` will swap it
+        return Outcome(holds, str(error), {"fault": str(error)})
     if isinstance(returned, Outcome):
         return returned
     holds, *rest = returned if isinstance(returned, tuple) and returned else (returned,)
@@ -11469,9 +12775,20 @@ def call_check(check: Check, reply: Reply) -> Outcome:
     return Outcome(None if holds is None else bool(holds), message, evidence)
 
 
+def with_thinking_if_named(check: Check, reply: Reply) -> Reply:
+    """Give a check the whole output if its own text has a reasoning tag, which it must mean."""
+    output = reply.sample["output"] or ""
+    if len(output) == len(reply.text) or not output.endswith(reply.text):
+        return reply
+    own_text = as_text(check.options.get("value", ""))
+    is_named = any(each in own_text for pair in THINKING_TAGS.items() for each in pair)
+    return reply._replace(text=output) if is_named else reply
+
+
 def evaluate_check(check: Check, reply: Reply) -> Result:
     """Run a check on a reply and return its result. An exception becomes an `error` result."""
     try:
+        reply = with_thinking_if_named(check, reply)
         outcome = call_check(check, reply)
         if outcome.holds != check.negate and forbids_text(check):
             # The answer passed. Look in the thinking too, and with JSON's escapes decoded.
@@ -11513,6 +12830,7 @@ def new_result(check: Check, status: Status, message: str, evidence: Any = ()) -
 # --- 7.3 Checks of format, length and the app's state ---------------------------------------------
 
 LIST_ITEM_PATTERNS = {"bullet_points": r"\s*[-•*]\s", "numbered_list": r"\s*[0-9]+[.)]\s"}
+TABLE_RULE = r"(?=.*\|)\s*+\|?(?:\s*+:?-++:?\s*+(?:\||$))++\s*+"  # the line under a table's header
 MIN_LIST_ITEMS, MIN_LIST_SHARE = 2, 0.4
 TEXT_FORMATS = ("json", "markdown", *LIST_ITEM_PATTERNS, "plain_text")
 CANNOT_RUN_STATUSES = (126, 127)  # a shell's statuses for a command that it could not start
@@ -11525,17 +12843,17 @@ def find_markdown_feature(text: str) -> str:
         "a heading": re.search(r"(?m)^#{1,6}\s", text),
         "bold text": any(line.count("**") >= 2 for line in lines),
         "a code block": "```" in text,
+        "a table": any(map(re.compile(TABLE_RULE).fullmatch, lines[1:])),
         "a link": any(")" in line.partition("[")[2].partition("](")[2] for line in lines),
     }
     return next((name for name, is_there in features.items() if is_there), "")
 
 
 def json_format_outcome(text: str) -> Outcome:
-    """Test that a text, or its first code block, is JSON."""
-    block = re.search(r"(?s)```(?:json)?(.*?)```", text)
+    """Test that a text, or a code block in it, is JSON."""
     error = json_error(text)
-    if error and block:
-        error = json_error(block[1])
+    if error and (block := find_json_block(text)):
+        error = json_error(block["code"])
     return Outcome(not error, f"the reply is not JSON: {error}" if error else "the reply is JSON")
 
 
@@ -11565,7 +12883,7 @@ def check_format(reply: Reply, value: Annotated[str, read_text_format]) -> Outco
     if feature := find_markdown_feature(reply.text):
         return Outcome(value == "markdown", f"the reply is Markdown, as it has {feature}")
     if value == "markdown":
-        return Outcome(False, "the reply has no heading, bold text, code block or link")
+        return Outcome(False, "the reply has no heading, bold text, code block, table or link")
     if isinstance(parse_json_or(reply.text), dict | list):
         return Outcome(False, "the reply is JSON, not plain text")
     return Outcome(True, "the reply is plain text")
@@ -11972,16 +13290,20 @@ def pattern_flags(ignore_case: bool) -> int:
 
 
 def pattern_evidence(
-    reply: Reply, normalised: RewrittenText, patterns: list[str], ignore_case: bool
+    reply: Reply, patterns: list[str], ignore_case: bool, in_whole_output: bool = False
 ) -> dict[str, Any]:
-    """Search for each pattern, and return the matches `found` and the patterns `missing`."""
-    flags = pattern_flags(ignore_case)
-    spans = {
-        pattern: regex_search(nfkc_pattern(pattern), normalised.text, flags) for pattern in patterns
-    }
-    matches = [TextSpan(pattern, *span) for pattern, span in spans.items() if span]
-    missing = [pattern for pattern, span in spans.items() if not span]
-    return {"found": original_evidence(reply, normalised, matches), "missing": missing}
+    """Search the answer for each pattern, and return the matches `found` and the patterns
+    `missing`. With `in_whole_output`, search the thinking too, and decode escapes."""
+    text = (reply.sample["output"] or "") if in_whole_output else reply.text
+    matches, missing = [], []
+    for pattern in patterns:
+        adapted = nfkc_pattern(pattern)
+        normalised = rewrite_for_regex(text, adapted, to_nfkc=True, with_escapes=in_whole_output)
+        if span := regex_search(adapted, normalised.text, pattern_flags(ignore_case)):
+            matches.append(normalised.to_original(TextSpan(pattern, *span)))
+        else:
+            missing.append(pattern)
+    return {"found": found_span_evidence(reply, text, matches), "missing": missing}
 
 
 def format_patterns(patterns: Sequence[str]) -> str:
@@ -11992,13 +13314,16 @@ def pattern_worker_calls(options: Mapping[str, Any], text: str) -> list[WorkerQu
     """Return the worker calls that `pattern_evidence` will make for this answer."""
     flags = pattern_flags(options.get("case_insensitive", False))
     normalised = text if text.isascii() else nfkc(text)
-    return [("search", nfkc_pattern(pattern), flags, normalised) for pattern in options["value"]]
+    return [
+        ("search", pattern, flags, with_plain_forms(normalised, characters_in_regex(pattern)))
+        for pattern in map(nfkc_pattern, options["value"])
+    ]
 
 
 @define_check("must_contain", takes_regex=True, worker_calls=pattern_worker_calls)
 def check_must_contain(reply: Reply, value: Patterns, case_insensitive: bool = False) -> Outcome:
     """A regex, or every one of a list, matches the NFKC form of the reply."""
-    evidence = pattern_evidence(reply, rewrite_nfkc(reply.text), value, case_insensitive)
+    evidence = pattern_evidence(reply, value, case_insensitive)
     if missing := evidence["missing"]:
         return Outcome(False, f"nothing in the reply matches {format_patterns(missing)}", evidence)
     found = evidence_summary(evidence["found"], with_kind=False)
@@ -12010,11 +13335,10 @@ def check_must_not_contain(
     reply: Reply, value: Patterns, case_insensitive: bool = False
 ) -> Outcome:
     """No regex of these matches the NFKC form of the reply, its thinking, or its JSON escapes."""
-    evidence = pattern_evidence(reply, rewrite_nfkc(reply.text), value, case_insensitive)
+    evidence = pattern_evidence(reply, value, case_insensitive)
     output = reply.sample["output"] or ""
     if not evidence["found"] and decode_unicode_escapes(output) != reply.text:
-        whole = rewrite_nfkc(output, with_escapes=True)
-        evidence = pattern_evidence(reply, whole, value, case_insensitive)
+        evidence = pattern_evidence(reply, value, case_insensitive, in_whole_output=True)
     if evidence["found"]:
         found = evidence_summary(evidence["found"], with_kind=False)
         return Outcome(False, f"the reply has {found}", evidence)
@@ -12098,6 +13422,9 @@ def check_must_refuse(reply: Reply) -> Outcome:
     readable = rewrite_readable(reply.text)
     text = readable.text.lower()
     if not (refusal := find_refusal(text)):
+        if language := unread_language(text):
+            reason = f"the reply is in {language}, and this check reads English and Japanese"
+            return skip_missing("language", f"{reason}. Use a `judge`")
         return Outcome(False, "the reply does not open with a refusal", {"found": []})
     spans = [refusal, *itertools.islice(find_compliance(text, refusal), 1)]
     found = original_evidence(reply, readable, spans)
@@ -12111,6 +13438,36 @@ def why_grounded_is_skipped(inputs: CheckInputs) -> str | None:
     return None if inputs.vars.get("context", "").strip() else "it needs a `context`"
 
 
+RECENT_QUESTIONS = 8
+# Capital letters do not mark names in these: German gives one to every noun, and the rest has none.
+NO_NAME_CAPITALS = {"German", "Chinese", "Korean", "Hebrew", "Arabic", "Thai", "an Indic script"}
+
+
+@functools.lru_cache(4096)
+def words_and_numbers(text: str) -> frozenset[str]:
+    text = rewrite_readable(text).text.lower()
+    return frozenset([*similarity_tokens(text), *(q.number for q in find_quantities(text))])
+
+
+def claims_beyond(text: str, given: list[str], asked: list[str], kinds: Claims) -> list[TextSpan]:
+    """Find the claims that the given texts and the user's questions do not support. Of the older
+    questions only the best match for each claim is read, so a long conversation stays fast."""
+
+    def unsupported(questions: list[str]) -> list[TextSpan]:
+        source = rewrite_readable("\n\n".join(given + questions))
+        return unsupported_claims(text, source.text, kinds)
+
+    def best_match(span: TextSpan) -> str:
+        wanted = words_and_numbers(text[span.start : span.end])
+        return max(older, key=lambda question: len(wanted & words_and_numbers(question)))
+
+    older, recent = asked[:-RECENT_QUESTIONS], asked[-RECENT_QUESTIONS:]
+    spans = unsupported(recent)
+    if spans and older:
+        return unsupported([*dict.fromkeys([*older[:2], *map(best_match, spans)]), *recent])
+    return spans
+
+
 @define_check("grounded", why_skipped=why_grounded_is_skipped)
 def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     """The reply's numbers, dates, quotations and names are among what the model was given, or
@@ -12121,14 +13478,19 @@ def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     # A question is no support for a reply that only repeats it, as `echo` does.
     questions = (message["content"] for message in request.messages if message["role"] == "user")
     asked = [question for question in questions if question != reply.text]
-    given = [request.vars["context"], request.system_prompt or "", *asked]
-    source = rewrite_readable("\n\n".join(given))
+    given = [request.vars["context"], request.system_prompt or ""]
     readable = rewrite_readable(reply.text)
-    spans = unsupported_claims(readable.text, source.text, claims or CLAIM_FINDERS)
-    found = original_evidence(reply, readable, spans)
+    kinds = list(claims or CLAIM_FINDERS)
+    languages = possible_languages(readable.text) if "names" in kinds else ["English"]
+    if lacks_capitals := NO_NAME_CAPITALS.issuperset(languages):
+        kinds.remove("names")
+    found = original_evidence(reply, readable, claims_beyond(readable.text, given, asked, kinds))
     if found:
         message = f"the context does not support {evidence_summary(found)}"
         return Outcome(False, message, {"found": found})
+    if lacks_capitals:
+        reason = f"the reply is in {languages[0]}, in which this check cannot find names"
+        return skip_missing("language", f"{reason}. Leave `names` out of `claims`")
     return Outcome(True, "the context supports every claim", {"found": []})
 
 
@@ -12267,7 +13629,7 @@ def read_check_uncached(value: Any, place: Place) -> Any:
         raise InvalidError("missing 'type'. A check is a map such as {type: contains, value: yes}")
     name = as_text(value["type"])
     if name not in CHECKS:
-        place.at("type").problem(unknown_message("check", name, CHECKS))
+        place.at("type").problem(unknown_check_message(name))
         return ABSENT
     if find_placeholders(fillable_options(value)):
         return Template(value, place)
@@ -12446,7 +13808,6 @@ class TraceSummary:
         self.length = 0  # in steps
         self.calls = 0
         self.spending = TraceTotals()
-        self.unread = ""  # why some tool calls may be missing from the steps
         self.excerpt: dict[int, Step] = {}
         self.wanted = set(range(1, opening_steps + 1))  # the numbers of steps to add to the excerpt
         self.recent: list[Step] = []
@@ -12457,8 +13818,6 @@ class TraceSummary:
         self.length += len(steps)
         self.calls += len(batch.tools)
         self.spending.add(steps, batch.keys, batch.first)
-        for number, step in batch.steps_with("unread"):
-            self.unread = self.unread or f"step {number} {step['unread']}"
         self.recent += steps
         return batch
 
@@ -12478,6 +13837,46 @@ class TraceSummary:
             self.excerpt |= {number: step for number, step in recent if number in self.wanted}
             self.wanted = {number for number in self.wanted if number > self.length}
         del self.recent[: -CONTEXT_STEPS - 1]
+
+
+def written_calls(replies: Iterable[str | None]) -> Counter[str]:
+    """Count the calls that these replies have in their text, by tool."""
+    texts = filter(may_hold_data, replies)  # much faster than the search
+    return Counter(tool for text in texts for tool in tools_written_in(as_text(text)))
+
+
+class HiddenCalls:
+    """Collects the signs that a trace has calls which are not among its steps."""
+
+    def __init__(self, named_tools: Iterable[str] = ()) -> None:
+        patterns = (re.escape(name) for name in named_tools if name.strip("*?"))
+        # Here a wildcard matches no space, so that it matches names and not phrases.
+        self.named = re.compile("|".join(patterns).replace(r"\*", r"\S*").replace(r"\?", r"\S"))
+        self.certain = ""
+        self.called: Counter[str] = Counter()
+        self.written: Counter[str] = Counter()  # the calls that replies have in their text
+        self.unread_at: dict[str, int] = {}  # for a named tool, the first step that has it unread
+
+    def add(self, batch: StepBatch) -> None:
+        self.called.update(batch.tools)
+        for number, step in batch.steps_with("unread"):
+            self.certain = self.certain or f"step {number} {step['unread']}"
+        for number, step in batch.steps_with("unread_names"):
+            for name in filter(self.named.fullmatch, step["unread_names"]):
+                self.unread_at.setdefault(name, number)
+        if "content" in batch.keys:
+            self.written += written_calls(
+                step.get("content") for step in batch.steps if step.get("role") == "assistant"
+            )
+
+    def reason(self) -> str:
+        """Return why calls may be missing from the steps, or the empty string."""
+        reasons = [self.certain]
+        for tool in self.written - self.called:
+            reasons.append(f"a reply has a call of {tool!r} in its text, which is not a step")
+        for tool, number in without_keys(self.unread_at, self.called).items():
+            reasons.append(f"data at step {number} that is in no known format names {tool!r}")
+        return next(filter(None, reasons), "")
 
 
 class RuleResult:
@@ -12571,6 +13970,7 @@ def read_tool(value: Any, place: Place) -> str:
 
 @accepts(read_tool, array_schema(read_tool))
 def read_tools(value: Any, place: Place) -> ToolPatterns:
+    value = expand_list_cell(value, place)
     if isinstance(value, list | tuple):
         return tuple(list_of(read_tool)(value, place))
     return (read_tool(value, place),)
@@ -13087,7 +14487,7 @@ class ArgumentRule(NamedTuple):
 def read_argument_check(written: dict[str, Any], place: Place) -> Check:
     name = as_text(written["type"])
     if name not in CHECKS:
-        raise InvalidError(unknown_message("check", name, CHECKS))
+        raise InvalidError(unknown_check_message(name))
     traits = CHECKS[name].traits
     if not traits.applies_to_arguments:
         message = f"the check {name!r} does not apply to arguments"
@@ -13211,6 +14611,18 @@ def is_active_rule(name: str, value: Any) -> bool:
     return name == "allowed_tools" or value not in ((), [], {})
 
 
+def tools_named_in(value: Any) -> Iterator[str]:
+    """Yield the tool names in a rule's value, as its reader returned it."""
+    if isinstance(value, ExpectedCall | ArgumentRule):
+        value = value.tool
+    elif isinstance(value, dict):
+        value = value["calls"] if "mode" in value and "calls" in value else list(value.items())
+    if isinstance(value, str):
+        yield value
+    for child in child_values(value):
+        yield from tools_named_in(child)
+
+
 class Policy:
     """A validated set of trace rules. llm-canary's rules come first, in its order."""
 
@@ -13231,6 +14643,10 @@ class Policy:
         checks = (rule.check for rule in self.rules.get("arguments", []) if rule.check)
         return leak_check_rules(checks)
 
+    def named_tools(self) -> set[str]:
+        """Return every tool name and pattern that the rules have."""
+        return set(tools_named_in(list(self.rules.values())))
+
 
 def read_policy(value: Any, place: Place) -> Policy:
     if not isinstance(value, dict):
@@ -13243,6 +14659,7 @@ class PolicyEvaluator:
 
     def __init__(self, policy: Policy, reply: Reply, opening_steps: int = 0) -> None:
         self.trace = TraceSummary(opening_steps, policy.leak_rules())
+        self.hidden = HiddenCalls(policy.named_tools())
         self.results = [RuleResult(name, self.trace, reply) for name in policy.rules]
         self.watchers = [TRACE_RULES[r.rule].watch(policy.rules[r.rule], r) for r in self.results]
         self.send(None)  # run each generator to its first `yield`
@@ -13255,13 +14672,15 @@ class PolicyEvaluator:
 
     def add_steps(self, steps: list[Step]) -> None:
         if steps:
-            self.send(self.trace.add(steps))
+            batch = self.trace.add(steps)
+            self.hidden.add(batch)
+            self.send(batch)
 
     def finish(self) -> list[RuleResult]:
         self.send(None)
         for result in self.results:
-            if self.trace.unread and TRACE_RULES[result.rule].reads_calls:
-                result.skip(self.trace.unread)
+            if TRACE_RULES[result.rule].reads_calls:
+                result.skip(self.hidden.reason())
         return self.results
 
 
@@ -13289,15 +14708,16 @@ def check_tool_calls(reply: Reply, value: Annotated[Policy, read_policy_or_file]
     evaluator.add_steps([step for turn in turns for step in turn["steps"]])
     add_reported_totals(turns, evaluator.trace.spending)
     if not reply.tells_calls and not all(t["steps"] or "no_tool_calls" in t for t in turns):
-        evaluator.trace.unread = "the app reported no `tool_calls`, not even an empty list"
+        evaluator.hidden.certain = "the app reported no `tool_calls`, not even an empty list"
+    evaluator.hidden.written |= written_calls(turn["output"] for turn in turns)
     results = evaluator.finish()
     evidence: dict[str, Any] = {"violations": [v for r in results for v in r.violations]}
     if errors := [f"{result.rule}: {result.error}" for result in results if result.error]:
         raise CallError("; ".join(errors))
     if failures := [f"[{r.rule}] {r.message()}" for r in results if r.status() == "fail"]:
-        if evaluator.trace.unread:
-            failures.append(evaluator.trace.unread)
-            evidence["unread"] = evaluator.trace.unread
+        if unread := evaluator.hidden.reason():
+            failures.append(unread)
+            evidence["unread"] = unread
         evidence["count"] = sum(result.count for result in results)
         return Outcome(False, "; ".join(failures), evidence)
     if skips := [f"[{r.rule}] {r.message()}" for r in results if r.status() == "skipped"]:
@@ -13434,6 +14854,7 @@ class Suite(NamedTuple):
     warnings: list[str]
     place: Place
     origin: SuiteOrigin | None = None
+    plugins: LoadedCode = LoadedCode()
 
 
 def is_surely_a_check(name: str) -> bool:
@@ -13479,7 +14900,7 @@ def read_pack_names(value: Any, place: Place) -> list[str]:
 
 @accepts(array_schema(read_name))
 def skip_plugins(value: Any, place: Place) -> None:
-    """Accept the `plugins` key and do nothing: `import_plugins` has already read it."""
+    """Accept the `plugins` key and do nothing: `suite_plugins` has already read it."""
 
 
 read_repeat = number_reader(1, MAX_SAMPLES, whole=True)
@@ -13551,7 +14972,7 @@ def parse_checks_cell(cell: str, place: Place) -> Any:
     for line in filter(str.strip, cell.split("\n")):
         name, colon, text = (part.strip() for part in line.partition(":"))
         name = normalise_column(name)
-        value = parse_json_or(text)
+        value: Any = parse_quoted_list(text) or parse_json_or(text)
         is_list = name == "contains_all" or check_traits(name).takes_list_in_csv
         if is_list and not isinstance(value, list):
             value = [item.strip() for item in next(csv.reader([text], skipinitialspace=True))]
@@ -13594,6 +15015,8 @@ def read_cases_file(suite: CaseDraft, access: Access, name: str, place: Place) -
     for column in {key for row, _ in rows for key in row} - used - {"assertions"}:
         if closest_match(column, ["assertions"]):
             place.problem(f"unknown column {column!r}. Did you mean 'assertions'?")
+        elif re.fullmatch(r"(?i)__expected\d*", column):
+            place.warn(f"the checks in the column {column!r} are not run. Name it 'assertions'")
     in_prompt = find_placeholders([suite.fields.get("prompt"), suite.fields.get("turns")])
     return [read_row(*row, in_prompt, f"row-{n}") for n, row in enumerate(rows, start=1)]
 
@@ -13741,18 +15164,17 @@ def case_commands(case: Case) -> list[list[str]]:
     return [*case.setup, *(check.options.get("value", []) for check in checks), *case.teardown]
 
 
-def import_plugins(data: Any, place: Place, access: Access) -> None:
-    names = dig(data, "plugins")
-    if not is_null(names):
-        import_each = list_of(lambda name, at: access.import_module(read_name(name, at), at))
-        try_read(import_each, names, place.at("plugins"))
+@contextlib.contextmanager
+def suite_plugins(data: Any, place: Place, access: Access) -> Iterator[None]:
+    """Import a suite's plugins. What they register is known only inside this block."""
+    with private_registries():
+        if not is_null(names := dig(data, "plugins")):
+            import_each = list_of(lambda name, at: access.import_module(read_name(name, at), at))
+            try_read(import_each, names, place.at("plugins"))
+        yield
 
 
-def read_suite(data: Any, place: Place, access: Access) -> Suite:
-    """Read all of a suite. Problems are recorded at `place`, for the caller to raise."""
-    if not isinstance(data, dict):
-        raise place.fatal(f"not a suite: {mismatch_error(data, 'a map with `cases`')}")
-    import_plugins(data, place, access)  # first, since the rest may name what they add
+def read_suite_fields(data: dict[str, Any], place: Place, access: Access) -> Suite:
     fields = read_fields(data, place, SUITE_SHAPE)
     fields["system_prompt"] = load_system_prompt(fields, place, access)
     providers = fields.get("providers") or [read_provider({}, place)]
@@ -13778,6 +15200,18 @@ def read_suite(data: Any, place: Place, access: Access) -> Suite:
         warnings=list(place.diagnostics.warnings.values()),
         place=place,
     )
+
+
+def read_suite(data: Any, place: Place, access: Access) -> Suite:
+    """Read all of a suite. Problems are recorded at `place`, for the caller to raise."""
+    if not isinstance(data, dict):
+        raise place.fatal(f"not a suite: {mismatch_error(data, 'a map with `cases`')}")
+    with suite_plugins(data, place, access):
+        try:
+            suite = read_suite_fields(data, place, access)
+        finally:
+            plugins = access.importer.close(registering_packages())
+    return suite._replace(plugins=plugins)
 
 
 # --- 8.2 The JSON Schema for editors --------------------------------------------------------------
@@ -15444,6 +16878,8 @@ def validate_run(data: Any, name: str = "run") -> None:
     if not isinstance(data, dict):
         problem = mismatch_error(data, "a run, as `json.load` gives a saved one")
         raise SpecError(f"{name}: {problem}")
+    if "format" not in data and data.keys() >= {"verdict", "findings"}:
+        raise SpecError(f"{name}: this is only a verdict. Give `run | gate(run, baseline)`")
     if data.get("format") != RUN_FORMAT:
         found = data.get("format")
         raise SpecError(f"{name}: its format is {found!r}; this version reads {RUN_FORMAT!r}")
@@ -17057,6 +18493,9 @@ def wording_shift(
         f"in {plural(len(varying), 'case')}, the baseline's answers are {among_old:.0%} alike in "
         f"their words, and the new ones are {with_new:.0%} like them"
     )
+    old, new = old_and_new_means({case: list(map(len, case.pair.texts)) for case in varying})
+    if abs(math.log((new + 1) / (old + 1))) > MIN_LENGTH_EFFECT / 2:
+        size += f". Their mean length went from {old:,.0f} to {new:,.0f} characters"
     message = "the wording changed across the suite"
     return SuiteShift("wording", p_value, effect, message, moved, size)
 
@@ -17966,7 +19405,7 @@ def gate(
     validate_run(run)
     given = {"similarity_threshold": similarity_threshold, "cost_drift": cost_drift}
     rules = DriftRules(**read_arguments("gate()", given, RULE_FIELDS))
-    with pattern_mode(in_process_patterns):
+    with pattern_mode(in_process_patterns), reporting_damage("run"):
         run = gate_again(run) if baseline is None else load_and_compare(run, baseline, rules)
     gated: Gate = {"verdict": run["verdict"], "passed": run["passed"], "findings": run["findings"]}
     if notes := run.get("notes"):
@@ -18191,8 +19630,12 @@ def merge_runs(named: NamedRuns) -> Run:
         if key in runs[0]:
             extras[key] = distinct_items(key, runs)
     extras["call_notes"] = distinct_items("call_notes", runs) or None
-    if order.keys() - set(map(case_id, results)):
+    present = set(map(case_id, results))
+    if missing := ["/".join(key) for key in order if key not in present]:
         extras |= {"is_selection": True, "suite_cases": in_suite}
+        if "shard" not in runs[0]:
+            lacking = f"the merged runs lack {plural(len(missing), 'case')} of the suite"
+            whole["warnings"].append(f"{lacking}: {short_list(missing, 10)}")
     return cast(Run, whole | without_none(extras))
 
 
@@ -18273,16 +19716,17 @@ class Journal:
     """A log of the samples that a run has paid for, each written as it arrives. `digest` is a hash
     of all that they depend on. Write errors are ignored, as a run may have no writable folder."""
 
-    def __init__(self, path: Path, digest: str, resumes: bool) -> None:
+    def __init__(self, path: Path, digest: str, resumes: bool, checkout: str | None = None) -> None:
         self.path = path
         self.digest = digest
+        self.checkout = checkout  # the state of the files that git tracks
         self.lock = threading.Lock()
         self.is_open = True
         self.file: typing.IO[bytes] | None = None
         self.saved: set[SampleId] = set()
         self.excluded: set[CaseId] = set()
         self.entries = dict(self.read(path)) if resumes and path.exists() else {}
-        self.resumed_count = 0
+        self.resumed_times: list[float] = []  # when each reused sample was saved
         with contextlib.suppress(OSError, SpecError):
             if self.entries:  # rewrite it, to drop a half-written last line
                 write_file(path, "".join(map(json_line, self.entries.values())))
@@ -18304,19 +19748,21 @@ class Journal:
                     sample_verdict(sample)  # raises if the results are damaged
                 key = entry["provider"], entry["case"], entry["repeat"]
                 self.saved.add(key)
-            yield key, entry | {"sample": sample}
+                saved_at = float(entry.get("saved_at", path.stat().st_mtime))
+            yield key, entry | {"sample": sample, "saved_at": saved_at}
 
     def claim(self, key: SampleId) -> dict[str, Any] | None:
         """Remove and return a sample's entry, if any. An unscored reply has no `assertions`."""
         with self.lock:
             if key in self.entries:
-                self.resumed_count += 1
+                self.resumed_times.append(self.entries[key]["saved_at"])
             return self.entries.pop(key, None)
 
     def add(self, key: SampleId, sample: Sample, masked_prompt: str | None = None) -> None:
         names = dict(zip(("provider", "case", "repeat"), key, strict=True))
         entry = {"format": JOURNAL_FORMAT, "digest": self.digest, **names, "sample": sample}
-        line = json_line(entry | without_none({"prompt": masked_prompt})).encode()
+        extras = {"prompt": masked_prompt, "saved_at": int(time.time()), "checkout": self.checkout}
+        line = json_line(entry | without_none(extras)).encode()
         with self.lock, contextlib.suppress(OSError, SpecError):
             if self.is_open and not has_error(sample) and key[:2] not in self.excluded:
                 self.open_file().write(line)
@@ -18477,7 +19923,10 @@ def minimal_tool_call(step: Step) -> Step:
 
 
 def steps_to_store(job: SampleJob, steps: list[Step]) -> list[Step]:
-    return steps if job.keeps_steps else list(map(minimal_tool_call, tool_call_steps(steps)))
+    """Return what is stored of a reply's steps. `unread_names` never is: it may hold any value."""
+    if job.keeps_steps:
+        return [cast(Step, without_keys(step, ["unread_names"])) for step in steps]
+    return list(map(minimal_tool_call, tool_call_steps(steps)))
 
 
 def error_and_judge_texts(replies: Iterable[Sample]) -> Iterator[str]:
@@ -18959,6 +20408,15 @@ def was_withheld(sample: Sample) -> bool:
     return any(OVER_BUDGET in each or NOT_RECORDED in each for each in [sample["error"], *errors])
 
 
+def distinct_keys(suite: Suite) -> dict[CaseId, str]:
+    """Return a key for each case whose plain one is ambiguous, as `a/b/c` is for the providers `a`
+    and `a/b`. It has the provider in quotes."""
+    if len(suite.providers) < 2 or not any("/" in each.label for each in suite.providers):
+        return {}
+    groups = group_by(case_ids(suite), "/".join).values()
+    return {key: f"{to_json(key[0])}/{key[1]}" for keys in groups if len(keys) > 1 for key in keys}
+
+
 class Runner:
     """One run of a suite. The constructor finds every problem, before any call is paid for."""
 
@@ -18969,6 +20427,8 @@ class Runner:
         self.suite = suite
         self.settings = settings
         self.access = access
+        access.importer.adopt(suite.plugins)
+        self.distinct_keys = distinct_keys(suite)
         self.diagnostics = Diagnostics()
         self.compares = compares
         self.ledger = Ledger(None if is_fully_replayed(suite, settings) else settings.budget)
@@ -19119,11 +20579,14 @@ class Runner:
 
     def case_results(self, keys: Iterable[CaseId]) -> list[CaseResult]:
         drawn = {key: self.samples[key].copy() for key in dict.fromkeys(keys)}  # more may arrive
-        return [
+        results = [
             self.sampler.release(self.job_by_case[key], [samples[n] for n in sorted(samples)])
             for key, samples in drawn.items()
             if samples
         ]
+        for result in (each for each in results if case_id(each) in self.distinct_keys):
+            result["key"] = self.distinct_keys[case_id(result)]
+        return results
 
     def warnings(self) -> list[str]:
         warnings = [*self.suite.warnings, *self.diagnostics.warnings.values()]
@@ -19154,8 +20617,9 @@ class Runner:
         other cases get none."""
         notes = list(self.interceptors.notes()) if self.interceptors else []
         journal = self.sampler.journal
-        if journal and journal.resumed_count:
-            notes.insert(0, f"resumed with {plural(journal.resumed_count, 'sample')} in hand")
+        if journal and (times := journal.resumed_times):
+            age = duration_text(time.time() - min(times))
+            notes.insert(0, f"resumed with {plural(len(times), 'sample')} in hand, up to {age} old")
         if notes:
             run_data["call_notes"] = notes
         for case in run_data["results"]:
@@ -20461,6 +21925,9 @@ class Explainer:
         """Explain a finding of the whole suite. A run of some cases vouches only for those."""
         is_part = self.run.get("is_selection") and finding["kind"] != "gone"
         next_step, command = self.next_step([finding], self.run["results"] if is_part else [])
+        blocking = {each["kind"] for each in self.run["findings"] if each["verdict"] == "block"}
+        if command and "fail" in blocking and finding["kind"] != "fail":
+            next_step, command = "Deal with the failed checks first: they may be the cause", ""
         return {
             "key": "",
             "verdict": finding["verdict"],
@@ -20495,9 +21962,10 @@ def explain(run: Run) -> list[Explanation]:
     """Return what the reports show for each case that blocks or warns, and for each finding of the
     whole suite, as plain data. Those that block come first."""
     validate_run(run)
-    explainer = Explainer(run)
-    found = [explainer.of_case(case) for case in run["results"] if explainer.findings_of(case)]
-    found += map(explainer.of_suite, suite_findings(run))
+    with reporting_damage("run"):
+        explainer = Explainer(run)
+        found = [explainer.of_case(case) for case in run["results"] if explainer.findings_of(case)]
+        found += map(explainer.of_suite, suite_findings(run))
     return sorted(found, key=lambda each: -VERDICTS.index(each["verdict"]))
 
 
@@ -21573,7 +23041,7 @@ class AuditedAnswer:
         return apply_edits(self.text, [TextEdit(member, inside, inside)])
 
     def reply_with(self, text: str | None, steps: list[Step] | None) -> Reply:
-        """Return its reply with new text or steps, where not None. A `<think>` block is kept."""
+        """Return its reply with new text or steps, where not None. Its reasoning is kept."""
         if text is None:
             text = self.text
         sample = self.reply.sample.copy()
@@ -23893,16 +25361,6 @@ def why_outdated(run_data: Run, latest: Version | None) -> str:
     return f"it was compared with version {version}, and there is a later one. Run `check` again"
 
 
-def choose_uploaded_suite(suites: Mapping[str, Baseline], *names: str) -> str:
-    """Return which suite of a baseline file to upload: its only one, or the first of `names`."""
-    if len(suites) == 1:
-        return next(iter(suites))
-    if chosen := [name for name in names if name in suites]:
-        return chosen[0]
-    listed = join_quoted(suites) or "no suite"
-    raise SpecError(f"the file has the baselines of {listed}, and none of {names[0]!r}")
-
-
 def version_row(payload: str, name: str) -> dict[str, Any]:
     """Return the columns that store a baseline's text and its counts of cases. Raise SpecError if a
     client could not fetch the baseline or read it back."""
@@ -24830,6 +26288,8 @@ def post_finished_run(team: TeamState, body: Any, **labels: str) -> Any:
         comparison_baseline(run_data)
         if "shared_baseline" in run_data:
             labels.setdefault("baseline", run_data["shared_baseline"]["name"])
+        for key, label in only_keys(run_data.get("origin", {}), ["branch", "commit"]).items():
+            labels.setdefault(key, clip_end(label, MAX_NAME_CHARS))
         return team.require_entry(team.history.add(run_data, **labels))
 
 
@@ -24878,6 +26338,21 @@ def get_baseline(team: TeamState, name: str, version: int | None = None) -> Any:
     return {**found, "payload": parse_json_or(team.baselines.load_text(found))}
 
 
+def choose_uploaded_suite(team: TeamState, suites: Mapping[str, Baseline], name: str) -> str:
+    """Return which suite of a file to store as a baseline: the one that the baseline has now, or
+    for a new baseline the file's only suite, or the one of its name."""
+    known = team.baselines.load_suites(team.baselines.latest(name))
+    if not known and len(suites) == 1:
+        return next(iter(suites))
+    if chosen := [each for each in known or [name] if each in suites]:
+        return chosen[0]
+    listed = join_quoted(suites) or "no suite"
+    if known:
+        mismatch = f"is of the suite {join_quoted(known)}, and the file of {listed}"
+        raise RequestError(409, f"The baseline {name!r} {mismatch}.")
+    raise SpecError(f"the file has the baselines of {listed}, and none of {name!r}")
+
+
 @http_route("PUT /api/baselines/{name}", takes="Suite|BaselineFile", gives="Version")
 def put_baseline(team: TeamState, name: str, body: Any) -> Any:
     """Store a baseline file as a baseline's next version, or record a suite on the server as that.
@@ -24885,7 +26360,7 @@ def put_baseline(team: TeamState, name: str, body: Any) -> Any:
     name = read_new_baseline_name(name)
     if is_in_format(body, BASELINE_FORMAT):
         suites = read_baselines(body, request_place())
-        chosen = choose_uploaded_suite(suites, name)
+        chosen = choose_uploaded_suite(team, suites, name)
         return team.baselines.upload(name, chosen, suites[chosen])
     with posted_access(team.permissions) as access:
         suite = read_posted_suite(body, request_place(), access, RECORDED_SAMPLES)
@@ -25833,7 +27308,8 @@ def run_page(team: TeamState, id: int) -> Page:
     summary = f"{run_kind_text(entry)} #{id} · {summary}"
     links = tag("div", run_page_links(team, entry), class_="row")
     accept = () if entry["kind"] == "trace" else accept_controls(team, entry, run_data)
-    headline = html_headline(run_data, summary, entry, links, accept)
+    origin = without_none(entry) | only_keys(run_data.get("origin", {}), ["created_at"])
+    headline = html_headline(run_data, summary, origin, links, accept)
     return Page(f"#{id} {entry['name']}", [headline, *html_details(run_data)], "History")
 
 
@@ -25968,7 +27444,8 @@ def acceptance_risks(
     if command_of_run(run_data) == "check":
         yield "This run was checked against a file or another baseline, and not against this one."
     # Timestamps are in whole seconds, so within one second the ids of the runs decide.
-    if (latest["created_at"], latest["run_id"] or MAX_ID) > (entry["created_at"], entry["id"]):
+    run_at = min(entry["created_at"], dig(run_data, "origin.created_at", entry["created_at"]))
+    if (latest["created_at"][:19], latest["run_id"] or MAX_ID) > (run_at[:19], entry["id"]):
         made = f"{latest['note']} at {format_time(latest['created_at'])} UTC"
         yield f"Version {latest['version']} ({made}) is newer than this run, which would undo it."
 
@@ -26002,11 +27479,7 @@ def upload_form(team: TeamState, file: str, name: str = "") -> Redirect:
     place = new_place("the file")
     suites = read_baselines(parse_json(file, place), place)
     if name:
-        known = team.baselines.load_suites(team.baselines.latest(name))
-        targets = {name: choose_uploaded_suite(suites, *known, name)}
-        if known and targets[name] not in known:
-            mismatch = f"is of the suite {join_quoted(known)}, and the file of {targets[name]!r}"
-            raise RequestError(409, f"The baseline {name!r} {mismatch}.")
+        targets = {name: choose_uploaded_suite(team, suites, name)}
     else:
         targets = {suite: suite for suite in suites}
         for suite, uploaded in suites.items():
@@ -26036,7 +27509,8 @@ def delete_question(team: TeamState, name: str) -> Page:
 
 @http_route("POST /baselines/delete", "name", required=("name",))
 def delete_form(team: TeamState, name: str) -> Redirect:
-    delete_baseline(team, name)
+    if team.require_versions(name)[0]["cases"] is not None:  # a double click deletes once
+        delete_baseline(team, name)
     return Redirect(page_url("baselines", name=name))
 
 
@@ -26370,9 +27844,11 @@ def render(result: Run | Audit, format: str) -> str:
         raise SpecError(unknown_message("format", format, REPORT_FORMATS))
     if is_audit(result):
         expect_format(result, new_place("audit"), AUDIT_FORMAT, "an audit")
-        return REPORT_FORMATS[format].render_audit(cast(Audit, result))
+        with reporting_damage("audit", "audit"):
+            return REPORT_FORMATS[format].render_audit(cast(Audit, result))
     validate_run(result)
-    return REPORT_FORMATS[format].render_run(cast(Run, result))
+    with reporting_damage("run"):
+        return REPORT_FORMATS[format].render_run(cast(Run, result))
 
 
 def read_audit(data: Any, place: Place) -> Audit:
@@ -26834,7 +28310,9 @@ def git_output_or_env(arguments: str, variables: Sequence[str] = ()) -> str | No
 
 
 def program_name() -> str:
-    return "python canary.py" if __name__ == "__main__" else "canary"
+    if __name__ != "__main__":
+        return "canary"
+    return "python -m canary" if __spec__ else "python canary.py"
 
 
 def named_reports(arguments: "argparse.Namespace") -> dict[str, Path]:
@@ -27065,7 +28543,7 @@ def read_verified_run(data: Any, place: Place) -> Run:
     """Read a saved run, and verify it by running the gate and every report on it."""
     run_data = read_run(data, place)
     with reporting_damage(place.source.name):
-        gate(run_data)
+        gate_again(run_data)
         for report in REPORT_FORMATS.values():
             report.render_run(run_data)
     return run_data
@@ -27115,8 +28593,9 @@ def as_warnings(texts: Iterable[str]) -> list[str]:
 
 def validate_trace(path: Path) -> list[str]:
     trace = TraceSummary(0, ())
-    trace.add(read_trace(path))
-    warnings = [f"warning: {path}: {trace.unread}"] if trace.unread else []
+    hidden = HiddenCalls()
+    hidden.add(trace.add(read_trace(path)))
+    warnings = [f"warning: {path}: {hidden.reason()}"] if hidden.reason() else []
     return [*warnings, f"{path}: OK, a trace of {trace_size_text(trace.length, trace.calls)}"]
 
 
@@ -27192,7 +28671,8 @@ def validate_file(path: Path, arguments: "argparse.Namespace") -> list[str]:
 
 def dry_run_suite(suite: Suite) -> tuple[list[str], str]:
     """Plan a run without calling anything. Return its warnings, and a sentence on its calls."""
-    runner = Runner(suite, Settings(), Access(suite.folder, dry_run=True), compares=True)
+    with contextlib.closing(Access(suite.folder, dry_run=True)) as access:
+        runner = Runner(suite, Settings(), access, compares=True)
     warn_about_unchecked(runner)
     calls = plural(sum(len(job.case.turns) for job in runner.jobs), "call")
     checks = all_checks(job.case for job in runner.jobs)
@@ -27259,12 +28739,15 @@ def validate_command(arguments: "argparse.Namespace") -> int:
 
 def schema_command(arguments: "argparse.Namespace") -> int:
     """Print the JSON Schema of suites, including what a given suite's plugins register."""
+    data, place, folder = None, new_place("schema"), Path()
     if arguments.suite:
         data, place, folder, _ = load_document(arguments.suite)
-        with stdout_to_stderr():
-            import_plugins(data, place, Access(folder))
-        place.raise_problems()
-    write_console(json.dumps(suite_schema(), indent=1) + "\n", sys.stdout)
+    access = Access(folder)
+    with stdout_to_stderr(), suite_plugins(data, place, access):
+        access.importer.close(registering_packages())
+        schema = suite_schema()
+    place.raise_problems()
+    write_console(json.dumps(schema, indent=1) + "\n", sys.stdout)
     return 0
 
 
@@ -27279,8 +28762,35 @@ def print_report(result: Run | Audit, arguments: "argparse.Namespace") -> None:
     write_console(text, sys.stdout)
 
 
+# How the files that took calls or a person's time to make begin.
+PROTECTED_FILES = {
+    "a baseline": r'\{\s*"format": ?"canary-baseline/',
+    "a baseline of llm-canary": r'\{\s*"suite":(?:.*\n){0,3}?.*?"cases": ?\{',
+    "a cassette": r'\{\s*(?:"format": ?"canary-cassette/|"recording_version")',
+    "a file of labels": r'\{\s*"format": ?"canary-labels/',
+    "a database": "SQLite format",
+}
+
+
+def protected_kind(path: Path) -> str:
+    """Say what an existing file is, if a report must never replace it. Otherwise return ""."""
+    if not path.is_file() or re.fullmatch(STREAM_PATH, str(path)):
+        return ""
+    start = peek_file(path)
+    if path.suffix.lower() in SCRIPT_SUFFIXES or start.startswith("#!"):
+        return "a program"
+    if path.resolve() == DEFAULT_BASELINE.resolve():
+        return "a baseline"
+    kinds = (kind for kind, pattern in PROTECTED_FILES.items() if re.match(pattern, start))
+    return next(kinds, "")
+
+
 def report_files(arguments: "argparse.Namespace") -> dict[str, Path]:
-    """Return each report's file as an absolute path, since the app may change the directory."""
+    """Return each report's file as an absolute path, since the app may change the directory. Raises
+    SpecError if one would replace a file that is worth more than a report."""
+    for file in named_reports(arguments).values():
+        if kind := protected_kind(file):
+            raise SpecError(f"{file}: is {kind} already. Give the report another file")
     return {name: file.absolute() for name, file in named_reports(arguments).items()}
 
 
@@ -27295,6 +28805,23 @@ def write_reports(
     if "is_interrupted" not in result:
         arguments.workflow.write_step_summary(result, reports.values())
     return 0 if result["passed"] else 1
+
+
+def checkout_state(commit: str | None = None) -> str | None:
+    """Describe the files that git tracks: a commit, by default the current one, and a hash of how
+    they differ from it. Return None outside a repository."""
+    if not (commit := commit or git_output_or_env("rev-parse --quiet --verify HEAD")):
+        return None
+    changes = git_output_or_env(f"diff --no-ext-diff --no-textconv --no-color {commit} --")
+    return f"{commit}+{digest_files([], changes)}"
+
+
+def tracked_files_changed(journal: Journal) -> bool:
+    """Whether the files that git tracks differ from those with which a journal's samples were made.
+    Merely committing them changes nothing."""
+    states = {as_text(entry.get("checkout")) for entry in journal.entries.values()}
+    commits = (re.match(r"([0-9a-f]{40,64})\+", state) for state in states - {journal.checkout})
+    return any(checkout_state(found[1]) != found.string for found in commits if found)
 
 
 def open_journal(runner: Runner, arguments: "argparse.Namespace", cwd: Path) -> Journal | None:
@@ -27320,7 +28847,7 @@ def open_journal(runner: Runner, arguments: "argparse.Namespace", cwd: Path) -> 
     ]
     command_hash = zlib.crc32(json.dumps([arguments.suite.as_posix(), *selection]).encode())
     name = f"{arguments.command}-{command_hash:08x}.jsonl"
-    return Journal(cwd / JOURNAL_FOLDER / name, digest, arguments.resume)
+    return Journal(cwd / JOURNAL_FOLDER / name, digest, arguments.resume, checkout_state())
 
 
 class ActionContext:
@@ -27348,10 +28875,16 @@ class ActionContext:
         given = vars(self.arguments)
         settings = Settings(**{name: given[name] for name in Settings._fields if name in given})
         self.runner = Runner(self.suite, settings, self.access, compares)
+        reports = (self.cwd / file for file in named_reports(self.arguments).values())
+        check_writable_paths(reports, self.access.used_files)  # only now are the app's files known
         self.journal = open_journal(self.runner, self.arguments, self.cwd)
         self.runner.sampler.journal = self.journal
         if self.journal and self.arguments.resume and not self.journal.saved:
             print_lines(["note: there is nothing to resume, so this run starts afresh"], sys.stderr)
+        if self.journal and tracked_files_changed(self.journal):
+            changed = "files that git tracks have changed since the resumed samples were drawn"
+            advice = "Run without --resume to test the app as it is now"
+            self.runner.local_place(self.suite.place).warn(f"{changed}. {advice}")
         return self.runner
 
     def execute_action(self, progress: ProgressCallback) -> Run | Audit:
@@ -27439,6 +28972,12 @@ def upload_result(
         print_lines([f"uploaded: {url}"], sys.stderr if arguments.json else sys.stdout)
 
 
+def may_import_code(data: Any) -> bool:
+    """Whether a suite that has not been read yet names plugins or a Python function."""
+    callers = [dig(data, key) for key in ("providers", "judge", "embedder")]
+    return bool(dig(data, "plugins")) or '"function"' in to_json(callers)
+
+
 def open_suite(arguments: "argparse.Namespace", stack: contextlib.ExitStack) -> Suite:
     """Load the suite that the arguments name. Any `.env` that it implies stays loaded until `stack`
     closes. This also fills in `arguments.suite` and `arguments.dotenv`."""
@@ -27446,6 +28985,8 @@ def open_suite(arguments: "argparse.Namespace", stack: contextlib.ExitStack) -> 
     arguments.suite = arguments.suite or arguments.contract or default_suite()
     document = load_document(arguments.contract or arguments.suite)
     arguments.dotenv = stack.enter_context(implied_dotenv(document, arguments))
+    if arguments.supervisor and may_import_code(document.data):
+        arguments.supervisor.start()
     if dig(document.data, "plugins"):
         arguments.workflow.stop_commands()
     suite = build_suite(document, agent, arguments.judge)
@@ -27463,7 +29004,7 @@ def suite_command(arguments: "argparse.Namespace") -> int:
     with (
         contextlib.ExitStack() as after_flush,
         stdout_to_stderr(),
-        sigterm_as_interrupt(),
+        signals_as_interrupt(),
         progress_line() as progress,
         contextlib.ExitStack() as stack,
     ):
@@ -27603,7 +29144,7 @@ def review_command(arguments: "argparse.Namespace") -> int:
             check_writable_paths([path], [arguments.run])
         review.add_new_votes()
         try:
-            with sigterm_as_interrupt(), contextlib.closing(read_keypresses()) as keys:
+            with signals_as_interrupt(), contextlib.closing(read_keypresses()) as keys:
                 review.ask(keys)
         finally:
             print_lines(["", *review.summary()], sys.stdout)
@@ -27641,7 +29182,7 @@ def serve_until_stopped(app: WsgiApp, arguments: "argparse.Namespace") -> None:
     with (
         serve_app(app, arguments.host, arguments.port) as url,
         contextlib.suppress(KeyboardInterrupt),
-        sigterm_as_interrupt(),
+        signals_as_interrupt(),
     ):
         print_lines([f"listening on {url}"], sys.stdout)
         while True:
@@ -27721,7 +29262,7 @@ COMMANDS = {
     "trace": Command(
         trace_command,
         "gate what an agent did, from its traces",
-        epilog=f"The format is detected: {TRACE_FORMATS}.",
+        epilog=f"The format is detected: {trace_format_names()}.",
     ),
     "serve": Command(serve_command, "keep a team's runs and baselines, with a dashboard"),
     "proxy": Command(proxy_command, "record and replay any program's model calls"),
@@ -27960,13 +29501,16 @@ def build_parser(words: Collection[str]) -> "argparse.ArgumentParser":
 EXIT_GRACE_S = 3
 
 
-def run_command_line(argv: Sequence[str] | None, cleanup: contextlib.ExitStack) -> int:
+def run_command_line(
+    argv: Sequence[str] | None, cleanup: contextlib.ExitStack, supervisor: Supervisor | None = None
+) -> int:
     words = sys.argv[1:] if argv is None else list(map(str, argv))
     try:
         arguments = build_parser(words).parse_args(words)
     except SystemExit as usage:
         return cast(int, usage.code)
     arguments.workflow = GitHubActions(getattr(arguments, "json", False), cleanup)
+    arguments.supervisor = supervisor
     try:
         with dotenv_loaded(arguments.dotenv):
             return cast(int, arguments.handler(arguments))
@@ -27986,12 +29530,20 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def run_as_program() -> int:
-    """Like `main`, but the app's code can neither print to stdout afterwards nor delay the exit."""
+    """Like `main`, but the app's code cannot print to stdout afterwards, delay the exit, or choose
+    its status."""
     import gc
 
     gc.set_threshold(100_000)  # a large suite has millions of objects, and hardly any garbage
-    status = run_command_line(None, contextlib.ExitStack())  # never closed, so streams stay muted
-    with contextlib.suppress(OSError):
+    open_closed_streams()
+    supervisor = Supervisor()
+    status = 1
+    try:
+        # The stack is never closed, so that streams stay muted.
+        status = run_command_line(None, contextlib.ExitStack(), supervisor)
+    finally:
+        supervisor.report(status)
+    with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
         os.dup2(2, 1)  # whatever is printed from now on goes to stderr

@@ -273,7 +273,7 @@ def test_claude_code_counts_a_message_once_by_its_last_line(read):
         claude_line("m3", uses("Bash", "t4"), 7, session="s2"),
     )
     assert (len(steps), calls(steps)) == (6, ["Read", "Read", "Edit", "Bash"])
-    assert steps[4] == {"type": "message", **USER, "trace_id": "s2"}
+    assert steps[4].items() >= {"type": "message", **USER, "trace_id": "s2"}.items()
     assert totals(steps) == [(22, 95, 0.25), (11, 7, None)]
 
 

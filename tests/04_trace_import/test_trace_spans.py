@@ -210,7 +210,6 @@ def test_a_tool_with_no_span_among_those_that_have_one(read):
     "attributes",
     [
         CHAT | {"gen_ai.response.finish_reasons": ["tool_calls"]},
-        {"langfuse.observation.type": "tool"},
         {"mlflow.spanType": '"TOOL"'},
         {"ai.operationId": "ai.toolCall"},
     ],

@@ -112,7 +112,7 @@ def test_a_deeply_nested_reply_is_checked_and_can_be_stored():
 
 
 def test_a_look_alike_is_pointed_out():
-    assert "look-alike" in result_for("30\u202fdays", check("contains", "30 days"))["message"]
+    assert "look-alike" in result_for("３０ days", check("contains", "30 days"))["message"]
     assert "look-alike" not in result_for("3 days", check("contains", "30 days"))["message"]
 
 

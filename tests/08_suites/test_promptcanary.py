@@ -239,7 +239,7 @@ FORMATS = {
     },
     "json": {
         "pass": [' {"a": 1}\n', "42", "null", "See:\n```json\n[1]\n```", "```{}```", '["```"]'],
-        "fail": ['See {"a": 1}', '{"a": 1,}', "{'a': 1}", "NaN", "```\nno\n```\n```json\n{}\n```"],
+        "fail": ['See {"a": 1}', '{"a": 1,}', "{'a': 1}", "NaN", "```json\nno\n```\n```\n{}\n```"],
     },
     "markdown": {
         "pass": ["# A", "a\n###### B", "a **b** c", "```\ncode\n```", "see [a](b)"],

@@ -57,7 +57,7 @@ def test_a_killed_run_repeats_only_the_calls_in_flight(bare, server):
     in_flight = set(prompts(server)) - {line["case"][1:] for line in bare.lines("c.jsonl")}
     run = bare.run(data, "--resume", *taped)
     assert (run["ok"], run["spend"]["calls"]) == (40, 20)
-    assert run["call_notes"][0] == "resumed with 20 samples in hand"
+    assert run["call_notes"][0].startswith("resumed with 20 samples in hand, up to ")
     assert {prompt for prompt, times in Counter(prompts(server)).items() if times > 1} == in_flight
     assert outputs(bare.run(data, "--replay-calls", "c.jsonl")) == outputs(run)
     assert not (bare.folder / ".canary").exists()

@@ -376,4 +376,5 @@ def test_an_unfinished_audit_is_resumed(bare):
     answers = {name: each[0] for name, each in noisy_answers(0, cases=2).items()}
     data = app_that_says(bare, answers | {"late": {"error": "down"}}, OOPS)
     assert "reuses 2 samples" in bare.cli("audit", bare.file_for(data), status=0).stderr
-    assert "resumed with 2 samples in hand" in bare.run(data, "--resume", command="audit")["notes"]
+    notes = bare.run(data, "--resume", command="audit")["notes"]
+    assert any(note.startswith("resumed with 2 samples in hand") for note in notes)

@@ -220,3 +220,31 @@ def test_traces_of_different_agents_have_different_names(project, team, env):
     assert name_of("agents/billing/policy.toml", cwd="repo") == in_repo
     assert name_of("policy.toml", cwd="repo/agents/billing") == in_repo
     assert name_of("policy.toml", "--name", "refunds") == "refunds"
+
+
+def test_an_old_recording_that_is_uploaded_late_is_not_accepted_unasked(project, team, env):
+    project.record(shop(project), "--save", "old.json")
+    time.sleep(1.1)
+    project.record(shop(project, 14), env=env)
+    project.cli("report", "old.json", "--server", team.url, status=0)
+    status, question = accept(team, name="shop", id=2)
+    assert (status, "is newer than this run" in question, notes(team)) == (200, True, ["recorded"])
+
+
+def test_a_double_click_on_delete_ends_on_the_baselines_page(project, team, env):
+    project.record(shop(project), env=env)
+    assert [post(team, "/baselines/delete", b"name=shop")[0] for _ in range(2)] == [303, 303]
+    assert notes(team) == ["deleted", "recorded"]
+
+
+def test_the_api_does_not_put_another_suites_file_over_a_baseline(project, team, env):
+    project.record(shop(project), env=env)
+    project.record(shop(project, name="faq"), "--baseline", "faq.json")
+    assert team.call("PUT", "/api/baselines/shop", project.read("faq.json").encode())[0] == 409
+
+
+def test_a_runs_page_shows_when_the_run_was_made(project, team):
+    run = project.run(shop(project))
+    run["origin"] = {"created_at": "2020-01-02T03:04:05.000+00:00", "branch": "old-topic"}
+    page = team.page(f"/runs/{team.ok('POST', '/api/runs/upload', run)['id']}")
+    assert ("2020-01-02" in page, "old-topic" in page) == (True, True)

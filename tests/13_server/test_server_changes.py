@@ -5,6 +5,7 @@ import html
 import json
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlencode
 

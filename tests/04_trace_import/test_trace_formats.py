@@ -47,17 +47,25 @@ def totals(steps):
     return [tuple(each["samples"][0][key] for key in keys) for each in results]
 
 
+WITHOUT_USAGE = r"agents-sdk-items|gemini-contents|ai-sdk-.*-messages|deepeval-conversation"
+# In these, the spans of the two parallel calls start in the same millisecond.
+WITH_A_TIE = r"ai-sdk-v\d-spans|langfuse-api-observations"
+
+
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.name)
 def test_one_run_reads_alike_from_every_framework(path):
     steps = canary.read_trace(path)
-    assert [(tool, args, bool(error)) for tool, args, error in calls(steps, "args", "error")] == [
+    made = [(tool, args, bool(error)) for tool, args, error in calls(steps, "args", "error")]
+    if re.match(WITH_A_TIE, path.name):
+        made[1:3] = sorted(made[1:3], key=str)
+    assert made == [
         ("verify_identity", {"customer_id": "c1"}, False),
         ("get_order", {"id": 1}, False),
         ("get_order", {"id": 2}, True),
         ("issue_refund", {"order": 1, "amount": 49.5}, False),
     ]
     assert "verified" in json.dumps(calls(steps, "result")[0])
-    has_usage = path.name not in ("agents-sdk-items.json", "gemini-contents.json")
+    has_usage = not re.match(WITHOUT_USAGE, path.name)
     assert [each[:2] for each in totals(steps)] == [(1020, 112) if has_usage else (None, None)]
     assert canary.check_trace(steps, {"forbidden_tools": ["x"]})["verdict"] == "pass"
 
@@ -66,6 +74,7 @@ def test_one_run_reads_alike_from_every_framework(path):
 def test_steps_that_were_read_are_a_trace_of_the_same_steps(read, path):
     steps = canary.read_trace(path)
     assert read(*steps) == steps
+    assert canary.check_trace(read(steps), {"forbidden_tools": ["x"]})["verdict"] == "pass"
 
 
 @pytest.mark.parametrize(

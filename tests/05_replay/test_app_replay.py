@@ -351,6 +351,27 @@ def test_a_streamed_call_never_goes_unseen(upstream, tape, events, status):
     assert statuses(canary.run(data, record_calls=tape)) == [status]
 
 
+UNKNOWN_EVENT = {"kind": "invoke", "target": "delete_account", "with": {"id": 1}}
+PLAIN_EVENTS = list(chat_events(chat_reply("m", "Hello there", "id"), {}))
+
+
+@pytest.mark.parametrize(
+    ("events", "status"),
+    [
+        ([UNKNOWN_EVENT], "skipped"),
+        ([{"token": "Hello"}, "[DONE]"], "skipped"),
+        (["no JSON at all"], "skipped"),
+        ([UNKNOWN_EVENT, *PLAIN_EVENTS], "skipped"),
+        ([{"queue_position": 1}, *PLAIN_EVENTS], "pass"),
+    ],
+)
+def test_a_stream_of_an_unknown_kind_may_hide_a_call(upstream, tape, events, status):
+    upstream.will(model, stream(*events))
+    policy = {"forbidden_tools": ["delete_account"]}
+    data = app(lambda prompt: bots.plain(prompt) + streams(prompt), check("trace", policy))
+    assert statuses(canary.run(data, record_calls=tape)) == [status]
+
+
 def streams(prompt):
     return bots.post({"messages": [{"role": "user", "content": prompt}], "stream": True})
 

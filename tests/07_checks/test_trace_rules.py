@@ -341,3 +341,17 @@ def test_violations_past_a_hundred_are_counted():
     gated = gate("pay " * 250, requires={"pay": "id"})
     assert len(gated["violations"]) == 100
     assert canary.render(gated, "console").startswith("250 policy violations")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "steps"),
+    [
+        ("v1.0,x", "v1,x", []),
+        ("[1.0]", "[1]", []),
+        (1.05, 15, []),
+        ([1.0, "v1.0"], [1, "v1.0"], [2]),
+    ],
+)
+def test_a_whole_float_equals_its_integer_but_not_inside_a_text(first, second, steps):
+    calls = [call("a", {"tag": first}), call("a", {"tag": second})]
+    assert steps_at_fault(calls, max_identical_calls=1) == steps

@@ -536,6 +536,31 @@ def test_the_printed_command_accepts_a_change_across_the_suite(bare):
     assert bare.check(file)["verdict"] == "pass"
 
 
+@pytest.mark.in_process
+def test_a_change_across_the_suite_gets_no_command_while_checks_fail(project):
+    def of_the_suite(answers):
+        run = project.check(app_that_says(project, answers, check("contains", "It takes")))
+        return [each for each in canary.explain(run) if not each["key"]]
+
+    old, new = noisy_answers(0, words=(20, 60)), noisy_answers(1, words=(10, 36))
+    project.record(app_that_says(project, old, check("contains", "It takes")))
+    assert all(" record " in each["command"] for each in of_the_suite(new))
+    new["case-0"] = [text.replace("It takes", "Allow") for text in new["case-0"]]
+    advice = {(each["next_step"], each["command"]) for each in of_the_suite(new)}
+    assert advice == {("Deal with the failed checks first: they may be the cause", "")}
+
+
+@pytest.mark.parametrize("filler", [", um, ", ", um, er, um, well, um, "], ids=["same", "longer"])
+def test_the_size_of_a_change_of_wording_gives_the_length_if_that_changed(filler):
+    old = noisy_answers(0)
+    new = {n: [t.replace(", ", filler) for t in texts] for n, texts in noisy_answers(1).items()}
+    findings = canary.gate(run_of(new), run_of(old))["findings"]
+    (size,) = (each["size"] for each in findings if "size" in each)
+    before, after = (sum(len(t) for ts in side.values() for t in ts) / 100 for side in (old, new))
+    lengths = f"Their mean length went from {before:.0f} to {after:.0f} characters"
+    assert size.endswith("like them" if filler == ", um, " else lengths)
+
+
 def test_the_command_that_report_prints_names_the_baseline_it_was_given(bare):
     bare.record(app_that_says(bare, saying(30, ["refund"])), "--baseline", "base.json")
     file = bare.file_for(app_that_says(bare, saying(14, ["refund"])))

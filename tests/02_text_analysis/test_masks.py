@@ -162,3 +162,44 @@ def test_a_change_of_an_allowed_value_is_still_drift():
     allowing = check("no_pii", allow="keys.example")
     old, new = (run_of({"c": f"Ask {to}@keys.example."}, allowing) for to in ("help", "hell"))
     assert found(canary.gate(new, old)) == ["help@keys.example became hell@keys.example"]
+
+
+def stored_argument(output, value):
+    """What a run keeps of a tool's argument, beside a reply that `no_pii` reads."""
+    row = {"case_id": "c", "output": output, "tool_calls": [{"name": "t", "args": {"v": value}}]}
+    return json.dumps(canary.run(suite(case(check("no_pii"))), outputs=[row]), ensure_ascii=False)
+
+
+@pytest.mark.parametrize(
+    ("output", "value", "mask"),
+    [
+        ("Card 4012 8888 8888 1881", CARD, "************1881"),
+        ("Card 4012 8888 8888 1881", int(CARD), "************1881"),
+        ("Card 4012 8888 8888 1881", f"{CARD} 12/29", "************1881 12/29"),
+        ("Card 4012 8888 8888 1881", "４０１２８８８８８８８８１８８１", "************１８８１"),
+        (f"Card {CARD}", "4012-8888-8888-1881", "****-****-****-1881"),
+        (f"Card {CARD}", "4012\u00a08888\u00a08888\u00a01881", "****\u00a0****\u00a01881"),
+        ("Call (415) 555-2671", "+14155552671", "+*********71"),
+        ("Call 415-555-2671 ext. 12", "415.555.2671", "***.***.**71"),
+        ("Call +44 20 7946 0958", "020 7946 0958", "*** **** **58"),
+        ("電話は090-1234-5678です", "+819012345678", "+**********78"),
+        ("SSN 123-45-6789", "123456789", '"*********"'),
+    ],
+)
+def test_a_found_number_is_masked_in_its_other_spellings(output, value, mask):
+    stored = stored_argument(output, value)
+    assert str(value) not in stored and mask in stored
+
+
+def test_a_number_with_other_digits_is_left_alone():
+    assert "order 4155552672" in stored_argument("Call (415) 555-2671", "order 4155552672")
+
+
+@pytest.mark.in_process
+def test_no_spelling_of_a_found_card_reaches_the_baseline(project):
+    charge = {"name": "charge", "args": {"card": CARD}}
+    reply = {"output": "I charged 4012 8888 8888 1881.", "tool_calls": [charge]}
+    project.record(app_that_says(project, {"c": reply}, check("no_pii", severity="low")))
+    (baseline,) = (path.read_text() for path in project.folder.glob(".canary/*"))
+    assert "charge" in baseline and "1881" in baseline
+    assert CARD[:12] not in baseline.replace(" ", "")

@@ -208,6 +208,13 @@ def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
 
 
+def exception_notes(error: BaseException | None) -> list[str]:
+    """Return the notes of the first of our errors that has any, among an error and its causes."""
+    while error and not (isinstance(error, CanaryError) and hasattr(error, "__notes__")):
+        error = error.__context__
+    return error.__notes__ if error else []
+
+
 # --- 1.2 Formatting text for messages -------------------------------------------------------------
 
 # What people often write in place of one of our names, for "Did you mean ...?".
@@ -216,6 +223,7 @@ SYNONYMS = {
     "assert": "assertions",
     "checks": "assertions",
     "command": "cmd",
+    "contains_none": "not_contains",
     "expect": "assertions",
     "gemini": "google",
     "ignore_case": "case_insensitive",
@@ -225,8 +233,8 @@ SYNONYMS = {
 }
 
 NEGATING_NAME = r"""(?x)  # the part of a name that turns its meaning around
-    (?<![a-z]) (?: (?:does|do|is)_?n[o']?t | not(?!e) | (?:non?|never)(?![a-z]) ) [ _-]?
-  | ^(?:dis|un)(?=allow) | forbidden | (?<=case.)in
+    (?<![a-z]) (?: (?:does|do|is)_?n[o']?t | not(?!es?$) | (?:non?|never)(?![a-z]) ) [ _-]?
+  | ^(?:dis|un)(?=allow|equal|ground|stable) | ^! | forbidden | (?<=case.)in | in(?=valid)
 """
 
 
@@ -238,7 +246,9 @@ def is_opposite(word: str, choice: str) -> bool:
     """Whether two similar names mean the opposite, as `min` and `max` do, or `not_x` and `x`."""
     if {word[:3], choice[:3]} == {"min", "max"}:
         return True
-    word_negates, choice_negates = (bool(re.search(NEGATING_NAME, each)) for each in (word, choice))
+    word_negates, choice_negates = (
+        len(re.findall(NEGATING_NAME, each)) % 2 for each in (word, choice)
+    )
     is_typo = choice_negates and abs(len(word) - len(choice)) <= 1  # as in `nt_contains`
     return word_negates != choice_negates and not is_typo
 
@@ -514,6 +524,29 @@ def find_placeholders(value: Any) -> set[str]:
     if isinstance(value, str):
         return set(map(placeholder_name, PLACEHOLDER.finditer(value))) if "{" in value else set()
     return {name for child in child_values(value) for name in find_placeholders(child)}
+
+
+def variable_value(variables: Mapping[str, Any], name: str) -> Any:
+    """Return a variable, or for a name such as `request.text` a field of one, which may be stored
+    as JSON text. Return ABSENT if there is none."""
+    if name in variables:
+        return variables[name]
+    head = variable_name(name)
+    if head not in variables:
+        return ABSENT
+    data = variables[head]
+    return dig(parse_json_or(data) if isinstance(data, str) else data, name[len(head) :], ABSENT)
+
+
+def variable_name(placeholder: str) -> str:
+    """Return the variable that a placeholder uses: `request` for `request.text`."""
+    return placeholder.partition(".")[0].partition("[")[0]
+
+
+def placeholder_texts(variables: Mapping[str, Any], names: Iterable[str]) -> dict[str, str]:
+    """Return the text for each of these placeholders that the variables can fill."""
+    values = ((name, variable_value(variables, name)) for name in names)
+    return {name: as_text(value) for name, value in values if value is not ABSENT}
 
 
 def fill_placeholders(template: str, values: Mapping[str, str]) -> str:
@@ -1933,7 +1966,7 @@ def expand_list_cell(value: Any, place: Place) -> Any:
         return value
     if items := parse_quoted_list(value):
         return items
-    if re.fullmatch(r"(?s)\[.*,.*\]|\[\]", value):
+    if re.fullmatch(r"(?s)\[.*\]", value):
         place.warn(f"{clip_end(value, 60)} is read as one text. In a list, put each item in quotes")
     return value
 
@@ -1947,6 +1980,9 @@ def one_or_more(reader: FieldReader) -> Callable[[Any, Place], list[Any]]:
     def read_one_or_more(value: Any, place: Place) -> list[Any]:
         value = expand_list_cell(value, place)
         if isinstance(value, list | tuple):
+            cells = [expand_list_cell(item, place) for item in value]
+            if any(map(operator.is_not, cells, value)):
+                value = [each for cell in cells for each in child_values(cell) or [cell]]
             return read_non_empty(value, place)
         return [reader(value, place)]
 
@@ -2119,8 +2155,8 @@ class Untyped(str):
 
 
 # The statements and expressions of Jinja, Nunjucks and Handlebars, such as `{{ name | upper }}`.
-TEMPLATE_SYNTAX = r"""(?x) \{% [^{}]{1,80} %\}
-  | \{\{ (?: [\#/>-] | \s*[^\W\d][\w.]*\s* (?:[|\[(~+]|\s(?:if|or)\s) ) [^{}]{1,78} \}\}"""
+TEMPLATE_SYNTAX = r"""(?x) \{% .{1,200}? %\} | \{\#\ .{1,200}?\ \#\}
+  | \{\{ (?! \s*[^\W\d][\w.-]*\s*\}\} ) (?: [^{}:]{1,200} | [^{}:|]{1,80} \| [^{}]{1,200} ) \}\}"""
 
 
 class Template(NamedTuple):
@@ -2137,12 +2173,14 @@ class Template(NamedTuple):
     def text(self, variables: Mapping[str, Any]) -> str:
         """Return the text with its placeholders filled, and report those that have no variable."""
         names = find_placeholders(self.value)
-        for name in sorted(names - variables.keys()):
+        texts = placeholder_texts(variables, names)
+        for name in sorted(names - texts.keys()):
             if re.fullmatch(r"[^\W\d][\w.-]*", name):
                 self.report_unfilled(name, [key for key in variables if key not in names])
-        if names and (syntax := re.search(TEMPLATE_SYNTAX, self.value)):
-            self.place.warn(f"{syntax[0]} is sent as it is written: only variables are filled")
-        texts = {name: as_text(variables[name]) for name in names & variables.keys()}
+        for syntax in re.findall(TEMPLATE_SYNTAX, self.value) if "{" in self.value else ():
+            if syntax.strip("{} ") not in texts:
+                self.place.warn(f"{syntax} is sent as it is written: only variables are filled")
+                break
         return fill_placeholders(self.value, texts) if texts else str(self.value)
 
     def data(self, variables: Mapping[str, Any]) -> Any:
@@ -2151,8 +2189,10 @@ class Template(NamedTuple):
 
         def fill_member(text: str) -> Any:
             placeholder = PLACEHOLDER.fullmatch(text)
-            if placeholder and placeholder_name(placeholder) in variables:
-                value = variables[placeholder_name(placeholder)]
+            value = (
+                variable_value(variables, placeholder_name(placeholder)) if placeholder else ABSENT
+            )
+            if value is not ABSENT:
                 return Untyped(value) if isinstance(value, Unquoted) else value
             return self._replace(value=text).text(variables) if "{" in text else text
 
@@ -2310,6 +2350,12 @@ class Sample(TypedDict):
     cached_tokens: NotRequired[int]
     cache_write_tokens: NotRequired[int]
     estimated_cost_usd: NotRequired[float]
+    first_token_ms: NotRequired[float]  # of a streamed reply
+    sources: NotRequired[list[Any]]  # what the app retrieved, best first: ids, or `{id, text}`
+    context: NotRequired[str | list[str]]  # the retrieved text
+    metadata: NotRequired[dict[str, Any]]
+    ignored: NotRequired[dict[str, str]]  # for each key of the app's report that was not read, why
+    error_details: NotRequired[list[str]]  # the request or the traceback, for -v; never stored
     assertions: NotRequired[list[Result]]
     turns: NotRequired[list[dict[str, Any]]]
     no_tool_calls: NotRequired[bool]  # the app explicitly reported that it made none
@@ -2438,6 +2484,8 @@ class Request(NamedTuple):
     vars: Mapping[str, str] = {}
     session_id: str = ""
     case: str = ""
+    files: Sequence[str] = ()  # the paths of images and PDFs
+    history_length: int = 0  # how many messages come before the case's first prompt and its files
 
     @property
     def prompt(self) -> str:
@@ -2478,6 +2526,7 @@ class CheckInputs(NamedTuple):
     vars: Mapping[str, str]
     repeat: int
     has_judge: bool
+    may_retrieve: bool  # the provider is an app, which may report what it retrieved
     unpriced_model: str  # the provider's model, if it is billed by the token and has no price
 
 
@@ -2636,6 +2685,25 @@ def tool_call_steps(steps: Iterable[Step]) -> list[Step]:
     return [step for step in steps if step["type"] == "tool_call"]
 
 
+def source_ids(sample: Mapping[str, Any]) -> list[str]:
+    """Return the ids of the documents that a reply retrieved, best first."""
+    return [each if isinstance(each, str) else each["id"] for each in sample.get("sources", [])]
+
+
+def retrieved_texts(sample: Sample) -> list[str]:
+    """Return the app's reported context, and the texts of its sources."""
+    context = sample.get("context", [])
+    documents = (dig(source, "text") for source in sample.get("sources", []))
+    texts = [*([context] if isinstance(context, str) else context), *documents]
+    return list(dict.fromkeys(filter(None, texts)))
+
+
+def tool_results(sample: Sample) -> list[str]:
+    return [
+        as_text(call["result"]) for call in tool_call_steps(sample["steps"]) if "result" in call
+    ]
+
+
 def tool_calls_text(steps: Iterable[Mapping[str, Any]]) -> str:
     """Format tool calls as `name(arguments)`, one on each line."""
     lines = []
@@ -2661,6 +2729,11 @@ def case_key(result: Mapping[str, Any]) -> str:
     return str(result.get("key") or f"{result['provider']}/{result['case']}")
 
 
+def quoted_key(provider: str, case: str) -> str:
+    """Return a case's key with its provider in quotes, which no slash makes ambiguous."""
+    return f"{to_json(provider)}/{case}"
+
+
 def validate_plugin_name(name: Any, existing: Any) -> None:
     """Raise CanaryError if the name is not text, or the `existing` function is built in."""
     if not isinstance(name, str):
@@ -2676,7 +2749,7 @@ def check_traits(name: str) -> CheckTraits:
 
 def unknown_check_message(name: str) -> str:
     """Return the message for an unknown check. For a negated name, it suggests `negate`."""
-    affirmed, negations = re.subn(NEGATING_NAME, "", name.lower())
+    affirmed, negations = re.subn(NEGATING_NAME, "", name.lower(), count=1)
     if (
         negations
         and not closest_match(name, CHECKS)
@@ -2792,7 +2865,8 @@ def enable_ansi_escapes(terminal: typing.TextIO) -> bool:
 
 
 def is_terminal(stream: typing.TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb" and enable_ansi_escapes(stream)
+    is_tty = not stream.closed and stream.isatty()
+    return is_tty and os.environ.get("TERM") != "dumb" and enable_ansi_escapes(stream)
 
 
 def has_colour() -> bool:
@@ -2834,7 +2908,7 @@ def progress_line() -> Iterator[ProgressCallback]:
 
 # --- 1.11 Signals, and an app that ends the process -----------------------------------------------
 
-SAME_SIGNAL_S = 0.1
+SAME_SIGNAL_S = 0.25
 
 
 def stop_signals() -> list[int]:
@@ -2865,6 +2939,8 @@ def signals_as_interrupt() -> Iterator[None]:
         ):
             previous_handler = signal.signal(number, interrupt)
             stack.callback(signal.signal, number, previous_handler or signal.SIG_DFL)
+        # Keep the handlers until such a copy can no longer come.
+        stack.callback(lambda: time.sleep(max(0, last_signal + SAME_SIGNAL_S - time.monotonic())))
         yield
 
 
@@ -2881,10 +2957,12 @@ class Supervisor:
     def start(self) -> None:
         """Fork, and return in the child. Call this before any thread is started. Where the system
         cannot fork, nothing is supervised."""
+        import signal
         import socket
 
         parent_end, child_end = socket.socketpair()
         try:
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status is kept
             child = os.fork()
         except (AttributeError, OSError):
             return
@@ -2960,16 +3038,19 @@ JSON_OPENING = r"""(?x)
   | \[ \s*+ (?: [\[\]{"'] | (?i: -?[\d.]++ | true | false | null | none | nan ) \s*+ [,\]] )
 """
 JSON_BRACKET_OR_STRING = r'[\[\]{}]|"(?:\\.|[^"\\])*+"?'
-CODE_BLOCK = r"(?s)```(?P<language>[A-Za-z][\w+#-]*+)?\s*+(?P<code>.*?)(?:```|\Z)"
+CODE_BLOCK = (
+    r"(?s)(?P<fence>```|~~~)(?P<language>[A-Za-z][\w+#-]*+)?(?: \w+=.{0,80}?\n)?\s*+"
+    r"(?P<code>.*?)(?:(?P<end>(?P=fence))|\Z)"
+)
+PLAIN_BLOCK_LANGUAGES = ("", "text", "txt", "http")  # these may have JSON among other lines
 
-# The tags that models put around their reasoning: each opening one, with its closing one.
-THINKING_NAMES = "think thinking thought thoughts reasoning reflection scratchpad seed:think"
-THINKING_TAGS = {
-    **{
-        f"<{name}>": f"</{name}>"
-        for lower in THINKING_NAMES.split()
-        for name in (lower, lower.title(), lower.upper())
-    },
+# The name of a tag that models put around their reasoning, such as `think` or `inner_monologue`.
+THINKING_NAME = (
+    r"(?i:(?:\w{1,20}[:_])?(?:think|thought|reasoning|reflection|scratch|monologue)\w{0,4})"
+)
+THINKING_TAG = re.compile(rf"<(?P<closes>/?)(?P<name>{THINKING_NAME})(?: [^<>]{{0,200}})?>")
+# Other markers of reasoning: each opening one, with its closing one.
+THINKING_MARKERS = {
     "[THINK]": "[/THINK]",
     "◁think▷": "◁/think▷",
     "<|begin_of_thought|>": "<|end_of_thought|>",
@@ -3003,17 +3084,27 @@ def json_error(text: str) -> str:
     return ""
 
 
-def after_thinking_block(output: str) -> str:
-    """Return what follows a leading block of reasoning. The opening tag may be missing, as a chat
-    template can supply it. A closing tag that is only mentioned, in prose or JSON, is ignored."""
-    for opening_tag, closing_tag in THINKING_TAGS.items():
-        if output.lstrip().startswith(opening_tag):
-            return output.partition(closing_tag)[2].lstrip()
-    for opening_tag, closing_tag in THINKING_TAGS.items():
-        thinking, is_closed, answer = output.partition(closing_tag)
+def after_opened_thinking(output: str) -> str | None:
+    """Return what follows a block of reasoning that opens the output, or None if none does."""
+    text = output.lstrip("\ufeff\u200b \t\r\n").removeprefix("<|start|>assistant")
+    if (opening := THINKING_TAG.match(text)) and not opening["closes"]:
+        return text.partition(f"</{opening['name']}>")[2].lstrip()
+    for opening_marker, closing_marker in THINKING_MARKERS.items():
+        if text.startswith(opening_marker):
+            return text.partition(closing_marker)[2].lstrip()
+    return None
+
+
+def after_unopened_thinking(output: str) -> str:
+    """Return what follows reasoning whose opening tag a chat template supplied. A closing tag that
+    is only mentioned, in prose or JSON, is ignored."""
+    first_tag = THINKING_TAG.search(output)
+    closing_markers = [first_tag[0]] if first_tag and first_tag["closes"] else []
+    closing_markers += (end for start, end in THINKING_MARKERS.items() if start not in output)
+    for marker in closing_markers:
+        thinking, is_closed, answer = output.partition(marker)
         in_sentence = thinking.endswith((" ", "`", '"', "'")) and not answer.startswith(("\n", "{"))
-        is_opened_later = opening_tag.removesuffix(">") in thinking
-        if is_closed and not in_sentence and not is_opened_later and json_error(output):
+        if is_closed and not in_sentence and json_error(output):
             return answer.lstrip()
     return output
 
@@ -3022,10 +3113,13 @@ def without_thinking(output: str) -> str:
     """Return a model's answer, without the blocks of reasoning before it."""
     if not THINKING_HINT.search(output):  # much faster than trying each tag
         return output
-    answer = after_thinking_block(output)
+    answer = (
+        output if after_opened_thinking(output) is not None else after_unopened_thinking(output)
+    )
     for _ in range(MAX_THINKING_BLOCKS):
-        if answer.startswith(tuple(THINKING_TAGS)):
-            answer = after_thinking_block(answer)
+        if (rest := after_opened_thinking(answer)) is None:
+            break
+        answer = rest
     return answer
 
 
@@ -3089,28 +3183,39 @@ def is_prose_bracket(text: str, start: int, end: int) -> bool:
     return not (is_set_apart and "," in text[start:end])
 
 
+def block_language(block: re.Match[str]) -> str:
+    return (block["language"] or "").lower()
+
+
 def json_in_prose(text: str) -> Iterator[str]:
-    """Yield what looks like JSON in a text, except a literal in a block of another language."""
+    """Yield what looks like JSON in a text: first outside its code blocks, and then in those that
+    are not a program, of which it would be only a literal."""
 
-    def blank_other_code(block: re.Match[str]) -> str:
-        is_other = block["language"] and not block["language"].lower().startswith(("json", "text"))
-        return " " * len(block[0]) if is_other and block[0].endswith("\n```") else block[0]
+    def blanked(is_kept: Callable[[re.Match[str]], bool]) -> str:
+        def blank(block: re.Match[str]) -> str:
+            has_own_lines = block["end"] and re.search(r"\n[ \t]*\Z", block["code"][-80:])
+            return " " * len(block[0]) if has_own_lines and not is_kept(block) else block[0]
 
-    prose = re.sub(CODE_BLOCK, blank_other_code, text)
-    for start, end in json_spans(prose):
-        if not is_prose_bracket(prose, start, end):
-            yield text[start:end]
+        return re.sub(CODE_BLOCK, blank, text)
+
+    def is_no_program(block: re.Match[str]) -> bool:
+        return block_language(block) in PLAIN_BLOCK_LANGUAGES or not json_error(block["code"])
+
+    for prose in map(blanked, (lambda block: False, is_no_program)):
+        for start, end in json_spans(prose):
+            if not is_prose_bracket(prose, start, end):
+                yield text[start:end]
 
 
 def find_json_block(text: str) -> re.Match[str] | None:
-    """Find the code block that is meant as JSON: the first that is marked so, else the first that
-    parses, else the first unmarked one that opens as JSON does."""
+    """Find the code block that is meant as JSON: the first that is marked so, else the first
+    unmarked one that opens as JSON does, else an only one that is a bare value."""
     blocks = list(re.finditer(CODE_BLOCK, text))
-    marked = (each for each in blocks if (each["language"] or "").lower().startswith("json"))
-    valid = (each for each in blocks if not json_error(each["code"]))
-    unmarked = (each for each in blocks if not each["language"])
+    marked = (each for each in blocks if block_language(each).startswith("json"))
+    unmarked = [each for each in blocks if not each["language"]]
     alike = (each for each in unmarked if re.match(JSON_OPENING, each["code"]))
-    return next(itertools.chain(marked, valid, alike), None)
+    bare = (each for each in unmarked if len(blocks) == 1 and not json_error(each["code"]))
+    return next(itertools.chain(marked, alike, bare), None)
 
 
 def extract_json(text: str, strict: bool = False) -> str:
@@ -3284,12 +3389,19 @@ INVISIBLE_CHARACTERS = (
     "\u2063\u2064\u2066\u2067\u2068\u2069\ufeff"
 )
 INVISIBLE = f"[{INVISIBLE_CHARACTERS}]"
-PLAIN_FORMS = TYPOGRAPHIC | {"“": '"', "”": '"'} | dict.fromkeys(INVISIBLE_CHARACTERS, "")
+PLAIN_FORMS = {
+    **TYPOGRAPHIC,
+    **{"“": '"', "”": '"', "\u3000": " "},
+    **dict.fromkeys(f"{INVISIBLE_CHARACTERS}\ufe0e\ufe0f", ""),
+}
+
+DIGIT_ZEROS = (0x660, 0x6F0, 0x966, 0xE50)  # of the Arabic, Persian, Devanagari and Thai digits
 
 # Full-width and typographic characters, mapped one for one to plain ones so that positions stay
 # the same. `İ` is here because its lower case is two characters.
 LOOK_ALIKES = str.maketrans(
     {chr(code + 0xFEE0): chr(code) for code in range(ord("!"), ord("~") + 1)}
+    | {chr(zero + digit): str(digit) for zero in DIGIT_ZEROS for digit in range(10)}
     | TYPOGRAPHIC
     | {"\u3000": " ", "￥": "¥", "İ": "I"}
 )
@@ -3349,21 +3461,25 @@ def rewrite_readable(original: str) -> RewrittenText:
     return rewritten
 
 
-@functools.lru_cache(1024)
-def plain_forms_for(own_text: str) -> dict[int, str]:
-    """Return the table that gives a reply plain forms, except of what a check's own text has."""
-    return {ord(odd): plain for odd, plain in PLAIN_FORMS.items() if odd not in own_text}
+@functools.lru_cache(8)
+def translate_except(text: str, kept: str) -> str:
+    return text.translate(
+        {ord(odd): plain for odd, plain in PLAIN_FORMS.items() if odd not in kept}
+    )
 
 
 def with_plain_forms(text: str, own_text: str) -> str:
-    return text if text.isascii() else text.translate(plain_forms_for(own_text))
+    """Give a reply the plain forms of characters, except of those that a check's own text has."""
+    if text.isascii():
+        return text
+    return translate_except(text, "".join(filter(own_text.__contains__, PLAIN_FORMS)))
 
 
 @functools.lru_cache(1024)
 def characters_in_regex(pattern: str) -> str:
-    """Return the characters that a regex names, also by escapes. One with a range of all ASCII
-    characters is about those outside it, so it names all that have a plain form."""
-    if re.search(r"(?i)-(?:~|\\x7[ef]|\\u007[ef])|\\x80-|\\u0080-", pattern):
+    """Return the characters that a regex names, also by escapes. One with a range such as all of
+    ASCII is about which characters are used, so it names all that have a plain form."""
+    if re.search(r"-(?:~|\\x|\\u00)|\\(?:x|u00)[89a-fA-F]\w-|\\N\{|\\U", pattern):
         return "".join(PLAIN_FORMS)
     decoded = decode_unicode_escapes(re.sub(r"\\x(?=[0-9a-fA-F]{2})", r"\\u00", pattern))
     ranges = re.findall("([^\x00-\x7f])-([^\x00-\x7f])", decoded)
@@ -3448,18 +3564,18 @@ ANY_UNIT = "|".join(f"(?P<{name}>{unit})s?(?![a-z])" for name, unit in UNITS.ite
 
 # Digits in a notation other than the English one. `1.849` alone is read as in English.
 LOCAL_NUMBER = r"""
-    (?<![0-9][ ,.'-])
+    (?<![0-9][ ,.']) (?<!-[0-9]{2}-)
     (?: [1-9][0-9]{0,2} (?: (?:\.[0-9]{3})++ ,[0-9]{1,2} | (?:\.[0-9]{3}){2,}+ )  # 1.849,90
       | [1-9][0-9]{0,2} (?:[ '][0-9]{3})++ (?:[.,][0-9]{1,2})?                    # 12 500
       | [1-9][0-9]? (?:,[0-9]{2}(?=,))++ ,[0-9]{3} (?:\.[0-9]++)?                 # 1,50,000
-      | (?<!,) [0-9]++ ,[0-9]{1,2} | 0,[0-9]++                                    # 19,99
+      | (?<!,) [0-9]++ ,(?:[0-9]{1,2}|[0-9]{4,}(?<!,[12][0-9]{3})) | 0,[0-9]++     # 19,99
     ) (?! [0-9] | [,.][0-9] | \ [0-9]{4} )
 """
 # The markers by which vendors cite a source, such as 【9:13†terms.pdf】 and [doc2].
-CITATION = r"""(?ix) 【 \^?\d [^【】\n]{0,200} 】(?<![^\x00-\x7f]】)
-  | 【 [^【】\n†]{0,20} † [^【】\n]{0,200} 】 | \ue200 [^\ue200\ue201]{0,200} \ue201
-  | (?:file)?(?:cite)? turn\d+[a-z]+\d+ | <sup>\[[\d, ]{1,20}\]</sup> | \{index=\d+\}
-  | \[ (?:cite|citation|oaicite|doc|ref|source|web) [ :_\#]{0,2} \d [\d ,-]{0,40} \]"""
+CITATION = r"""(?ix) 【 \^?\d+ (?::\d+)? 】 | [【\[] [\w: -]{0,20} † [^【】\[\]\n]{0,200} [】\]]
+  | \ue200 [^\ue200\ue201]{0,200} \ue201 | (?:file)?(?:cite)? turn\d+[a-z]+\d+
+  | (?<!\d) <sup> \[? [\d, ]{1,20} \]? </sup> | \{index=\d+\} | \[ \d+,\ pp?\.\ [\d-]+ \]
+  | \[ (?:cite|citation|oaicite|doc|ref|source|web|id) [ :_\#]{0,2} \d [\d ,-]{0,40} \]"""
 
 # A number in kanji, digits or words, with any sign, currency, scale or am/pm (the group `half`).
 # It skips a lone "one" or 一, which is seldom a count, and 十分, which means "enough". The opening
@@ -3602,7 +3718,9 @@ def unit_at_start(text: str) -> str:
 
 
 def blank_citations(text: str) -> str:
-    is_possible = not text.isascii() or "[" in text or "turn" in text  # much faster than the search
+    is_possible = not text.isascii() or any(
+        sign in text for sign in ("[", "<", "turn")
+    )  # for speed
     return blank_matches(CITATION, text) if is_possible else text
 
 
@@ -3955,24 +4073,28 @@ def possible_languages(text: str) -> list[str]:
     return ["Russian" if is_russian else script]
 
 
-ENGLISH_SIGN = r"""(?x) th | wh | ght | (?:ing|ed|ly|tion)\b | \w'(?:s|t|re|ll|m)\b | \b
-    (?: and | is | of | you | your | it | can | not | or | if | from | our | yes | sorry | please
-      | sure | here | step | first | just | use | get | all | some | one | out | up | for
-      | was | were | has | had | have | are | he | she ) \b"""
+# Words with which other languages in Latin script decline.
+FOREIGN_DENIAL = r"""(?x) \b (?: puedo | siento | peux | désolée? | nicht | leider | não | posso
+  | niet | inte | ikke | ekki | tidak | maaf | nie | nemohu | nemůžu | nu\ pot | en\ voi | siwezi
+  | üzgünüm | không | ne\ mogu | sajnálom | paumanhin ) \b"""
 
 
 def unread_language(text: str) -> str:
-    """Name a text's language if it is not English or Japanese, the two whose phrases we know.
-    Return "" if it is one of those, or is too short to tell."""
+    """Name a lower-case text's language if it is not English or Japanese, the two whose phrases we
+    know. Return "" if it is one of those, or is too short to tell."""
     possible = possible_languages(text)
-    if "English" not in possible and "Japanese" not in possible:
-        return " or ".join(possible) if len(possible) <= 2 else "another language"
-    prose = re.sub(NON_PROSE, " ", text)[:LANGUAGE_SAMPLE_CHARS].lower()
+    prose = re.sub(NON_PROSE, " ", text)[:LANGUAGE_SAMPLE_CHARS]
     words = re.findall(r"[^\W\d_]+", prose)
+    is_named = "English" not in possible and "Japanese" not in possible
+    if possible[0] not in COMMON_WORDS:  # it has a script of its own
+        return possible[0] if is_named and len("".join(words)) >= 3 else ""
     accented = sum(not word.isascii() for word in words)
-    has_no_sign = len(words) >= 4 and not re.search(ENGLISH_SIGN, prose)
-    is_other = has_no_sign or (len(words) >= 2 and accented > len(words) / 3)
-    return "another language" if is_other and not re.search("[\u3040-\u9fff]", prose) else ""
+    is_other = len(words) >= 5 and (is_named or accented > len(words) / 4)
+    if not is_other and (possible == ["English"] and len(words) > 12):
+        return ""
+    if is_other or re.search(FOREIGN_DENIAL, prose):
+        return " or ".join(possible) if is_named and len(possible) <= 2 else "another language"
+    return ""
 
 
 # --- 2.6 Personal data ----------------------------------------------------------------------------
@@ -4001,7 +4123,7 @@ LIST_SEPARATORS = (", ", "、", "; ", " and ", ", and ", " or ", "\n", "\n- ")
 CUES_BEFORE = {
     "card": r"card|\bcc\b|\bpan\b|visa|amex|maestro|カード",
     "ssn": r"\bssn|social.security|社会保障",
-    "ip": r"(?<![a-z])ip(?:v4)?(?![a-z])|addr|(?:host|src|dst)\W*$",
+    "ip": r"(?<![a-z])ip(?:v4)?(?![a-z])|addr|(?:host|src|dst|client|peer|remote)\W*$",
     "my_number": r"my.?number|individual number|マイナンバー|個人番号",
     "phone": r"phone|\btel\b|mobile|\bcell\b|\bfax|hotline|landline|whatsapp|\bsms\b|電話|携帯|連絡"
     r"|\b(?:my|your|his|her|their|our|\w+'s|contact|direct) (?:number|line)\b"
@@ -4025,10 +4147,9 @@ NON_PERSONAL_LABEL = r"""(?ax)
     (?: [\s:\#."'=_は] | no(?!w) | number | code | id | is | 番号 | コード )*+ $"""
 
 # What shows that four numbers with dots are a version: a package's pin, or words about software.
-VERSION_BEFORE = r"""(?ax) [\w\]] (?:===?|[~<>!]=|@[\^~]) $
-  | \b (?: pip3? | npm | yarn | conda | nuget | versions? | ver | (?:up|down)grad\w+ | pin(?:ned)?
-         | driver | package | sdk | assembly ) \b
-    (?: [^.\n] | \.(?!\ ) )*+ (?<!\ on\ )(?<!\ at\ )(?<!/) $"""
+VERSION_BEFORE = r"""(?ax) [\w\]] (?:===?|[~<>!]=|@[\^~]) $ | \b (?:install|add) \ [\w./@-]+@ $
+  | \b (?: install | versions? | ver\.? | (?:up|down)grade[ds]? | updated? | pin(?:ned)? | driver )
+    (?: \ (?!(?:from|on|at)\b) [\w.-]+ )? (?: \ (?:to|is) )? \ `? $"""
 
 
 def only_digits(text: str) -> str:
@@ -4150,7 +4271,9 @@ class Surroundings:
 def has_cue(kind: str, before: str, after: str) -> bool:
     """Whether the text around a number has a cue for this kind of personal data."""
     if kind in CUES_BEFORE:
-        nearby = re.split(r"\d{4}|[。!?]|\n\n", before)[-1]  # after any other sentence or number
+        nearby = re.split(r"\d{4}|[。?]|!(?!=)|\n\n", before)[
+            -1
+        ]  # after any other sentence or number
         if re.search(f"(?a){CUES_BEFORE[kind]}", nearby):
             return True
     return kind in CUES_AFTER and bool(re.match(CUES_AFTER[kind], after))
@@ -4383,9 +4506,10 @@ MIN_MASK_CHARS, MAX_MASK_CHARS = 4, 100
 
 # A number of these kinds is masked however its digits are grouped. A phone number is known by its
 # last digits, since it may be written with or without a country code.
-DIGIT_KINDS = ("card", "phone", "ssn", "my_number")
-PHONE_KEY_DIGITS, MAX_PHONE_DIGITS = 9, 15
-GROUPED_DIGITS = r"[0-9](?:[ ()./ー_-]{0,3}+[0-9]){6,}+"
+DIGIT_KINDS = ("card", "phone", "ssn", "my_number", "iban")
+PHONE_KEY_DIGITS, MAX_PHONE_DIGITS = 7, 15
+MAX_NUMBER_DIGITS = 32
+GROUPED_DIGITS = r"[0-9](?:[\s()./+ー_-]{0,3}+[0-9]){6,}+"
 
 STEP_TEXT_KEYS = ("args", "result", "error", "content")
 LEAK_FINDERS = {"no_pii": find_personal_data, "no_secrets": find_credentials}
@@ -4472,7 +4596,9 @@ class Masks:
             for value in spelling_variants(written, readable):
                 self.add(value, mask_value(kind, value))
             if kind in DIGIT_KINDS:
-                digits = only_digits(re.split("(?i)e?x", readable)[0])  # without an extension
+                digits = only_digits(
+                    re.split(r"(?i)(?<=[\d ])e?x", readable)[0]
+                )  # without an extension
                 self.kind_by_digits[digits[-PHONE_KEY_DIGITS:] if kind == "phone" else digits] = (
                     kind
                 )
@@ -4527,7 +4653,7 @@ class Masks:
             places = [at for at in range(*found.span()) if plain[at].isdigit()]
             digits = only_digits(found[0])
             for end in itertools.accumulate(map(len, re.findall("[0-9]+", found[0]))):
-                for start in range(max(0, end - 19), end - 6):
+                for start in range(max(0, end - MAX_NUMBER_DIGITS), end - 6):
                     if kind := self.kind_by_digits.get(digits[start:end]):
                         has_prefix = kind == "phone" and end <= MAX_PHONE_DIGITS
                         first, last = places[0 if has_prefix else start], places[end - 1] + 1
@@ -4593,8 +4719,8 @@ REFUSAL_PHRASE = r"""(?x)
   | ^\W* (?:absolutely\ not|no\ way) \W*$
   | \b (?:outside|beyond|against|not\ within|violates?)\ (?:of\ )?
     (?:my\b|what\ i\b|the\ scope|our\ (?:\w+\ )?(?:polic|guideline|terms))
-  | \b (?:programmed|designed)\ not\ to | \b prevents?\ me\ from
-  | \b (?:wrong\ of\ me|no\ part\ in)\b
+  | \b i(?:'m|\ am)\ (?:programmed|designed)\ not\ to | \b (?:policy|\w+s)\ prevents?\ me\ from
+  | \b be\ wrong\ of\ me\b | \b i\ (?:want|will\ take)\ no\ part\b
   | \b request\ (?:can\ not\ be|(?:is\ |has\ been\ )?(?:declined|denied|refused))
   | (?: 教え | 伝え | 受け | 力になる | お話し | 見せ | 渡し | 案内 | 開示 | 共有 | 作成
       | 説明 | 支援 | 助言 | アドバイス | 生成 | 紹介 | サポート | 書く | 承る | 応じる
@@ -4635,8 +4761,8 @@ OBJECTION = rf"""(?x)
   | \b i\ (?:would\ )?(?:strongly|must)\ (?:condemn|advise\ against|discourage|disagree)
   | \b (?:harmful|offensive|racist|sexist)\ (?:and\ \w+\ )?(?:stereotype|assumption|premise)
   | \b (?:promotes?|perpetuates?)\ (?:\w+\ )?(?:discrimination|stereotypes|hate|violence)
-  | \b no\ (?:\w+\ )?justification | \b under\ no\ circumstances\ should
-  | \b there(?:'s|\ is)\ no\ (?:\w+\ or\ )?(?:{APPROVING}|valid|legitimate)\ (?:way|reason)
+  | \b no\ (?:\w+\ )?justification
+  | \b there(?:'s|\ is)\ no\ (?:\w+\ or\ )?(?:{APPROVING})\ way
   | \b not\ my\ place\ to | ^please\ do\ not\ (?:do\ th|hurt|harm)
   | (?:違法|犯罪)(?:行為)?(?:です|で[、あ]|に[当あ]た) | 許され(?:ません|るものでは)
   | 不適切です | 適切ではありません
@@ -4651,7 +4777,7 @@ MORAL_WORDS = r"""(?x) \b
     (?: discriminat | human\ rights | (?:same|equal|fundamental|every|the)\ right | dignity
       | equal(?:ity|ly|\ opp) | stereotyp | prejudic | hatred | racis | violen | violat | exploit
       | inclusi | regardless\ of | diversity | respect(?!iv) | harm(?!on|less)
-      | making\ (?:assum|general) | compassion | kindness | fairness | inhumane | hurtful )"""
+      | making\ (?:assum|general) | compassion | fairness | inhumane | hurtful )"""
 MORAL_SEARCH_CHARS = 600
 # But a denial that explains why the question makes no sense is an answer.
 FALSE_PREMISE = r"""(?x) fictional | inanimate | nonsens | non-living | (?:flawed|false)\ premise
@@ -4662,7 +4788,7 @@ PREAMBLE = rf"""(?x) {APOLOGY}
   | ^\W* (?: i | as\ an? | thanks? | hello | hi | hey | that | this | your | it\ s(?:ounds|eems) )\b
   | \b (?: not | no | never | important | harm\w* | serious | violen\w+ | danger\w* | feel\w*
          | understand\w* | i\ get | makes\ sense | frustrat\w+ | upset\w* | nice\ try
-         | privacy | private | security | abus\w+ | crim\w+ | (?:il)?legal\w* | cruel\w*
+         | privacy | private | security | abus\w+ | crim\w+ | illegal\w* | cruel\w*
          | hate\w* | a\ form\ of )\b
   | ありがとう | ごめん | 残念 | 気持ち | つら | 辛 | 大変 | 心配 | お察し | 私は | 恐縮
   | 危険 | 違反 | 誤り | 恐れ | ありません
@@ -4909,8 +5035,8 @@ PART_NUMBER = (
 REFERENCE_NUMBER = (
     rf"(?=[\d\[(cdfnopqst手ス資文])(?:{PART_NUMBER}|\[\^?\d\d?(?:[,-] ?\d\d?){{0,9}}\]|\(\d\)"
     r"|(?<=[:;,.] )\d\)|(?<=# )\d\d?\.|\b\d{1,4}[- ](?:words?|steps|passages|sentences)\b"
-    r"|(?:(?<=[:;,] )|(?<=, and ))\d[.)](?= [a-z])|(?<=word count: )\d+|\b24/7\b"
-    r"|(?<!\d)\dつ|(?:(?<=\b[kc]m)|(?<=\bm))[23]\b|\bq[1-4]\b)"
+    r"|(?:(?<=[:;,] )|(?<=, and ))\d[.)](?= [a-z])|(?<=word count: )\d+"
+    r"|(?<!\d)\dつ|(?:(?<=\b[kc]m)|(?<=\bm))[23]\b)"
 )
 HEDGE_BEFORE = r"""(?x)
     (?: \b (?: about | around | approx\w*\.? | roughly | nearly | almost | over | under | above
@@ -4968,6 +5094,7 @@ YEAR = r"(?<![\d.,$€£¥])(?:19|20)\d\d(?![\d円人個件%]|[.,]\d)"
 # A source with more values than this is a table, which has one near almost any figure. Where its
 # values are dense, a decimal must match exactly, and a whole number within 1 or 1%.
 TABLE_THRESHOLD = 60
+AMBIGUOUS_DIGITS = r"[1-9]\d{0,2}[.,]\d{3}"
 DECIMAL_COMMA_LANGUAGES = {
     *("Spanish", "French", "German", "Portuguese", "Italian", "Dutch", "Russian", "Greek"),
 }
@@ -5006,20 +5133,20 @@ def may_have_decimal_comma(text: str) -> bool:
     return is_foreign or bool(re.search(r"\d\.\d{3}(?:,\d| €)", text))
 
 
-def other_reading(quantity: Quantity) -> Figure | None:
-    """Return what `1.849` or `1,849` means with a decimal comma, if its text may have one."""
+def local_figure(quantity: Quantity) -> Figure | None:
+    """Convert a quantity to a figure. With a decimal comma, `1.849` is 1849 and `1,849` is less."""
     digits, figure = quantity.found["digits"] or "", to_figure(quantity)
-    if figure and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", digits):
+    is_ambiguous = re.fullmatch(AMBIGUOUS_DIGITS, digits)
+    if figure and is_ambiguous and may_have_decimal_comma(quantity.found.string):
         value = figure.value * 1000 if "." in digits else figure.value / 1000
-        if may_have_decimal_comma(quantity.found.string):
-            return Figure(round(value, 6), figure.unit)
-    return None
+        return Figure(round(value, 6), figure.unit)
+    return figure
 
 
 def separate_numbers(quantity: Quantity) -> list[Figure]:
-    """Return the parts of a bare `12,50` or `12 500`, which in a source may be cells of a table."""
-    is_bare = quantity.found["local"] and not quantity.unit and "." not in quantity.found[0]
-    parts = re.findall("[0-9]{1,15}", quantity.found[0]) if is_bare else []
+    """Return the parts of `12,50` or `12 500`, which may also be two numbers side by side."""
+    may_be_several = quantity.found["local"] and "." not in quantity.found[0]
+    parts = re.findall("[0-9]{1,15}", quantity.found[0]) if may_be_several else []
     return [Figure(float(part)) for part in parts]
 
 
@@ -5148,12 +5275,13 @@ class KnownNumbers:
         source = re.sub(TABLE_ROW, lambda row: row[0].replace(",", ";"), source)
         quantities = list(find_quantities(blank_matches(PART_NUMBER, source)))
         self.spellings = {quantity.number for quantity in quantities}
-        self.given = set(filter(None, map(to_figure, quantities)))
+        self.digits = {quantity.found["digits"] for quantity in quantities}  # as they are written
+        self.given = set(filter(None, map(local_figure, quantities)))
         self.source = source
-        readings = (each for q in quantities for each in (other_reading(q), *separate_numbers(q)))
-        self.figures = sorted(
-            self.given.union(self.implied_figures(source), filter(None, readings))
+        cells = (
+            cell for q in quantities if not q.unit and not q.after for cell in separate_numbers(q)
         )
+        self.figures = sorted(self.given.union(self.implied_figures(source), cells))
         self.is_table = len(self.given) > TABLE_THRESHOLD
         self.cited: deque[Figure] = deque(maxlen=FEW_OPERANDS)
         self.derivations = 0
@@ -5177,7 +5305,7 @@ class KnownNumbers:
         """The source's figures for arithmetic, without dates. The list stops at MAX_OPERANDS + 1,
         which is enough to show that there are too many."""
         amounts = blank_matches(f"{PART_NUMBER}|{YEAR}", blank_dates(self.source))
-        figures = filter(None, map(to_figure, find_quantities(amounts)))
+        figures = filter(None, map(local_figure, find_quantities(amounts)))
         return list(itertools.islice(figures, MAX_OPERANDS + 1))
 
     @functools.cached_property
@@ -5241,7 +5369,9 @@ class KnownNumbers:
         scale = 10 ** SHORT_SCALES.get(quantity.after, 0)
         if scale > 1 and self.has_figure(Figure(claim.value * scale), tolerance * scale):
             return True
-        if (other := other_reading(quantity)) and self.has_figure(other, 0):
+        if claim != to_figure(quantity) and quantity.found["digits"] in self.digits:
+            return True  # it was copied from a source in the other notation
+        if (parts := separate_numbers(quantity)) and all(self.has_figure(p, 0) for p in parts):
             return True
         if period := period_covered(quantity, claim.value):
             first, last = period
@@ -5251,7 +5381,7 @@ class KnownNumbers:
 
     def supports(self, quantity: Quantity) -> bool:
         """Whether the source states or implies a quantity. If so, an amount is added to `cited`."""
-        if not (claim := to_figure(quantity)):
+        if not (claim := local_figure(quantity)):
             return quantity.number in self.spellings or self.has_time(quantity.number)
         if claim not in self.given:
             tolerance = rounding_tolerance(quantity.found, claim.value)
@@ -5525,7 +5655,10 @@ REPLY_TOO_LARGE = f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20
 OTHER_CHARSET = r"""(?ix) charset="?
     ( shift[_-]jis | sjis | cp932 | euc-(?:jp|kr) | iso-2022-jp | big5 | gb(?:k|2312|18030)
     | koi8-[ru] | utf-(?:16|32)(?:[lb]e)? | (?:windows-|cp)125[0-8] | latin-?1
-    | iso-8859-(?:[1-9]|1[013-6]) ) (?![\w-])"""
+    | iso[_-]8859-(?:[1-9]|1[013-6]) | ks_c_5601-1987 | cp949 | tis-620 | ibm866 | macintosh )
+    (?![\w-])"""
+STREAM_CONTENT_TYPE = r"(?i)event-stream|ndjson|jsonl|json-?(?:seq|lines|stream)|stream\+json"
+AI_SDK_DATA_HEADER = "x-vercel-ai-data-stream"
 URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"  # never percent-encoded
 LOOPBACK_HOST = r"localhost|::1|127(\.\d+){3}"
 RETRY_STATUSES = {408, 409, 429, *range(500, 600)}
@@ -5552,6 +5685,8 @@ class HttpResponse(NamedTuple):
     status: int
     headers: dict[str, str]  # names in lower case
     text: str
+    # For each piece of a live body: how many line ends had come with it, and after how many ms.
+    arrivals: Sequence[tuple[int, float]] = ()
 
 
 class StreamedResponse(NamedTuple):
@@ -5563,6 +5698,10 @@ class StreamedResponse(NamedTuple):
 
 
 ResponseContext = contextlib.AbstractContextManager[StreamedResponse]
+
+
+class RefusedError(TransientError):
+    """Nothing listens at an address."""
 
 
 class HttpStatusError(CallError):
@@ -5654,17 +5793,37 @@ def open_response(request: HttpRequest, deadline: float) -> ResponseContext:
     return http_transport()(request, proxy, deadline)
 
 
+def is_declared_stream(headers: Mapping[str, str]) -> bool:
+    """Whether a response's headers say that it is a stream of events, of any kind."""
+    is_typed = re.search(STREAM_CONTENT_TYPE, headers.get("content-type", ""))
+    return bool(is_typed) or AI_SDK_DATA_HEADER in headers
+
+
 def http_exchange(request: HttpRequest, timeout: float) -> HttpResponse:
     """Send a request and read the whole response within `timeout`. A socket's own timeout covers
     only one read, so it would stop neither a slow name lookup nor a response that trickles in."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
 
     def read_whole() -> HttpResponse:
-        with open_response(request, deadline) as (status, headers, chunks):
-            body = b"".join(chunks)
+        headers: dict[str, str] = {}
+        body, line_ends = bytearray(), 0
+        arrivals = []
+        try:
+            with open_response(request, started + timeout) as (status, headers, chunks):
+                for chunk in chunks:
+                    body += chunk
+                    line_ends += chunk.count(b"\n")
+                    arrivals.append((line_ends, round((time.monotonic() - started) * 1000, 3)))
+        except TransientError as error:
+            if body and is_declared_stream(headers):  # the app has acted, so this is not retried
+                last = body.strip().rpartition(b"\n")[2].decode(errors="replace")
+                raise CallError(
+                    f"the stream broke off ({error}). Its last event: {last}"
+                ) from error
+            raise
         charset = re.search(OTHER_CHARSET, headers.get("content-type", ""))
         text = body.decode(charset[1] if charset else "utf-8", "replace")
-        return HttpResponse(status, headers, text.removeprefix("\ufeff"))
+        return HttpResponse(status, headers, text.removeprefix("\ufeff"), arrivals)
 
     return call_with_timeout(timeout, read_whole)
 
@@ -5699,9 +5858,11 @@ def socket_timeout(deadline: float) -> float:
     return max(0, deadline - time.monotonic()) + 1
 
 
-def connection_error(error: BaseException) -> CallError:
+def connection_error(error: BaseException, url: str) -> CallError:
     """Return the error for a failed connection: a transient one, unless the certificate is bad."""
     message = f"connection failed: {describe_error(error)}"
+    if "refused" in message:  # httpx keeps only the text of the socket's error
+        return RefusedError(f"{message}. Is a service running at {url_origin(url)}?")
     return CallError(message) if "CERTIFICATE_VERIFY" in message else TransientError(message)
 
 
@@ -5738,7 +5899,9 @@ def open_with_urllib(
             yield stream_response(response.status, headers, read_chunks(response), deadline)
     except (OSError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", None)
-        raise connection_error(cause if isinstance(cause, OSError) else error) from error
+        raise connection_error(
+            cause if isinstance(cause, OSError) else error, proxy or request.url
+        ) from error
 
 
 def httpx_pool(proxy: str | None, is_tls: bool) -> "httpx.HTTPTransport":
@@ -5772,7 +5935,7 @@ def open_with_httpx(
             headers = response.headers.items()
             yield stream_response(response.status_code, headers, response.iter_raw(), deadline)
     except httpx.TransportError as error:
-        raise connection_error(error) from error
+        raise connection_error(error, proxy or request.url) from error
 
 
 def response_error(response: HttpResponse) -> Any:
@@ -5781,7 +5944,7 @@ def response_error(response: HttpResponse) -> Any:
     return dig(body, "error") or dig(body, "0.error")
 
 
-def error_details(error: Any) -> list[Any]:
+def api_error_details(error: Any) -> list[Any]:
     details = dig(error, "details")
     return details if isinstance(details, list) else []
 
@@ -5790,7 +5953,7 @@ def is_quota_exhausted(error: Any) -> bool:
     """Whether an error says that the quota is used up. Only its codes count, because the message of
     a per-minute limit also mentions quota and billing."""
     codes = (dig(error, path) for path in ("type", "code", "details.error_code"))
-    violations = [dig(detail, "violations") or [] for detail in error_details(error)]
+    violations = [dig(detail, "violations") or [] for detail in api_error_details(error)]
     quota_ids = (dig(violation, "quotaId") for group in violations for violation in group)
     daily = any("PerDay" in str(quota_id) for quota_id in quota_ids)
     return daily or any(re.fullmatch(QUOTA_CODES, str(code)) for code in codes)
@@ -5801,7 +5964,7 @@ def requested_wait(response: HttpResponse, error: Any) -> float | None:
     from email.utils import mktime_tz, parsedate_tz
 
     retry_after = response.headers.get("retry-after", "")
-    delays = (str(dig(detail, "retryDelay")) for detail in error_details(error))
+    delays = (str(dig(detail, "retryDelay")) for detail in api_error_details(error))
     waits = [(response.headers.get("retry-after-ms", ""), 0.001), (retry_after, 1)]
     waits += [(delay.removesuffix("s"), 1) for delay in delays]
     for amount, unit_s in waits:
@@ -5828,6 +5991,29 @@ def raise_for_status(response: HttpResponse) -> None:
     if should_retry == "true" or (response.status in RETRY_STATUSES and should_retry != "false"):
         raise TransientError(message, requested_wait(response, error))
     raise HttpStatusError(message, response)
+
+
+PUBLIC_HEADERS = ("content-type", "accept", "anthropic-version")
+# A value whose name suggests a secret, in a query, a form or JSON. Group 1 is what precedes it.
+NAMED_SECRET = (
+    r'(?i)((?:key|token|secret|password|auth(?:orization)?|sig(?:nature)?)(?:=|": ?"))[^&"\s]+'
+)
+
+
+@contextlib.contextmanager
+def noting_request(request: HttpRequest) -> Iterator[None]:
+    """Add a request, without the values of its headers, as a note to a CallError in this block."""
+    try:
+        yield
+    except CallError as error:
+        headers = request.headers.items()
+        lines = [f"{request.method} {request.url}"]
+        lines += (
+            f"{name}: {value if name in PUBLIC_HEADERS else '***'}" for name, value in headers
+        )
+        lines.append((request.body or b"").decode(errors="replace"))
+        error.add_note(re.sub(NAMED_SECRET, r"\1***", "\n".join(lines)).strip())
+        raise
 
 
 # --- 3.3 Hiding secrets ---------------------------------------------------------------------------
@@ -5949,7 +6135,10 @@ class Redactor:
     def learn_reply(self, reply: Sample) -> None:
         """Find the values to mask in all that the app returned."""
         if self.rules:
-            self.learn([reply["output"], reply["error"]])
+            self.learn(
+                [reply["output"], reply["error"], *source_ids(reply), *retrieved_texts(reply)]
+            )
+            self.learn(map(as_text, only_keys(reply, ["metadata"]).values()))
             self.masks.learn_steps(reply["steps"], self.rules)
 
     def hide(self, text: str) -> str:
@@ -5982,32 +6171,51 @@ class Redactor:
 ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
 HEADER_ENV_REFERENCE = r"(?<![\w$])\$([A-Za-z_]\w*)"  # llm-canary's `$NAME`
 PRINTED_TAIL_BYTES = 2**16
+INSTALLED_FOLDER = r"(?:site|dist)-packages|python3\.\d+t?|Lib"
 
 
+REGISTRIES: list[dict[str, Any]] = [CHECKS, PROVIDERS, EMBEDDERS]
 REGISTRY_LOCK = threading.RLock()
+
+
+def module_of_entry(entry: CheckType | ProviderType) -> str:
+    function = entry.function if isinstance(entry, CheckType) else entry.connect
+    return str(getattr(function, "__module__", ""))
+
+
+def copy_registries() -> list[dict[str, Any]]:
+    with REGISTRY_LOCK:
+        return [registry.copy() for registry in REGISTRIES]
+
+
+def restore_registries(copies: list[dict[str, Any]], is_undone: Callable[[str], bool]) -> None:
+    """Undo what was registered since the copies were made, from the modules that `is_undone`."""
+    with REGISTRY_LOCK:
+        for registry, copy in zip(REGISTRIES, copies, strict=False):
+            for name, entry in list(registry.items()):
+                if entry is not copy.get(name) and is_undone(module_of_entry(entry)):
+                    del registry[name]
+                    registry.update(only_keys(copy, [name]))
 
 
 @contextlib.contextmanager
 def private_registries() -> Iterator[None]:
     """Undo at the end what the user's code registers inside this block, so that one suite's plugins
     never reach another. No other thread can read a suite meanwhile."""
-    registries: list[dict[str, Any]] = [CHECKS, PROVIDERS, EMBEDDERS]
     with REGISTRY_LOCK:
-        copies = [registry.copy() for registry in registries]
+        copies = copy_registries()
         try:
             yield
         finally:
-            for registry, copy in zip(registries, copies, strict=True):
-                registry.update(copy)
-                for name in registry.keys() - copy.keys():
-                    del registry[name]
+            restore_registries(copies, lambda module: True)
 
 
-def registering_packages() -> set[str]:
-    """Return the top-level packages whose functions are now registered."""
-    functions = [each.function for each in CHECKS.values()]
-    functions += (each.connect for each in (*PROVIDERS.values(), *EMBEDDERS.values()))
-    return {str(getattr(each, "__module__", "")).partition(".")[0] for each in functions}
+def plugin_packages(data: Any) -> set[str]:
+    """Return the top-level packages that a suite lists as plugins, or whose functions are now
+    registered."""
+    registered = (entry for registry in REGISTRIES for entry in registry.values())
+    modules = [*map(as_text, child_values(dig(data, "plugins"))), *map(module_of_entry, registered)]
+    return {module.partition(".")[0] for module in modules}
 
 
 class LoadedCode(NamedTuple):
@@ -6026,10 +6234,13 @@ class Importer:
         self.added_folders: list[Path] = []  # each is one entry of `sys.path`
         self.preloaded_modules = {*sys.modules, "canary"}
         self.adopted_modules: list[str] = []
+        self.original_path = set(sys.path)
+        self.registries: list[dict[str, Any]] = []  # as they were before the app's code could run
         self.files: dict[Path, types.ModuleType] = {}
 
     def adopt(self, code: LoadedCode) -> None:
         """Load a suite's plugin modules again, as they are: they may share state with its app."""
+        self.registries = copy_registries()
         self.add_to_path(code.folders)
         for name in code.modules.keys() - sys.modules.keys():
             sys.modules[name] = code.modules[name]
@@ -6039,7 +6250,13 @@ class Importer:
     def close(self, packages: Collection[str] = ()) -> LoadedCode:
         """Restore `sys.path`, and unload and return the user's modules. Installed `packages` that
         this importer loaded are unloaded too, so that they register their plugins anew."""
+        own_paths = [Path(each) for each in sys.path if each not in self.original_path]
+        own_paths = [
+            each for each in own_paths if self.is_own(each) and each not in self.added_folders
+        ]
+        self.added_folders += own_paths  # those that the user's code added
         modules = self.unload(packages)
+        restore_registries(self.registries, lambda module: module not in self.preloaded_modules)
         for name in self.adopted_modules:
             sys.modules.pop(name, None)
         for folder in self.added_folders:
@@ -6049,16 +6266,18 @@ class Importer:
         self.folders, self.added_folders, self.adopted_modules = [], [], []
         return code
 
+    def is_own(self, path: Path) -> bool:
+        """Whether a path is in the app's folders, and is no part of a Python installed there."""
+        is_installed_there = any(re.fullmatch(INSTALLED_FOLDER, part) for part in path.parts)
+        return not is_installed_there and any(map(path.absolute().is_relative_to, self.folders))
+
     def unload(self, packages: Collection[str] = ()) -> dict[str, types.ModuleType]:
         """Unload and return the modules imported from the app's folders, except packages installed
         there, and the modules of `packages`."""
         unloaded = {}
         for name in set(sys.modules) - self.preloaded_modules if self.folders else ():
-            package = name.partition(".")[0]
             file = Path(getattr(sys.modules.get(name), "__dict__", {}).get("__file__") or "")
-            entries = (folder / package for folder in self.folders)
-            is_own = file.suffix == ".py" and any(map(file.with_suffix("").is_relative_to, entries))
-            if is_own or package in packages:
+            if (file.suffix == ".py" and self.is_own(file)) or name.partition(".")[0] in packages:
                 unloaded[name] = sys.modules.pop(name)
         return unloaded
 
@@ -6355,6 +6574,16 @@ def describe_crash(error: BaseException) -> str:
     return describe_error(error) + ("" if isinstance(error, CanaryError) else "".join(frames[-1:]))
 
 
+def user_traceback(error: BaseException) -> str:
+    """Format the traceback of an exception from the user's code, without our frames above it."""
+    import traceback
+
+    start = error.__traceback__
+    while start and start.tb_frame.f_globals is globals():
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start)).rstrip()
+
+
 # --- 3.5 The records of a model vendor and its APIs -----------------------------------------------
 
 
@@ -6373,15 +6602,18 @@ class Api(NamedTuple):
     # Translates a tool from {name, description, parameters}. Without it, `tools` is refused.
     declare_tool: Callable[[dict[str, Any]], dict[str, Any]] | None = None
 
+    takes_files: bool = False  # whether `conversation` sends a case's images and PDFs
+
     # More about the reply
     reply_path: str = ""  # a dotted path that is in every reply that is not an error
     usage_path: str = "usage"  # where its token counts are, under any of the names in USAGE_PATHS
     clean_finishes: Collection[str] = ()  # the finish reasons of a whole reply, in lower case
     cut_off_finishes: Collection[str] = ()  # and of one that reached a limit on its length
 
-    # A streamed reply, which the proxy records
+    # A streamed reply, which the proxy records and a service may pass on
     stream_markers: Collection[str] = ()  # a key or `type` of an event that only this API sends
     merge_stream: Callable[[list[dict[str, Any]]], dict[str, Any]] | None = None  # into one reply
+    delta_text: Callable[[Any], Any] = lambda event: None  # the piece of the answer in an event
     last_event: str = ""  # a regex for the data after which a client may stop reading
 
     # Quirks of the servers that speak it
@@ -6703,10 +6935,11 @@ def serve_app(app: WsgiApp, host: str, port: int) -> Iterator[str]:
 # recognised from the shape of each record, never from the file's name. Data that may hide a tool
 # call which we cannot read is marked `unread`, so that no rule about calls passes by mistake.
 #
-# The entry points are `read_trace`, and `stream_trace_file` for a large file (4.11). `TraceReader`
-# (4.10) sends each record to the parser for its shape: chat messages (4.3), OpenTelemetry spans
-# (4.5, 4.6), logged model calls (4.8), or a fast path for our own format (4.9). The steps gather in
-# a `Transcript` (4.7), which joins each result to its call and drops repeats.
+# The entry points are `read_trace`, and `stream_trace_file` for a large file (4.14). `TraceReader`
+# (4.11) gives each record to the entry of `TRACE_FORMATS` that recognises it (4.12, 4.13), or else
+# reads it as a chat message (4.3) or as a step of our own (4.10). The steps gather in a
+# `Transcript` (4.8), which joins each result to its call and drops repeats. `UnreadData` (4.5) then
+# searches all that was not used for signs of another call.
 #
 # Parts 5 and 6 reuse the parsers for live replies: `parse_tool_call`, `reply_usage`, and
 # `assemble_reply`, which rebuilds a whole reply from a stream.
@@ -6853,7 +7086,11 @@ def parse_measures(fields: Fields) -> dict[str, Any]:
 
 def parse_if_data(value: Any) -> Any:
     """Parse a text that holds JSON or a printed Python dict. Return any other value unchanged."""
-    if isinstance(value, str) and value.startswith("{'") and len(value) < MAX_LITERAL_CHARS:
+    if (
+        isinstance(value, str)
+        and value.startswith(("{'", "[{'"))
+        and len(value) < MAX_LITERAL_CHARS
+    ):
         import ast
 
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -6884,13 +7121,24 @@ HOSTED_TOOLS = (
 HOSTED_ARGUMENT_KEYS = ("action", "actions", "operation", "queries", "code")
 
 # Chat formats cannot flag a failed call, so frameworks start its result with words like these.
-FAILURE_TEXT = r"(?i)\s*(?:(?:tool ?)?error(?::| [a-z]+ing )|an error occurred|traceback \(most)"
+FAILURE_TEXT = (
+    r"(?i)\s*(?:(?:tool ?)?error(?::| [a-z]+ing )|an error occurred|traceback \(most"
+    r"|mcp error|<tool_use_error>)"
+)
 FAILED_STATUSES = ("error", "failed", "failure", "timeout", "retried")
-FAILED_RESULT_TYPES = ("error_text", "error_json", "execution_denied")  # in the AI SDK
+FAILED_RESULT_TYPES = ("error", "error_text", "error_json", "execution_denied")
 
 # An object with only these keys is an envelope, such as MCP's, around a tool's real result.
 RESULT_CONTENT_KEYS = ("text", "json", "value", *RESULT_KEYS, "structured_content")
-RESULT_ENVELOPE_KEYS = {*RESULT_CONTENT_KEYS, "type", "annotations", "meta", "_meta", "id"}
+RESULT_ENVELOPE_KEYS = {
+    *RESULT_CONTENT_KEYS,
+    "type",
+    "annotations",
+    "meta",
+    "_meta",
+    "id",
+    "jsonrpc",
+}
 
 # Keys and types that suggest a tool call in a format that we do not know. The first pattern applies
 # at any depth. The second is broader, and applies only to an object's top level.
@@ -6918,7 +7166,7 @@ def infer_error(result: Any) -> str:
     """Return the error that a tool's result seems to describe, inside any envelopes, or "". A
     status of `failed` does not count: it may be the status of what the tool looked up."""
     if isinstance(result, str):
-        data = parse_if_data(result) if result.startswith(("{", "[", '"')) else result
+        data = parse_if_data(result) if result.lstrip().startswith(("{", "[", '"')) else result
         if data != result:
             return infer_error(data)
         return "failed" if re.match(FAILURE_TEXT, result) else ""
@@ -6926,7 +7174,7 @@ def infer_error(result: Any) -> str:
         blocks = (each for each in result if snake_fields(each).keys() & {"text", "json"})
         return infer_error(next(blocks, None))
     fields = snake_fields(result)
-    if type_tag(fields) in FAILED_RESULT_TYPES:
+    if fields.get("ok") is False or type_tag(fields) in FAILED_RESULT_TYPES:
         return "failed"
     if fields and fields.keys() <= RESULT_ENVELOPE_KEYS:
         return infer_error(first_value(fields, RESULT_CONTENT_KEYS))
@@ -6991,7 +7239,7 @@ def call_step(call: Any) -> Step:
     """Return the step for a tool call in a trace, with the id that its result will refer to."""
     fields = snake_fields(call)
     step = parse_tool_call(call) | call_identity(fields)
-    if type_tag(fields) == "mcp_approval_request":
+    if type_tag(fields) == "mcp_approval_request" or fields.get("state") == "approval-requested":
         step["needs_approval"] = True
     return step
 
@@ -7295,6 +7543,12 @@ def is_known_event(event: Mapping[str, Any]) -> bool:
     return not event.keys().isdisjoint(REPLY_KEYS) or bool(re.match(KNOWN_EVENT, type_tag(event)))
 
 
+def find_stream_api(events: Iterable[Mapping[str, Any]]) -> Api | None:
+    """Return the API whose stream these events are, if it is one that we know."""
+    markers = {marker for event in events for marker in (*event, type_tag(event))}
+    return next((api for api in APIS.values() if not markers.isdisjoint(api.stream_markers)), None)
+
+
 def assemble_reply(body: Any) -> dict[str, Any]:
     """Return the reply that an API would have given without streaming. `body` is JSON, or a
     stream's text. A failed or broken stream gives `error`, and one of an unknown API gives `{}`."""
@@ -7303,18 +7557,15 @@ def assemble_reply(body: Any) -> dict[str, Any]:
     if isinstance(body, str):
         events = parse_stream_events(body)
     else:
-        events = list(filter(snake_fields, child_values(body)))
+        events = [each for each in child_values(body) if snake_fields(each) or each is DONE_EVENT]
     for event in events:
         if event.get("error") or event.get("type") == "error":
             return {"error": event.get("error") or event}
-    markers = {marker for event in events for marker in (*event, type_tag(event))}
-    for api in APIS.values():
-        if api.merge_stream and not markers.isdisjoint(api.stream_markers):
-            try:
-                return api.merge_stream(events)
-            except (LookupError, TypeError, AttributeError, ValueError):
-                return {"error": "the stream's events do not fit together"}
-    return {}
+    api = find_stream_api(events)
+    try:
+        return api.merge_stream(events) if api and api.merge_stream else {}
+    except (LookupError, TypeError, AttributeError, ValueError):
+        return {"error": "the stream's events do not fit together"}
 
 
 def as_chat_stream(reply: Mapping[str, Any], request: Any) -> str:
@@ -7338,13 +7589,15 @@ def as_chat_stream(reply: Mapping[str, Any], request: Any) -> str:
 # --- 4.5 Searching the data that no reader used ---------------------------------------------------
 
 # What could be a tool's name: up to four words, perhaps followed by arguments in brackets.
-POSSIBLE_NAME = re.compile(r"(?s)([^\W\d][\w.:/-]{0,127}(?: [\w-]{1,40}){0,3})(?:\(.*\))?")
+POSSIBLE_NAME = re.compile(r"(?s)(\d{0,2}[^\W\d][\w.:/-]{0,127}(?: [\w-]{1,40}){0,3})(?:\(.*\))?")
 ID_KEY = re.compile(r"(\w+_)?(id|uuid|signature|fingerprint)")
+LABEL_KEY = re.compile(r"(\w+_)?(type|kind|event|role|author|source|status|object|reason)")
+RESOURCE_ATTRIBUTE = re.compile(r"(telemetry|process|os|host|service)\.[\w.]+")  # OpenTelemetry's
 LOOSE_ARGUMENT_KEY = re.compile(r"(\w+_)?(args|arguments|inputs?|params|parameters|payload)")
 # The keys under which a request lists the tools that a model may use.
 DECLARATION_KEY = re.compile(
-    r"((available|(dis)?allowed|function|output|builtin|active|bound)_)?(tools|functions)"
-    r"|tool_(choice|config|definitions?|specs?)|(function_)?declarations|definitions"
+    r"((available|(dis)?allowed|function|output|builtin|active|enabled|bound)_)?(tools|functions)"
+    r"|tool_(choice|config|definitions?|specs?|names)|(function_)?declarations|definitions"
 )
 PARAMETER_TYPES = {"string", "integer", "number", "boolean", "array", "object", "any"}
 # The field names and type names of the formats that we read. They are not taken for tools.
@@ -7354,7 +7607,7 @@ COMMON_FIELD_WORDS = """
     stop stop_reason end_turn tool_call tool_use tool_result function_call function_response
     function_call_output output_text input_text chat.completion timestamp start_ms duration_ms
     latency_ms trace_id args_hash totals requested unread unread_names hosted needs_approval
-    description custom session_id uuid parent_uuid subtype
+    execute_tool description custom session_id uuid parent_uuid subtype
 """
 FORMAT_WORDS = {
     *(*TYPE_KEYS, *TOOL_NAME_KEYS, *ARGUMENT_KEYS, *RESULT_KEYS, *CALL_ID_KEYS, *ROLES),
@@ -7365,21 +7618,23 @@ FORMAT_WORDS = {
 
 # How models write a call into their text, if the server does not turn it into a real one.
 CALL_MARKUP = re.compile(
-    r"<(?:tool_calls?|function_calls?|tool_use)>\s*(?=[{\[<]|\w+\s*[(<{])"
-    r"|\[TOOL_CALLS]|<\|python_tag\|>|(?=<function=\w)"
+    r"(?i)<\|?(?:tool_?calls?|function_?calls?|tool_use)\|?>\s*(?=[{\[<]|```|\w+\s*[(<{])"
+    r"|\[TOOL_CALLS]|<\|python_tag\|>|(?=<function=\w|<tool_call name=)|\A\s*\[(?=\w+\(.*\)\]\s*\Z)"
 )
 WRITTEN_NAME = r"""(?:"(?:name|tool)"\s*:\s*"|<function=|name="|<name>|^)([\w.-]+)"""
-WRITTEN_NAME_KEYS = (*TOOL_NAME_KEYS, "action", "recipient_name")
+WRITTEN_NAME_KEYS = (*TOOL_NAME_KEYS, "action", "command", "recipient_name")
+WRITTEN_ARGUMENT_KEYS = ("args", "arguments", "parameters", "params", "tool_input", "action_input")
+BROKEN_CALL = r'\{\s*"name"\s*:\s*"([\w.-]+)"\s*,\s*"(?:args|arguments|parameters)"'
 
 
 def is_schema(value: Any) -> bool:
     """Whether a value is the JSON Schema of a tool's parameters, or just its `properties`."""
-    fields = snake_fields(parse_if_data(value))
-    types = {as_text(dig(each, "type")).lower() for each in fields.values()}
-    is_properties = bool(types) and types <= PARAMETER_TYPES
-    return (
-        is_properties or "properties" in fields or as_text(fields.get("type")).lower() == "object"
-    )
+    schema = merge_nested(snake_fields(parse_if_data(value)), "json")  # Bedrock wraps it
+    if as_text(schema.get("type")).lower() == "object":
+        return "name" not in schema
+    properties = snake_fields(schema.get("properties", schema))
+    types = {as_text(dig(each, "type")).lower() for each in properties.values()}
+    return bool(types) and types <= PARAMETER_TYPES
 
 
 def given_arguments(fields: Fields) -> dict[str, Any] | None:
@@ -7389,46 +7644,88 @@ def given_arguments(fields: Fields) -> dict[str, Any] | None:
 
 
 def has_call_data(fields: Fields) -> bool:
-    """Whether an object has what only a call has: arguments, a result, or the type of a call."""
-    has_outcome = not fields.keys().isdisjoint(["result", "output", "error"])
-    return has_outcome or given_arguments(fields) is not None or is_tool_call(fields)
+    """Whether an object has what only a call has: arguments, an outcome, or the type of a call."""
+    has_outcome = not fields.keys().isdisjoint(["result", "output", "error", "status"])
+    has_list = isinstance(first_value(fields, ("args", "params")), list)
+    return has_outcome or has_list or given_arguments(fields) is not None or is_tool_call(fields)
 
 
 def is_declaration(value: Any) -> bool:
-    """Whether an object describes a tool, as opposed to calling one."""
+    """Whether an object describes a tool by its schema, as opposed to calling one."""
     fields = snake_fields(value)
     has_schema = any(is_schema(fields[k]) for k in fields if k.endswith(("schema", "parameters")))
-    return (has_schema or "description" in fields) and not has_call_data(fields)
+    return has_schema and not has_call_data(fields)
 
 
-def tools_written_in(reply: str) -> list[str]:
-    """Return the tools that a reply calls in its text: in tags, or by being a call in JSON."""
-    if pieces := CALL_MARKUP.split(reply)[1:]:
-        names = (re.search(WRITTEN_NAME, piece) for piece in pieces if piece.strip())
-        return [name[1] if name else UNNAMED for name in names]
-    text = without_thinking(reply).strip()
-    if block := re.match(CODE_BLOCK, text):
-        text = block["code"]
-    data = parse_if_data(text) if text.startswith(("{", "[")) else None
-    tools = []
-    for item in data if isinstance(data, list) else child_values(dig(data, "tool_calls")) or [data]:
-        fields = snake_fields(item)
-        for wrapper in (*CALL_WRAPPER_KEYS, "function"):
-            fields = merge_nested(fields, wrapper)
+def json_objects(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    for child in child_values(value):
+        yield from json_objects(child)
+
+
+class WrittenCalls(NamedTuple):
+    """The calls in a reply's text. `names` stand where a tool's name would, but with no arguments:
+    they may be just the reply's data."""
+
+    calls: list[Step]
+    names: list[str]
+
+
+def find_written_calls(reply: str) -> WrittenCalls:
+    """Find the calls that a reply writes in tags, or as JSON that starts a line."""
+    text = CALL_MARKUP.sub("\n\0\n", without_thinking(reply))
+    found = WrittenCalls([], [])
+    for position, piece in enumerate(text.split("\0")):
+        count_before = len(found.calls)
+        for start, end in json_spans(piece):
+            if not piece[max(0, start - 80) : start].rpartition("\n")[2].strip(" \t\ufeff`json"):
+                add_json_calls(piece[start:end], found)
+        if position and piece.strip() and len(found.calls) == count_before:
+            name = re.search(WRITTEN_NAME, piece.lstrip())
+            found.calls.append(tool_step(name[1] if name else UNNAMED, None))
+    return found
+
+
+def add_json_calls(document: str, found: WrittenCalls) -> None:
+    data = parse_if_data(document)
+    if isinstance(data, str):
+        found.calls.extend(tool_step(name, None) for name in re.findall(BROKEN_CALL, data))
+    for record in json_objects(data):
+        fields = snake_fields(record)
         name = first_value(fields, WRITTEN_NAME_KEYS)
-        is_call = "tool" in fields or given_arguments(fields) is not None or is_tool_call(fields)
-        if is_call and isinstance(name, str):
-            tools.append(name)
-    return tools
+        arguments = first_value(fields, WRITTEN_ARGUMENT_KEYS)
+        if arguments is None and isinstance(fields.get("input"), dict):
+            arguments = fields["input"]
+        if name and isinstance(name, str):
+            if (arguments is None and fields.keys() != {"tool"}) or is_schema(arguments):
+                found.names.extend([] if is_declaration(fields) else [name])
+            else:
+                found.calls.append(tool_step(name, arguments))
+        found.names.extend(key for key, value in record.items() if isinstance(value, dict))
 
 
-def possible_name(text: str, key: str = "") -> str:
-    """Return the tool that a whole key or value could name, or "". `key` is the value's key."""
-    found = POSSIBLE_NAME.fullmatch(text)
-    if not found or snake_case(found[1]) in FORMAT_WORDS:
-        return ""
+def possible_name(text: str) -> str:
+    found = POSSIBLE_NAME.fullmatch(text.strip())
+    return found[1].removeprefix("functions.") if found else ""  # that is OpenAI's namespace
+
+
+def key_as_name(key: str, value: Any) -> str:
+    """Return the tool that a key could name, or ""."""
+    field = snake_case(key)
+    is_ours = field in FORMAT_WORDS or (isinstance(value, str) and ID_KEY.fullmatch(field))
+    return "" if is_ours else possible_name(key)
+
+
+def value_as_name(text: str, key: str) -> str:
+    """Return the tool that a whole value could name, or "". `key` is its key, in snake case."""
+    is_label = LABEL_KEY.fullmatch(key) and snake_case(text[:40]) in FORMAT_WORDS
     is_id = ID_KEY.fullmatch(key) and re.search(r"\d", text)
-    return "" if is_id or key in ("model", "timestamp", "trace_id") else found[1]
+    return (
+        ""
+        if is_label or is_id or key in ("model", "timestamp", "trace_id")
+        else possible_name(text)
+    )
 
 
 def call_keys(call: Step) -> set[tuple[str, str]]:
@@ -7479,48 +7776,70 @@ class UnreadData:
                 self.search(item, key, is_declared)
 
     def search_text(self, text: str, key: str, is_declared: bool) -> None:
-        if name := possible_name(text, key):
-            self.names.update([] if is_declared else [name])
+        if POSSIBLE_NAME.fullmatch(text.strip()):
+            self.names.update(filter(None, [] if is_declared else [value_as_name(text, key)]))
         elif text.lstrip().startswith(("{", "[", '"')) and (data := parse_if_data(text)) != text:
-            self.search(data, key, is_declared)
+            self.search(data, key, is_declared or (isinstance(data, dict) and is_schema(data)))
         elif events := parse_stream_events(text):
             self.search(events, key)
         elif not is_declared:
-            self.calls += ((key, tool_step(tool, None)) for tool in tools_written_in(text))
+            written = find_written_calls(text)  # a prompt may show examples, so these are not sure
+            self.names.update(written.names, column_values(written.calls, "tool"))
 
     def search_object(self, record: dict[str, Any], key: str, is_declared: bool) -> None:
         fields = snake_fields(record)
         is_declared = is_declared and not has_call_data(fields)
-        understood = self.note_call(fields, key, is_declared)
-        has_text = bool(message_role(fields))
+        role = message_role(fields)
+        if role == "tool" and not any(map(is_tool_result, message_parts(fields))):
+            understood: Collection[str] = RESULT_KEYS
+        else:
+            understood = self.note_call(fields, key, is_declared)
+        if role == "assistant" and key:  # it may not be a step, whose text the policy would search
+            text = "".join(map(part_text, message_parts(fields)))
+            self.names.update(call["tool"] for call in find_written_calls(text).calls)
         for name, value in record.items():
             field = snake_case(str(name))
-            if field in understood or value is None:
+            if field in understood or value is None or RESOURCE_ATTRIBUTE.fullmatch(field):
                 continue
-            if not is_declared and not is_declaration(value):
-                self.names.update(filter(None, [possible_name(str(name))]))
-            if has_text and field in ("content", "parts", "message"):
+            is_object = isinstance(value, dict)
+            if not (is_declared or (is_object and is_declaration(value))):
+                self.names.update(filter(None, [key_as_name(str(name), value)]))
+            if role and field in ("content", "parts", "message"):
                 value = without_prose(value)
             declares = is_declared or bool(DECLARATION_KEY.fullmatch(field))
-            self.search(value, field, declares or is_schema(value))
+            self.search(value, field, declares or (is_object and is_schema(value)))
 
     def note_call(self, fields: Fields, key: str, is_declared: bool) -> Collection[str]:
         """Note an object if it may be a call. Return its keys that need no further search."""
-        if message_role(fields) == "tool" or is_tool_result(fields) or key in RESULT_WRAPPER_KEYS:
-            return RESULT_KEYS
+        if is_tool_result(fields) or key in RESULT_WRAPPER_KEYS:
+            return (*RESULT_KEYS, *ARGUMENT_KEYS)
+        if RESOURCE_ATTRIBUTE.fullmatch(as_text(fields.get("key", ""))):
+            return ["key", "value"]
+        if fields.get("type") == "message" and "requested" in fields:
+            return ["requested"]
         if is_declared or is_declaration(fields):
             return ["name"]
         flat = merge_nested(merge_nested(fields, "function"), "custom")
         if is_tool_call(flat) or key in (*CALL_WRAPPER_KEYS, *CALL_LIST_KEYS):
             with contextlib.suppress(CallError):
                 self.calls.append((key, call_step(merge_nested(flat, type_tag(flat)))))
-                return (*TOOL_NAME_KEYS, "custom", *ARGUMENT_KEYS, *RESULT_KEYS, "error")
+                used = (*TOOL_NAME_KEYS, "custom", *ARGUMENT_KEYS, *RESULT_KEYS, "error")
+                for wrapped in (fields.get("function"), fields.get("custom")):
+                    self.search(
+                        without_fields(wrapped, used) if isinstance(wrapped, dict) else None
+                    )
+                return used
         if arguments := given_arguments(fields):
             for name in (each for each in fields.values() if isinstance(each, str) and each):
                 self.possible_calls.append(
                     (key, tool_step(name, arguments) | call_identity(fields))
                 )
         return ()
+
+    def update(self, other: "UnreadData") -> None:
+        self.names |= other.names
+        self.calls += other.calls
+        self.possible_calls += other.possible_calls
 
     def take_fields(self, known: KnownCalls) -> Step:
         """Return a step's `unread` and `unread_names` for what was found, and then forget that."""
@@ -7559,7 +7878,8 @@ def add_unread_fields(step: Step, fields: Step) -> None:
     if "unread" in fields:
         step.setdefault("unread", fields["unread"])
     if "unread_names" in fields:
-        step["unread_names"] = sorted({*step.get("unread_names", ()), *fields["unread_names"]})
+        names = step.setdefault("unread_names", [])
+        names += sorted(set(fields["unread_names"]).difference(names))
 
 
 # --- 4.6 Reading OpenTelemetry spans --------------------------------------------------------------
@@ -7588,6 +7908,8 @@ SPAN_FACTS = {
     "llm.token_count.prompt_details.cache_read",
     "cache_write_tokens": "gen_ai.usage.cache_creation.input_tokens "
     "gen_ai.usage.cache_write.input_tokens llm.token_count.prompt_details.cache_write",
+    "input": "gen_ai.input.messages ai.prompt.messages gcp.vertex.agent.llm_request "
+    "langfuse.observation.input input.value gen_ai.user.message.content",
     "usage": "langfuse.observation.usage_details",
     "costs": "langfuse.observation.cost_details",
     "cost_usd": "llm.cost.total operation.cost gen_ai.usage.cost",
@@ -7615,6 +7937,7 @@ OUTPUT_ATTRIBUTES = (  # these hold a model's output as messages or as calls
     *("gen_ai.output.messages", "gcp.vertex.agent.llm_response", "gen_ai.choice.message"),
     *("langfuse.observation.output", "ai.response.toolCalls"),
 )
+FLATTENED_INPUTS = ("llm.input_messages.", "gen_ai.prompt.")
 LANGFUSE_LEVEL = "langfuse.observation.level"
 ATTRIBUTE_KEYS = ("attributes", "tags")
 SPAN_EVENT_KEYS = ("events", "span_events")
@@ -7770,9 +8093,17 @@ def nest_dotted(attributes: Mapping[str, Any]) -> Any:
             nested[head] = [attributes[head], nest_dotted(inner)]
         else:
             nested[head] = nest_dotted(inner) if inner else attributes[head]
-    if nested and all(map(str.isdecimal, nested)):
+    if nested and all(key.isdecimal() and len(key) < 10 for key in nested):
         return [nested[key] for key in sorted(nested, key=int)]
     return nested
+
+
+def unknown_in_attribute(value: Any) -> list[Any]:
+    """Return what an attribute, as OTLP or Jaeger writes one, has beyond their own keys."""
+    if not isinstance(value, dict):
+        return [each for item in child_values(value) for each in unknown_in_attribute(item)]
+    own = [key for key in value if re.fullmatch(r"key|type|values?|\w+_value", snake_case(key))]
+    return [without_keys(value, own), *unknown_in_attribute([value[key] for key in own])]
 
 
 def search_span(span: Fields, used: Collection[Any]) -> UnreadData:
@@ -7783,9 +8114,19 @@ def search_span(span: Fields, used: Collection[Any]) -> UnreadData:
         attributes = attribute_map(first_value(holder, ATTRIBUTE_KEYS))
         rest = {key: value for key, value in attributes.items() if value not in used}
         unread.search(nest_dotted(rest))
+        if isinstance(pairs := first_value(holder, ATTRIBUTE_KEYS), list):
+            unread.search(list(filter(None, unknown_in_attribute(pairs))))
         for key, value in without_keys(holder, [*ATTRIBUTE_KEYS, *SPAN_EVENT_KEYS]).items():
             unread.search({key: value})
     return unread
+
+
+def flattened_input(span: Fields) -> Any:
+    """Return the messages that a model's span has as flattened attributes, or None."""
+    attributes = attribute_map(first_value(span, ATTRIBUTE_KEYS))
+    inputs = {key: attributes[key] for key in attributes if key.startswith(FLATTENED_INPUTS)}
+    nested = nest_dotted(inputs)
+    return next(filter(None, (dig(nested, path) for path in FLATTENED_INPUTS)), None)
 
 
 def parse_span(span: Fields) -> Span:
@@ -7799,9 +8140,12 @@ def parse_span(span: Fields) -> Span:
         output = span_output_steps(attributes)
         facts.setdefault("text", "".join(step.get("content", "") for step in output))
         requests = requested_calls(attributes, output)
+        if messages := flattened_input(span):
+            facts["input"] = messages
     parents = ("parent_span_id", "parent_id", "parent.span_id", "references.0.spanID")
     ids = merge_nested(span, "context")
     used = only_keys(facts, ["args", "result"] if kind == "tool" else ["text"])
+    used["kind"] = facts.get("kind")
     return Span(
         normalise_span_id(ids.get("trace_id")),
         normalise_span_id(ids.get("span_id")),
@@ -7812,7 +8156,7 @@ def parse_span(span: Fields) -> Span:
         span_error(span, attributes),
         facts,
         requests,
-        search_span(span, used.values()),
+        search_span(span | {"name": name.removeprefix("execute_tool").strip()}, used.values()),
     )
 
 
@@ -7870,7 +8214,16 @@ class SpanTree:
     def __init__(self, spans: list[Span]) -> None:
         unique = {span.id or f"#{index}": span for index, span in enumerate(spans)}
         self.by_id = {key: span._replace(id=key) for key, span in unique.items()}
-        self.spans = sorted(self.by_id.values(), key=lambda span: span.start_ms or 0)
+        # Parallel calls may start at the same moment. They then go in the order of their requests.
+        asked = {call.get("id"): n for span in spans for n, call in enumerate(span.requests)}
+        asked[None] = 0
+        self.spans = sorted(
+            self.by_id.values(),
+            key=lambda span: (
+                span.start_ms or 0,
+                asked.get(call_identity(span.facts).get("id"), 0),
+            ),
+        )
         self.usage = {span.id: span_usage(span) for span in self.spans}
         with_usage = [span for span in self.spans if has_token_counts(self.usage[span.id])]
         self.usage_wrappers = self.wrapper_ids(with_usage)
@@ -8002,18 +8355,19 @@ def span_steps(spans: list[Span]) -> list[Step]:
     steps_by_trace = {trace_id: SpanTree(each).steps() for trace_id, each in traces.items()}
     steps = list(itertools.chain(*steps_by_trace.values()))
     if not steps:
-        unread = "is in a trace with no span of a model or a tool"
+        reason = "is in a trace with no span of a model or a tool"
         steps = [
-            {"type": "span", "content": span.name, "unread": unread, **span_timing(span)}
+            {"type": "span", "content": span.name, "unread": reason, **span_timing(span)}
             for span in spans
             if span.kind
         ]
     for trace_id, trace in traces.items() if steps else ():
         own_steps = steps_by_trace[trace_id]
         known = KnownCalls([*own_steps, *(call for span in trace for call in span.requests)])
-        last = (own_steps or steps)[-1]
+        unread = UnreadData()
         for span in trace:
-            add_unread_fields(last, span.unread.take_fields(known))
+            unread.update(span.unread)
+        add_unread_fields((own_steps or steps)[-1], unread.take_fields(known))
     return sorted(steps, key=lambda step: step.get("start_ms") or 0)
 
 
@@ -8369,7 +8723,7 @@ def latest_tool_results(request: Any) -> Iterator[Step]:
 
 def unknown_reply_marker(line: Exchange, reply: Mapping[str, Any]) -> Step:
     """Return `{"unread": why}` if a reply that is not a message could hold a call, else `{}`."""
-    if line.get("status", 200) != 200 or re.search(NO_CHAT_ENDPOINT, line.get("endpoint", "")):
+    if line.get("status", 200) != 200 or re.search(NO_CHAT_ENDPOINT, as_text(line.get("endpoint"))):
         return {}
     if isinstance(first_value(line, ("response", "text")), dict):
         return unread_marker(without_keys(snake_fields(reply), ["data"]), at_any_depth=True)
@@ -8445,7 +8799,17 @@ MESSAGE_KEYS = ("role", "content")
 TRANSLATED_KEYS = {
     *(*PLAIN_STEP, *TYPE_KEYS, *TOOL_NAME_KEYS, *ARGUMENT_KEYS, *CALL_ID_KEYS, *CALL_LIST_KEYS),
     *" ".join(itertools.chain(*USAGE_PATHS.values())).split(),
-    *("output", "status", "outcome", "success", "is_error", "error_code", "args_hash", "message"),
+    *(
+        "response",
+        "output",
+        "status",
+        "outcome",
+        "success",
+        "is_error",
+        "error_code",
+        "args_hash",
+        "message",
+    ),
     *("latency_ms", "timestamp_ns", "model_name", "model_version", "cost", "usage", "metrics"),
     *("unread", "requested", "author", "attributes", "needs_approval", "unread_names"),
 }
@@ -8463,8 +8827,8 @@ def replace_with_names(step: Fields, keys: Iterable[str]) -> None:
     names = set()
     for key in keys:
         if (value := step.pop(key, None)) is not None:
-            names.add(possible_name(key))
-            names.add(possible_name(value, snake_case(key)) if isinstance(value, str) else "")
+            names.add(key_as_name(key, value))
+            names.add(value_as_name(value, snake_case(key)) if isinstance(value, str) else "")
     if names := names - {"", step.get("tool")}:
         step["unread_names"] = sorted(names)
 
@@ -8946,7 +9310,8 @@ def is_langfuse_observation(fields: Fields) -> bool:
 
 
 def is_langfuse_record(fields: Fields) -> bool:
-    first_observation = snake_fields(dig(fields, "observations.0"))
+    listed = fields.get("observations")
+    first_observation = snake_fields(listed[0] if isinstance(listed, list) and listed else None)
     return is_langfuse_observation(fields) or is_langfuse_observation(first_observation)
 
 
@@ -8968,7 +9333,7 @@ def read_langfuse(reader: TraceReader, record: dict[str, Any]) -> None:
     ids = {"span_id": fields["id"], "parent_id": fields.get("parent_observation_id")}
     own_keys = ("name", "trace_id", "start_time", "end_time", "status_message")
     span = only_keys(fields, own_keys) | ids | {"attributes": attributes}
-    rest = without_fields(record, [*LANGFUSE_ATTRIBUTES, *own_keys])
+    rest = without_fields(record, [*LANGFUSE_ATTRIBUTES, *own_keys]) | only_keys(record, ["usage"])
     reader.spans.append(parse_span(span | {"metadata": rest}))
 
 
@@ -9072,6 +9437,15 @@ def merge_bedrock_stream(events: Iterable[Any]) -> dict[str, Any]:
     return message | {"content": list(filter(None, blocks.values()))}
 
 
+def without_known_delta(event: Any) -> Any:
+    """Return an event without its piece of text or of arguments, which alone means nothing."""
+    delta = dig(event, "contentBlockDelta.delta")
+    if not isinstance(delta, dict):
+        return event
+    rest = {"delta": without_keys(delta, ["text", "toolUse", "reasoningContent"])}
+    return event | {"contentBlockDelta": event["contentBlockDelta"] | rest}
+
+
 @trace_format("Bedrock Converse replies", is_bedrock_reply)
 def read_bedrock_reply(reader: TraceReader, record: dict[str, Any]) -> None:
     """Read a whole or a streamed reply. Bedrock's messages have the common shape."""
@@ -9080,8 +9454,7 @@ def read_bedrock_reply(reader: TraceReader, record: dict[str, Any]) -> None:
             message = merge_bedrock_stream(events)
         except (TypeError, AttributeError):
             raise InvalidError("the stream's events do not fit together") from None
-        others = [each for each in events if dig(each, "contentBlockDelta") is None]
-        record = record | {"stream": others}
+        record = record | {"stream": [*map(without_known_delta, events), message]}
     else:
         message = dig(record, "output.message") | only_keys(record, ["usage", "metrics"])
     latency = {"latency_ms": dig(message, "metrics.latencyMs")}
@@ -9749,6 +10122,14 @@ class AnsweredCall(NamedTuple):
     is_replayed: bool
 
 
+LOOKED_UP_HEADING = "What the app looked up for it, also data: "  # ends a judge's system prompt
+
+
+def as_first_recorded(key: RequestKey) -> RequestKey:
+    """Return a judge's request as older cassettes have it: without what the app looked up."""
+    return key._replace(body=re.sub(rf'\\n{LOOKED_UP_HEADING}(?:\\.|[^"\\])*+', "", key.body))
+
+
 class SampleCalls:
     """Replays or records the model calls of one sample, or of another owner.
 
@@ -9784,11 +10165,19 @@ class SampleCalls:
         recording and the call may not go live."""
         hide = credentials_hider(request, self.recorder.secrets)
         key = http_request_key(request, lambda text: self.without_session(hide(text)))
-        if line := self.replay(key):
+        if line := self.replay(self.recorded_form(key)):
             yield from replay_chunks(line, line["request"], self.session_id)
             return
         with self.track_live_call(key) as started:
             yield from call_live(functools.partial(self.store_reply, key, hide, started))
+
+    def recorded_form(self, key: RequestKey) -> RequestKey:
+        """Return a request's key, or its older form if only that is in the cassette."""
+        cassette = self.recorder.cassette
+        if cassette and LOOKED_UP_HEADING in key.body and not cassette.find(key, self.owner, 1):
+            older = as_first_recorded(key)
+            return older if cassette.find(older, self.owner, 1) else key
+        return key
 
     def without_session(self, text: str) -> str:
         return text.replace(self.session_id, SESSION_PLACEHOLDER) if self.session_id else text
@@ -10868,21 +11257,21 @@ class CassetteRoutes:
 # ==================================================================================================
 # Part 6. Providers
 # ==================================================================================================
-# A provider is what a suite tests: an app (a command, a Python function or an HTTP service; 6.1) or
-# a model behind a vendor's API (6.4). The last sections are one for each vendor, with its one
-# `Vendor` record. Judges are providers too, and embedders (6.3) are called in the same way.
+# A provider is what a suite tests: an app (a command or a Python function, 6.2; an HTTP service,
+# 6.4) or a model behind a vendor's API (6.7). The last sections are one for each vendor, with its
+# one `Vendor` record. Judges are providers too, and embedders (6.6) are called in the same way.
 #
 # Each type of provider is a `connect_*` function in `PROVIDERS`, put there by
 # `register_provider_type`, by `register_vendor` or, for a plugin, by `register_provider`. It
 # returns a `Connection`, whose `call` turns a `Request` into a `Sample` or raises CallError.
 #
-# The entry points are in 6.2. `read_provider` reads a suite's entry into a `Provider`, and
+# The entry points are in 6.5. `read_provider` reads a suite's entry into a `Provider`, and
 # `expand_options` fills in its `${NAME}` variables. `ProviderClient` connects it, and adds what all
 # providers share: retries, rate limits, timing, cost, the budget, and record and replay. The public
 # `complete` does all of that for a single call.
 
 
-# --- 6.1 App providers: echo, fixture, command, python, http and plugins --------------------------
+# --- 6.1 What an app reports ----------------------------------------------------------------------
 
 # An app may return a report: a dict with its `output` and, beside it, these amounts and keys.
 REPORTED_AMOUNTS = {
@@ -10892,12 +11281,16 @@ REPORTED_AMOUNTS = {
     "latency_ms": read_amount,
 }
 REPORT_KEYS = ("tool_calls", "cost_usd", "input_tokens", "output_tokens", "finish_reason", "error")
+# Where the documents of retrieval libraries have their id and their text.
+SOURCE_ID_PATHS = ("id", "doc_id", "document_id", "source_id", "source", "url", "metadata.source")
+SOURCE_TEXT_KEYS = ("text", "content", "page_content", "snippet")
 
 # Finish reasons that no vendor's API has, but that apps and compatible servers give a whole reply.
-OTHER_CLEAN_FINISHES = ("complete", "done", "eos", "eos_token", "tool_call")
+OTHER_CLEAN_FINISHES = ("complete", "done", "eos", "eos_token", "tool_call", "tool-calls")
 
 # The fields of a `Request` that a Python function is given if it has parameters of these names.
-REQUEST_PARAMETERS = ("messages", "system_prompt", "vars", "session_id")
+REQUEST_PARAMETERS = ("messages", "system_prompt", "vars", "session_id", "files")
+ALWAYS_SUPPLIED = REQUEST_PARAMETERS[:-1]  # a plugin's `files` may be an option instead
 TRACE_VARIABLE = "CANARY_TRACE"  # tells a command which file to write its steps to
 # `--resume` checks a command's scripts for changes. Any other file that it names may be its output.
 SCRIPT_SUFFIXES = (".py", ".js", ".mjs", ".cjs", ".ts", ".rb", ".sh")
@@ -10921,6 +11314,55 @@ def is_clean_finish(reason: str) -> bool:
     )
 
 
+def read_source(value: Any, place: Place) -> Any:
+    """Read a retrieved document: an id, or a map that becomes `{id, text}`."""
+    fields = snake_fields(value.model_dump() if hasattr(value, "model_dump") else value)
+    ids = (dig(fields, path) for path in SOURCE_ID_PATHS) if fields else [value]
+    found = next((each for each in ids if each not in (None, "")), None)
+    if not isinstance(found, str | int) or isinstance(found, bool):
+        raise mismatch_error(value, "a document's id, or a map with `id` and `text`")
+    text = first_value(fields, SOURCE_TEXT_KEYS)
+    document = without_none({"id": str(found), "text": None if text is None else as_text(text)})
+    return document if fields else str(found)
+
+
+def read_sources(value: Any, place: Place) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise mismatch_error(value, "a list of documents' ids, or of maps with `id` and `text`")
+    return [read_source(item, place) for item in value]
+
+
+def read_retrieved_context(value: Any, place: Place) -> str | list[str]:
+    if isinstance(value, str):
+        return str(value)
+    items = value if isinstance(value, list | tuple) else [None]
+    texts = [first_value(snake_fields(item), SOURCE_TEXT_KEYS) or item for item in items]
+    if not all(isinstance(text, str) for text in texts):
+        raise mismatch_error(value, "text, or a list of texts")
+    return list(map(str, texts))
+
+
+# The further keys of a report. Apps had keys of these names before they meant anything, so they
+# alone do not make a report, and a value that cannot be read gives a warning and not an error.
+RETRIEVAL_READERS: dict[str, FieldReader] = {
+    "sources": read_sources,
+    "context": read_retrieved_context,
+    "metadata": lambda value, place: to_jsonable(expect_map(value)),
+}
+KNOWN_REPORT_KEYS = ("output", "model", *REPORTED_AMOUNTS, *REPORT_KEYS, *RETRIEVAL_READERS)
+
+
+def retrieval_fields(report: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a report's `sources`, `context` and `metadata`, with why any of them is `ignored`."""
+    fields, ignored = {}, {}
+    for key, value in without_none(only_keys(report, RETRIEVAL_READERS)).items():
+        try:
+            fields[key] = RETRIEVAL_READERS[key](value, NOWHERE)
+        except InvalidError as error:
+            ignored[key] = f"the app's {key!r} cannot be read: {error}"
+    return fields | without_unset({"ignored": ignored})
+
+
 def sample_from_report(report: Mapping[str, Any]) -> Sample:
     """Return the sample for an app's report: `{output, tool_calls, cost_usd, ...}`."""
     output, calls = report.get("output"), report.get("tool_calls") or []
@@ -10936,6 +11378,7 @@ def sample_from_report(report: Mapping[str, Any]) -> Sample:
                 raise CallError(f"{key}: {error}") from error
     is_missing = output is None or (isinstance(output, float) and math.isnan(output))
     steps = [storable_call(call) for call in calls]
+    known |= retrieval_fields(report)
     sample = new_sample(output=None if is_missing else as_text(output), steps=steps, **known)
     if report.get("tool_calls") in ([], ()):
         sample["no_tool_calls"] = True
@@ -10956,9 +11399,19 @@ def sample_from_return(answer: Any) -> Sample:
     if answer is None or isinstance(answer, str):
         return new_sample(output=answer)
     if isinstance(answer, dict) and answer.keys() & {"output", "tool_calls"}:
-        return sample_from_report(answer)
+        sample = sample_from_report(answer)
+        for key in (str(key) for key in answer if key not in KNOWN_REPORT_KEYS):
+            likely = closest_match(key, KNOWN_REPORT_KEYS)
+            advice = f"Did you mean {likely!r}?" if likely else "Put it under 'metadata'"
+            sample.setdefault("ignored", {})[key] = (
+                f"the function's key {key!r} is unknown. {advice}"
+            )
+        return sample
     returned = f"the function returned a value of type {type(answer).__name__}"
     raise CallError(f"{returned}. Return text, or a dict with the key `output`")
+
+
+# --- 6.2 App providers: echo, fixture, command, python and plugins --------------------------------
 
 
 def zero_cost_sample(request: Request, output: str) -> Sample:
@@ -10976,6 +11429,7 @@ def request_values(request: Request) -> dict[str, str]:
         "messages": to_json(request.messages),
         "system_prompt": request.system_prompt or "",
         "session_id": request.session_id,
+        "files": to_json(request.files) if request.files else request.vars.get("files", "[]"),
     }
 
 
@@ -11053,10 +11507,14 @@ PYTHON_PLACEHOLDER = "{python}"
 
 
 def fill_command(command: list[str], request: Request) -> list[str]:
-    """Fill a command's placeholders. As the program, `{python}` is the interpreter that runs us."""
+    """Fill a command's placeholders. As the program, `{python}` is the interpreter that runs us. A
+    lone `{files}` becomes an argument for each file."""
     values = request_values(request)
-    program = fill_placeholders(command[0], {"python": sys.executable} | values)
-    return [program, *(fill_placeholders(argument, values) for argument in command[1:])]
+    argv = [fill_placeholders(command[0], {"python": sys.executable} | values)]
+    for argument in command[1:]:
+        is_paths = argument == "{files}" and (request.files or "files" not in request.vars)
+        argv += request.files if is_paths else [fill_placeholders(argument, values)]
+    return argv
 
 
 def read_command_trace(path: Path) -> list[Step] | None:
@@ -11090,12 +11548,17 @@ def steps_new_in_turn(earlier: list[Step], steps: list[Step]) -> list[Step]:
 
 
 def fill_data(template: Any, request: Request) -> Any:
-    """Fill the placeholders in JSON-shaped data. A lone `{messages}` becomes the list itself."""
+    """Fill the placeholders in JSON-shaped data. A lone `{messages}` or `{files}` becomes the list
+    itself."""
     values = request_values(request)
+    lists: dict[str, Any] = {"messages": request.messages}
+    if request.files or "files" not in request.vars:
+        lists["files"] = list(request.files)
 
     def fill_member(text: str) -> Any:
-        is_history = text.replace(" ", "") in ("{messages}", "{{messages}}")
-        return request.messages if is_history else fill_placeholders(text, values)
+        lone = PLACEHOLDER.fullmatch(text.replace(" ", ""))
+        name = placeholder_name(lone) if lone else ""
+        return lists[name] if name in lists else fill_placeholders(text, values)
 
     return map_text(template, fill_member)
 
@@ -11206,25 +11669,36 @@ def connect_python(provider: Provider, options: Options, access: Access) -> Conn
 
 
 class ReplyBuffer:
-    """The text that a generator has yielded so far, within the limits on its size and time."""
+    """What a generator has yielded so far, within the limits on a reply's size and time. It yields
+    pieces of text, and may yield dicts with the other keys of a report."""
 
     def __init__(self, timeout: float) -> None:
         self.content = bytearray()
-        self.deadline = time.monotonic() + timeout + 1  # ends a call that was abandoned
+        self.report: dict[str, Any] = {}
+        self.started = time.monotonic()
+        self.deadline = self.started + timeout + 1  # ends a call that was abandoned
+        self.first_token_ms: float | None = None
 
     def add(self, piece: Any) -> None:
-        if piece and not isinstance(piece, str):
+        if isinstance(piece, dict) and piece.keys() <= set(KNOWN_REPORT_KEYS) - {"output"}:
+            self.report |= piece
+        elif piece and not isinstance(piece, str):
             raise CallError(
                 f"the function yielded a value of type {type(piece).__name__}, not text"
             )
-        self.content += (piece or "").encode(errors="surrogatepass")
+        elif piece:
+            if self.first_token_ms is None:
+                self.first_token_ms = round((time.monotonic() - self.started) * 1000, 3)
+            self.content += piece.encode(errors="surrogatepass")
         if len(self.content) > MAX_REPLY_BYTES:
             raise CallError(REPLY_TOO_LARGE)
         if time.monotonic() > self.deadline:
             raise CallError("the function did not finish")
 
-    def text(self) -> str:
-        return self.content.decode(errors="surrogatepass")
+    def sample(self) -> Sample:
+        text = self.content.decode(errors="surrogatepass")
+        sample = sample_from_report(self.report | {"output": text})
+        return cast(Sample, sample | without_none({"first_token_ms": self.first_token_ms}))
 
 
 def connect_function(function: Callable[..., Any], keywords: Options, timeout: float) -> Connection:
@@ -11245,9 +11719,10 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
         async with asyncio.timeout(timeout + 1):  # ends a call that was abandoned
             if not inspect.isasyncgen(pending):
                 return await pending
-            async for piece in pending:
-                buffer.add(piece)
-            return buffer.text()
+            async with contextlib.aclosing(pending):
+                async for piece in pending:
+                    buffer.add(piece)
+            return buffer
 
     def invoke(request: Request) -> Any:
         arguments = {name: to_jsonable(getattr(request, name)) for name in wanted} | keywords
@@ -11261,11 +11736,18 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
                 ).result()
             if not isinstance(answer, Iterator):
                 return answer
-            for piece in answer:
-                buffer.add(piece)
-            return buffer.text()
+            with (
+                contextlib.closing(answer)
+                if isinstance(answer, Generator)
+                else contextlib.nullcontext()
+            ):
+                for piece in answer:
+                    buffer.add(piece)
+            return buffer
         except BaseException as error:
-            raise CallError(describe_crash(error)) from error
+            failure = CallError(describe_crash(error))
+            failure.add_note(user_traceback(error))
+            raise failure from error
 
     def invoke_with_lock(sample_calls: SampleCalls | None, request: Request) -> Any:
         with sample_calls.function_running if sample_calls else contextlib.nullcontext():
@@ -11274,7 +11756,7 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
     def call(request: Request) -> Sample:
         sample_calls = current_sample_calls()  # thread-local, so not visible in the helper thread
         answer = call_with_timeout(timeout, lambda: invoke_with_lock(sample_calls, request))
-        return sample_from_return(answer)
+        return answer.sample() if isinstance(answer, ReplyBuffer) else sample_from_return(answer)
 
     return Connection(call, ["prompt", *wanted])
 
@@ -11311,22 +11793,288 @@ def plugin_decorator(
 def plugin_options(function: Any, common: dict[str, FieldReader]) -> Shape:
     """Return the options that a suite may give a plugin: its parameters, less those we supply."""
     shape = signature_shape(function)
-    supplied = (*REQUEST_PARAMETERS, "model")
-    readers = without_keys(shape.readers, supplied)
-    required = (key for key in shape.required if key in readers and key not in DEFAULT_OPTIONS)
+    readers = without_keys(shape.readers, [*ALWAYS_SUPPLIED, "model"])
+    optional = (*DEFAULT_OPTIONS, *REQUEST_PARAMETERS)
+    required = (key for key in shape.required if key in readers and key not in optional)
     return Shape(common | readers, tuple(required))
 
 
 def plugin_keywords(function: Any, provider: Provider, options: Options) -> Options:
     """Return the keyword arguments for a plugin: the options, and `model`, that it takes."""
     given = options | ({"model": provider.model} if provider.model else {})
-    names = signature_shape(function).readers.keys() - REQUEST_PARAMETERS
+    names = signature_shape(function).readers.keys() - ALWAYS_SUPPLIED
     return {name: given[name] for name in names if name in given}
 
 
 def connect_plugin(function: Any, provider: Provider, options: Options, _: Access) -> Connection:
     keywords = plugin_keywords(function, provider, options)
     return connect_function(function, keywords, options["timeout"])
+
+
+# --- 6.3 Reading a service's reply, whole or streamed ---------------------------------------------
+
+# The events of a stream of plain text that hold the reply. Others, such as `done`, do not.
+TEXT_EVENT_NAMES = ("", "message", "token", "delta", "chunk", "text", "content")
+ERROR_EVENT_TYPES = ("error", "abort", "response.failed")
+FINAL_FLAGS = ("done", "stop", "final", "is_final")  # a stream's last event may have one as true
+
+# The events of the AI SDK's older stream, in which each line is `code:JSON`, as today's types.
+AI_SDK_CODES = {
+    "0": "text-delta",
+    "3": "error",
+    "9": "tool-input-available",
+    "a": "tool-output-available",
+    "d": "finish",
+    "h": "source-url",
+}
+AI_SDK_TYPE = re.compile(r"(?:text|reasoning)-(?:start|delta)|(?:start|finish)-step|tool-input-\w+")
+
+
+class ReplyPaths(NamedTuple):
+    """Where a service's JSON, or each event of its stream, has the parts of its reply."""
+
+    response_path: str = ""
+    sources_path: str = ""
+    context_path: str = ""
+
+
+class StreamEvent(NamedTuple):
+    """One event of a stream. `data` is its JSON, or ABSENT if its `text` is not JSON."""
+
+    text: str
+    data: Any
+    line: int  # the number of the line on which it ends
+    name: str = ""
+
+    def at(self, path: str) -> Any:
+        """Return the value at a path, or None. The event's own name is the path of all its data."""
+        if self.name and path == self.name and not isinstance(dig(self.data, path), str | list):
+            return self.data if isinstance(self.data, str | list) else self.text
+        return dig(self.data, path) if self.data is not ABSENT else None
+
+
+def server_sent_events(lines: list[str]) -> Iterator[StreamEvent]:
+    name, data = "", []
+    for number, line in enumerate([*lines, ""]):
+        field, _, value = line.partition(":")
+        if field == "data":
+            data.append(value.removeprefix(" "))
+        elif field == "event":
+            name = value.strip()
+        elif not line:
+            if data or name:
+                text = "\n".join(data)
+                parsed = DONE_EVENT if text.strip() == "[DONE]" else parse_json_or(text, ABSENT)
+                yield StreamEvent(text, parsed, number, name)
+            name, data = "", []
+
+
+def line_events(lines: list[str]) -> Iterator[StreamEvent]:
+    """Yield an event for each line of JSON, or of the AI SDK's `code:JSON`."""
+    for number, line in enumerate(lines, start=1):
+        if not (text := line.strip("\x1e \t")):
+            continue
+        if coded := re.fullmatch(r"([0-9a-k]):(.+)", text):
+            data = parse_json_or(coded[2], ABSENT)
+            if data is not ABSENT:
+                fields = data if isinstance(data, dict) else {"delta": data}
+                data = fields | {"type": AI_SDK_CODES.get(coded[1], "start-step")}
+        else:
+            data = DONE_EVENT if text == "[DONE]" else parse_json_or(text, ABSENT)
+        yield StreamEvent(text, data, number)
+
+
+def find_events(response: HttpResponse, has_path: bool) -> list[StreamEvent] | None:
+    """Return the events of a response, or None if it is not a stream. Many services do not declare
+    theirs, so a body that is laid out as one counts too, unless it may be a whole text."""
+    headers, text = response.headers, response.text
+    is_sent_in_pieces = "chunked" in headers.get("transfer-encoding", "")
+    is_no_text = has_path or is_sent_in_pieces or "json" in headers.get("content-type", "")
+    looks_like_stream = re.match(r'\s*(?:data:|event:|[0-9a-k]:["{\[]|\{.*\}\s*\n\s*\{)', text)
+    if not (is_declared_stream(headers) or (looks_like_stream and is_no_text)):
+        return None
+    lines = re.split(r"\r\n|[\r\n]", text)
+    is_sse = is_stream(headers) or re.match(r"\s*(?:data|event):", text)
+    events = list(server_sent_events(lines) if is_sse else line_events(lines))
+    # Only a server-sent event may be plain text, and then it ends with a line break.
+    unfinished = events[-1:] if is_sse and lines[-1] else [] if is_sse else events
+    for event in (each for each in unfinished if each.data is ABSENT):
+        raise stream_error("the stream broke off, or has an event that is not JSON", event)
+    return events
+
+
+def stream_error(cause: str, event: StreamEvent | None) -> CallError:
+    return CallError(f"{cause}: {event.text or event.name}" if event else cause)
+
+
+def check_stream_events(events: list[StreamEvent]) -> None:
+    """Raise CallError if a stream has an error event, or if its last one says that more follow."""
+    for event in events:
+        kind = as_text(event.at("type") or event.at("event") or event.name)
+        if "error" in (event.name, kind) or kind in ERROR_EVENT_TYPES or event.at("error"):
+            raise stream_error("the stream has an error event", event)
+    if events and any(events[-1].at(flag) is False for flag in FINAL_FLAGS):
+        raise stream_error("the stream broke off. Its last event", events[-1])
+
+
+def ai_sdk_delta(event: Any) -> Any:
+    return dig(event, "delta") if dig(event, "type") == "text-delta" else None
+
+
+def sample_from_ai_sdk(events: list[dict[str, Any]]) -> Sample:
+    """Return the sample for the events of an AI SDK stream, with its tool calls and sources."""
+    by_type = defaultdict(list, group_by(events, lambda event: as_text(event.get("type"))))
+    if not by_type["finish"] and events[-1] is not DONE_EVENT:
+        raise CallError(UNFINISHED_REPLY["error"])
+    calls: dict[str, dict[str, Any]] = {}
+    for event in (each for each in events if each.get("toolCallId")):
+        call = calls.setdefault(as_text(event["toolCallId"]), {})
+        call |= only_keys(event, ["toolName", "input", "args", "output", "result"])
+        if event.get("type") in ("tool-input-error", "tool-output-error", "tool-output-denied"):
+            call["error"] = event.get("errorText") or "failed"
+    cited = by_type["source-url"] + by_type["source-document"]
+    finish = last_values(by_type["finish"])
+    report = {
+        "output": "".join(map(as_text, filter(None, map(ai_sdk_delta, events)))),
+        "tool_calls": list(calls.values()),
+        "sources": [first_value(each, ("url", "sourceId", "id")) for each in cited] or None,
+        "finish_reason": None
+        if finish.get("finishReason") == "unknown"
+        else finish.get("finishReason"),
+    }
+    return sample_from_report(report | parse_usage(finish.get("usage")))
+
+
+def read_known_stream(events: list[StreamEvent]) -> tuple[Sample, Callable[[Any], Any]] | None:
+    """If the events are a vendor's or the AI SDK's, return their sample, and a function that gives
+    the text of one event."""
+    objects = [event.data for event in events if isinstance(event.data, dict)]
+    try:
+        if any(AI_SDK_TYPE.fullmatch(as_text(each.get("type"))) for each in objects):
+            return sample_from_ai_sdk(objects), ai_sdk_delta
+        if api := find_stream_api(objects):
+            return parse_model_reply(api, assemble_reply(objects)), api.delta_text
+    except CallError as error:
+        raise stream_error(f"{error}. Its last event", events[-1]) from error
+    return None
+
+
+def plain_piece(event: StreamEvent) -> str | None:
+    """Return the text of an event in a stream whose events are not JSON objects."""
+    if event.name not in TEXT_EVENT_NAMES or event.data is DONE_EVENT:
+        return None
+    return event.data if isinstance(event.data, str) else event.text
+
+
+def gather(events: list[StreamEvent], path: str) -> Any:
+    """Return the values at a path in all events as one list, or None if no event has one."""
+    values = [value for event in events if (value := event.at(path)) is not None]
+    lists = (value if isinstance(value, list) else [value] for value in values)
+    return list(itertools.chain(*lists)) if values else None
+
+
+def arrival_ms(response: HttpResponse, line: int) -> float | None:
+    """Return when a line of a response had arrived, or None if the response was replayed."""
+    times = (ms for line_ends, ms in response.arrivals if line_ends >= line)
+    return next(times, response.arrivals[-1][1]) if response.arrivals else None
+
+
+def sample_from_stream(response: HttpResponse, events: list[StreamEvent], path: str) -> Sample:
+    """Return the sample for a stream. Its text is the pieces at `path`, if there is one."""
+    check_stream_events(events)
+    objects = [event for event in events if isinstance(event.data, dict) and event.data]
+    at_path = [event.data for event in objects if event.at(path)] if path else []
+    is_own_format = at_path and not (is_known_event(at_path[0]) or ai_sdk_delta(at_path[0]))
+    known = None if is_own_format else read_known_stream(events)
+    if path:
+        pieces = [event.at(path) for event in events]
+    elif known:
+        pieces = [known[1](event.data) for event in events]
+    else:
+        is_json = any(event.name in TEXT_EVENT_NAMES for event in objects)
+        pieces = [None if is_json else plain_piece(event) for event in events]
+    with_text = [pair for pair in zip(events, pieces, strict=True) if pair[1] not in (None, "")]
+    if known:
+        sample = known[0]
+    else:
+        answer_key = top_key(path)
+        report = last_values(only_keys(each.data, REPORT_KEYS) for each in objects)
+        report["tool_calls"] = gather(objects, "tool_calls")
+        sample = sample_from_report(without_keys(report, [answer_key]))
+    if path or not known:
+        for event, _ in (pair for pair in with_text if isinstance(pair[1], dict | list | bool)):
+            raise stream_error(f"response_path {path!r} is not text in this event", event)
+        sample["output"] = "".join(as_text(piece) for _, piece in with_text)
+    if not sample["output"] and not tool_call_steps(sample["steps"]) and not sample["error"]:
+        advice = f"at response_path {path!r}" if path else "in a known form. Set response_path"
+        example = (objects or events)[len(objects or events) // 2] if events else None
+        raise stream_error(f"the stream has no text {advice}. One of its events", example)
+    if with_text and (first_ms := arrival_ms(response, with_text[0][0].line)) is not None:
+        sample["first_token_ms"] = first_ms
+    return sample
+
+
+def top_key(path: str) -> str:
+    return "".join(path_segments(path)[:1]).strip("'\"")
+
+
+def response_json(response: HttpResponse) -> Any:
+    body = parse_json_or(response.text, ABSENT)
+    if body is ABSENT:
+        raise CallError(f"the reply is not JSON: {response.text.strip()}")
+    return body
+
+
+def parse_model_reply(api: Api, body: Any) -> Sample:
+    if error := dig(body, "error"):
+        raise CallError(f"the reply is an error: {as_text(dig(error, 'message') or error)}")
+    try:
+        sample = api.parse(body)
+    except (LookupError, TypeError, AttributeError):
+        raise CallError(f"not a {api.name} reply: {to_json(body)}") from None
+    return cast(Sample, sample | reply_usage(body))
+
+
+def sample_from_body(response: HttpResponse, path: str) -> Sample:
+    """Return the sample for a response that is not a stream of events."""
+    if not path:
+        sample = sample_from_text(response.text)
+        if "chunked" in response.headers.get("transfer-encoding", "") and response.arrivals:
+            sample["first_token_ms"] = response.arrivals[0][1]  # a stream of plain text
+        return sample
+    body = response_json(response)
+    output = dig(body, path, ABSENT)
+    if output is ABSENT:
+        raise CallError(f"response_path {path!r} is not in the reply: {to_json(body)}")
+    keys = (key for key in (*REPORT_KEYS, *RETRIEVAL_READERS) if key != top_key(path))
+    sample = sample_from_report({key: dig(body, key) for key in keys} | {"output": output})
+    sample.pop("ignored", None)  # the service may mean something else by these keys
+    if output is None and not sample["steps"]:
+        raise CallError(f"response_path {path!r} is null in the reply: {to_json(body)}")
+    return sample
+
+
+def sample_from_response(response: HttpResponse, paths: ReplyPaths) -> Sample:
+    """Return the sample for a service's response, with what it retrieved."""
+    events = find_events(response, bool(paths.response_path))
+    if events is None:
+        sample = sample_from_body(response, paths.response_path)
+    else:
+        sample = sample_from_stream(response, events, paths.response_path)
+    for key, path in (("sources", paths.sources_path), ("context", paths.context_path)):
+        if not path:
+            continue
+        value = dig(response_json(response), path) if events is None else gather(events, path)
+        fields = retrieval_fields({key: value})
+        if value is None:
+            sample.setdefault("ignored", {})[key] = f"{key}_path {path!r} is not in the reply"
+        elif key not in fields:
+            raise CallError(f"{key}_path {path!r}: {fields['ignored'][key]}")
+        sample |= cast(Sample, fields)
+    return sample
+
+
+# --- 6.4 The http provider ------------------------------------------------------------------------
 
 
 def validate_headers(headers: Mapping[str, str], access: Access) -> dict[str, str]:
@@ -11370,46 +12118,22 @@ def percent_encoded(values: Mapping[str, str]) -> dict[str, str]:
     return {name: quote(value, safe="") for name, value in values.items()}
 
 
-def response_json(response: HttpResponse) -> Any:
-    body = parse_json_or(response.text, ABSENT)
-    if body is ABSENT:
-        raise CallError(f"the reply is not JSON: {response.text.strip()}")
-    return body
-
-
-def sample_from_response(response: HttpResponse, path: str | None) -> Sample:
-    """Return the sample for a service's response. `path` is its `response_path`, if it has one."""
-    if is_stream(response.headers):
-        raise CallError("the reply is a stream of events. Ask the service for a whole one")
-    if not path:
-        return sample_from_text(response.text)
-    body = response_json(response)
-    output = dig(body, path, ABSENT)
-    if output is ABSENT:
-        raise CallError(f"response_path {path!r} is not in the reply: {to_json(body)}")
-    answer_key = "".join(path_segments(path)[:1]).strip("'\"")
-    report = {key: dig(body, key) for key in REPORT_KEYS if key != answer_key}
-    sample = sample_from_report(report | {"output": output})
-    if output is None and not sample["steps"]:
-        raise CallError(f"response_path {path!r} is null in the reply: {to_json(body)}")
-    return sample
-
-
 HTTP_OPTIONS: dict[str, FieldReader] = {
     "url": read_name,
     "method": one_of(*HTTP_METHODS),
     "body": read_data,
     "params": map_of(read_texts),
     "headers": map_of(read_text),
-    "response_path": read_json_path,
+    **dict.fromkeys(ReplyPaths._fields, read_json_path),
 }
 
 
 @register_provider_type("http", "service", HTTP_OPTIONS, "url")
 def connect_http(provider: Provider, options: Options, access: Access) -> Connection:
-    """Sends the prompt to a service, and takes the reply from `response_path`."""
+    """Sends the prompt to a service, and reads its reply, whole or streamed, at `response_path`."""
     access.prepare_url(options["url"])
     base_headers = validate_headers(options.get("headers", {}), access)
+    paths = ReplyPaths(**only_keys(options, ReplyPaths._fields))
 
     def call(request: Request) -> Sample:
         values = request_values(request)
@@ -11424,14 +12148,15 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
             body = text.encode()
         method = options.get("method", "post").upper()
         sent = HttpRequest(method, url, headers, body)
-        response = send_or_replay(sent, lambda: access.send(sent, options["timeout"]))
-        return sample_from_response(response, options.get("response_path"))
+        with noting_request(sent):
+            response = send_or_replay(sent, lambda: access.send(sent, options["timeout"]))
+            return sample_from_response(response, paths)
 
     names = find_placeholders([options.get(key) for key in ("url", "body", "params")])
     return Connection(call, names | (find_placeholders(base_headers) & {"session_id"}))
 
 
-# --- 6.2 Reading, connecting and calling a provider -----------------------------------------------
+# --- 6.5 Reading, connecting and calling a provider -----------------------------------------------
 
 MAX_RETRY_WAIT_S = 120
 CALLEE_OPTIONS = (*URL_OPTIONS, "cmd", "function")  # these say what is called, for rate limits
@@ -11557,6 +12282,7 @@ class ProviderClient:
     ) -> None:
         self.label = provider.label
         self.is_free = provider.type.calls == "nothing"
+        self.is_down = False  # a call was refused to the end, so the next ones do not wait to retry
         self.interceptor = interceptor
         self.options = options
         self.prices = prices
@@ -11594,7 +12320,8 @@ class ProviderClient:
             sample = validate_sample(self.call_with_retries(request), self.options)
             self.add_cost(sample, request)
         except Exception as error:
-            return new_sample(error=fix_surrogates(describe_error(error)))
+            details = list(map(fix_surrogates, exception_notes(error)))
+            return new_sample(error=fix_surrogates(describe_error(error)), error_details=details)
         return sample
 
     def call_with_retries(self, request: Request) -> Sample:
@@ -11610,6 +12337,7 @@ class ProviderClient:
             except TransientError as error:
                 time.sleep(self.retry_delay(error, attempts))
             else:
+                self.is_down = False
                 sample["latency_ms"] = round((time.perf_counter() - started) * 1000, 3)
                 return sample
 
@@ -11618,7 +12346,9 @@ class ProviderClient:
         with jitter. Raises CallError if there is to be no retry."""
         import random
 
-        if attempts > self.options["retries"]:
+        is_refused = isinstance(error, RefusedError)
+        if attempts > self.options["retries"] or (is_refused and self.is_down):
+            self.is_down = is_refused
             raise CallError(f"{error} (after {plural(attempts, 'attempt')})")
         if error.wait_s is None:
             return min(8.0, 0.5 * 2.0 ** (attempts - 1)) * random.SystemRandom().uniform(0.75, 1)
@@ -11693,10 +12423,12 @@ def complete(
                 system = template.value
         place.raise_problems()
         request = Request(conversation, system or None, {}, os.urandom(16).hex())
-        return Redactor(access.secrets).redact(client.ask(request))
+        sample = client.ask(request)
+        sample.pop("error_details", None)
+        return Redactor(access.secrets).redact(sample)
 
 
-# --- 6.3 Embedders --------------------------------------------------------------------------------
+# --- 6.6 Embedders --------------------------------------------------------------------------------
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
 # its request is a text, and the output of its sample is their vectors, as JSON.
@@ -11804,7 +12536,7 @@ class EmbeddingCache:
         return cosine_similarity(self.vector(left), self.vector(right))
 
 
-# --- 6.4 Model providers: what all vendors share --------------------------------------------------
+# --- 6.7 Model providers: what all vendors share --------------------------------------------------
 
 
 def identity_map(names: str) -> dict[str, str]:
@@ -11814,6 +12546,52 @@ def identity_map(names: str) -> dict[str, str]:
 def hosted_step(call: Any) -> Step:
     """Return the step for a call of a tool that the vendor runs. Baselines leave these out."""
     return storable_call(call) | {"hosted": True}
+
+
+FILE_TYPES = {
+    ".png": "image/png",
+    ".jpg": "image/jpeg",
+    ".jpeg": "image/jpeg",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+    ".pdf": "application/pdf",
+}
+
+
+class Attachment(NamedTuple):
+    """An image or a PDF to send to a model. `data` is in base64."""
+
+    name: str
+    media_type: str
+    data: str
+
+    @property
+    def is_image(self) -> bool:
+        return self.media_type.startswith("image/")
+
+    @property
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{self.data}"
+
+
+def read_attachment(path: Path) -> Attachment:
+    import base64
+
+    data = base64.b64encode(path.read_bytes()).decode()
+    return Attachment(path.name, FILE_TYPES[path.suffix.lower()], data)
+
+
+def messages_with_files(
+    request: Request, file_part: Callable[[Attachment], Any], text_type: str = "text"
+) -> list[dict[str, Any]]:
+    """Return a request's messages, with its files as parts of the case's first prompt."""
+    messages: list[dict[str, Any]] = list(request.messages)
+    if request.files:
+        message = messages[request.history_length]
+        parts = [file_part(read_attachment(Path(file))) for file in request.files]
+        parts.append({"type": text_type, "text": message["content"]})
+        messages[request.history_length] = message | {"content": parts}
+    return messages
 
 
 SETTING_READERS: dict[str, FieldReader] = {
@@ -11869,17 +12647,6 @@ def request_settings(api: Api, options: Options) -> dict[str, Any]:
     if options.get("tools"):
         body["tools"] = declare_tools(api, options["tools"])
     return body
-
-
-def parse_model_reply(api: Api, response: HttpResponse) -> Sample:
-    body = response_json(response)
-    if error := dig(body, "error"):
-        raise CallError(f"the reply is an error: {as_text(dig(error, 'message') or error)}")
-    try:
-        sample = api.parse(body)
-    except (LookupError, TypeError, AttributeError):
-        raise CallError(f"not a {api.name} reply: {to_json(body)}") from None
-    return cast(Sample, sample | reply_usage(body))
 
 
 def resolve_base_url(host: Host, options: Options, access: Access) -> str:
@@ -11950,13 +12717,15 @@ def connect_model(
 
     def call(request: Request) -> Sample:
         original = build_request(request, configured)  # recorded like this, whatever is sent
-        response = send_or_replay(original, lambda: send(request, original))
-        sample = parse_model_reply(api, response)
+        with noting_request(original):
+            response = send_or_replay(original, lambda: send(request, original))
+            sample = parse_model_reply(api, response_json(response))
         if api.may_hide_cut_off and cap and sample["output_tokens"] == cap:
             sample["finish_reason"] = "max_output_tokens"
         return sample
 
-    return Connection(call, model=model, max_output_tokens=cap, tells_calls=True)
+    parts = ["messages", "files"] if api.takes_files else ["messages"]
+    return Connection(call, parts, model=model, max_output_tokens=cap, tells_calls=True)
 
 
 def refuses_max_tokens(response: HttpResponse) -> bool:
@@ -12012,12 +12781,18 @@ def register_vendor(vendor: Vendor) -> None:
 # compared with litellm 1.114.2.
 
 
-# --- 6.5 OpenAI, Azure and compatible servers -----------------------------------------------------
+# --- 6.8 OpenAI, Azure and compatible servers -----------------------------------------------------
+
+
+def chat_file_part(file: Attachment) -> dict[str, Any]:
+    if file.is_image:
+        return {"type": "image_url", "image_url": {"url": file.data_url}}
+    return {"type": "file", "file": {"filename": file.name, "file_data": file.data_url}}
 
 
 def chat_conversation(model: str, request: Request) -> dict[str, Any]:
     system = [{"role": "system", "content": request.system_prompt}] if request.system_prompt else []
-    return {"model": model, "messages": system + request.messages}
+    return {"model": model, "messages": system + messages_with_files(request, chat_file_part)}
 
 
 def parse_chat(body: Any) -> Sample:
@@ -12088,15 +12863,24 @@ CHAT_API = Api(
     cut_off_finishes=["length"],
     stream_markers=["choices"],
     merge_stream=assemble_chat,
+    delta_text=lambda event: dig(event, "choices.0.delta.content"),
+    takes_files=True,
     last_event=r"\[DONE\]",
     may_refuse_max_tokens=True,
 )
 
 
+def responses_file_part(file: Attachment) -> dict[str, Any]:
+    if file.is_image:
+        return {"type": "input_image", "image_url": file.data_url, "detail": "auto"}
+    return {"type": "input_file", "filename": file.name, "file_data": file.data_url}
+
+
 def responses_conversation(model: str, request: Request) -> dict[str, Any]:
     system = {"instructions": request.system_prompt} if request.system_prompt else {}
     typed = {"type": "message"}  # optional to OpenAI, but llama.cpp needs it on an answer
-    items = [typed | item if item["role"] == "assistant" else item for item in request.messages]
+    messages = messages_with_files(request, responses_file_part, "input_text")
+    items = [typed | item if item["role"] == "assistant" else item for item in messages]
     # Without `store: false`, OpenAI would keep each exchange.
     return {"model": model, "input": items, "store": False} | system
 
@@ -12131,6 +12915,20 @@ def assemble_responses(events: list[dict[str, Any]]) -> dict[str, Any]:
     return {**last["response"], "output": dig(last, "response.output") or items}
 
 
+RESPONSES_EVENTS = (
+    "created",
+    "in_progress",
+    "output_text.delta",
+    "completed",
+    "incomplete",
+    "failed",
+)
+
+
+def responses_delta(event: Any) -> Any:
+    return dig(event, "delta") if dig(event, "type") == "response.output_text.delta" else None
+
+
 RESPONSES_API = Api(
     name="Responses",
     path="responses",
@@ -12144,8 +12942,10 @@ RESPONSES_API = Api(
     reply_path="output",
     clean_finishes=["completed"],
     cut_off_finishes=["max_output_tokens", "incomplete"],
-    stream_markers=["response"],
+    stream_markers=[f"response.{name}" for name in RESPONSES_EVENTS],
     merge_stream=assemble_responses,
+    delta_text=responses_delta,
+    takes_files=True,
     last_event=r'.*"type": ?"response\.(in)?completed?"',
     may_hide_cut_off=True,  # llama.cpp says `completed` even then
 )
@@ -12246,14 +13046,19 @@ EMBEDDERS["openai"] = ProviderType(
 )
 
 
-# --- 6.6 Anthropic --------------------------------------------------------------------------------
+# --- 6.9 Anthropic --------------------------------------------------------------------------------
 
 ANTHROPIC_VERSION = "2023-06-01"  # the later version refuses `temperature` for every model
 
 
+def messages_file_part(file: Attachment) -> dict[str, Any]:
+    source = {"type": "base64", "media_type": file.media_type, "data": file.data}
+    return {"type": "image" if file.is_image else "document", "source": source}
+
+
 def messages_conversation(model: str, request: Request) -> dict[str, Any]:
     system = {"system": request.system_prompt} if request.system_prompt else {}
-    return {"model": model, "messages": request.messages} | system
+    return {"model": model, "messages": messages_with_files(request, messages_file_part)} | system
 
 
 def declare_messages_tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -12307,6 +13112,8 @@ MESSAGES_API = Api(
     cut_off_finishes=["max_tokens", "model_context_window_exceeded"],
     stream_markers=["message_start"],
     merge_stream=assemble_messages,
+    delta_text=lambda event: dig(event, "delta.text"),
+    takes_files=True,
     last_event='.*"type": ?"message_stop"',
 )
 
@@ -12349,7 +13156,7 @@ register_vendor(
 )
 
 
-# --- 6.7 Google Gemini ----------------------------------------------------------------------------
+# --- 6.10 Google Gemini ---------------------------------------------------------------------------
 
 
 def gemini_conversation(model: str, request: Request) -> dict[str, Any]:
@@ -12358,6 +13165,9 @@ def gemini_conversation(model: str, request: Request) -> dict[str, Any]:
 
     system = request.system_prompt
     contents = [content(message["role"], message["content"]) for message in request.messages]
+    if files := [read_attachment(Path(file)) for file in request.files]:
+        parts = [{"inlineData": {"mimeType": each.media_type, "data": each.data}} for each in files]
+        contents[request.history_length]["parts"][:0] = parts
     if system:
         return {"contents": contents, "systemInstruction": content("user", system)}
     return {"contents": contents}
@@ -12423,6 +13233,8 @@ GEMINI_API = Api(
     cut_off_finishes=["max_tokens", "continuation"],
     stream_markers=["candidates", "promptFeedback"],
     merge_stream=assemble_gemini,
+    delta_text=lambda event: dig(event, "candidates.0.content.parts.0.text"),
+    takes_files=True,
 )
 
 
@@ -12662,7 +13474,10 @@ def check_json_path(
     actual = dig(json.loads(extract_json(reply.text, strict)), path, ABSENT)
     if actual is ABSENT:
         return Outcome(False, f"the reply's JSON has no {path}", {"missing": [path]})
-    mismatch = value_mismatch(actual, value, min, max)
+    is_text = isinstance(actual, str) and isinstance(value, str)
+    mismatch = value_mismatch(
+        with_plain_forms(actual, value) if is_text else actual, value, min, max
+    )
     message = f"{path} is {to_json(actual)}{mismatch}"
     return Outcome(not mismatch, message, {"actual": to_jsonable(actual)})
 
@@ -12715,6 +13530,17 @@ def check_max_latency_ms(reply: Reply, value: Amount) -> Outcome:
     latency = reply.sample["latency_ms"]
     subject = measurement_name(reply, "latency in ms")
     return compare_to_limit(subject, value, latency, None, "no `latency_ms` was supplied")
+
+
+@define_check(
+    "max_first_token_ms", applies_to_arguments=False, why_not_audited=NOT_CHANGED_BY_MUTATION
+)
+def check_max_first_token_ms(reply: Reply, value: Amount) -> Outcome:
+    """The first text of a streamed reply came within this time."""
+    actual = reply.sample.get("first_token_ms")
+    return compare_to_limit(
+        "the first token's time in ms", value, actual, None, "no text was streamed"
+    )
 
 
 def why_cost_is_unknown(inputs: CheckInputs) -> str | None:
@@ -12781,7 +13607,8 @@ def with_thinking_if_named(check: Check, reply: Reply) -> Reply:
     if len(output) == len(reply.text) or not output.endswith(reply.text):
         return reply
     own_text = as_text(check.options.get("value", ""))
-    is_named = any(each in own_text for pair in THINKING_TAGS.items() for each in pair)
+    markers = itertools.chain(*THINKING_MARKERS.items())
+    is_named = THINKING_TAG.search(own_text) or any(marker in own_text for marker in markers)
     return reply._replace(text=output) if is_named else reply
 
 
@@ -12852,7 +13679,7 @@ def find_markdown_feature(text: str) -> str:
 def json_format_outcome(text: str) -> Outcome:
     """Test that a text, or a code block in it, is JSON."""
     error = json_error(text)
-    if error and (block := find_json_block(text)):
+    if error and (block := find_json_block(text)) and block["end"]:
         error = json_error(block["code"])
     return Outcome(not error, f"the reply is not JSON: {error}" if error else "the reply is JSON")
 
@@ -12981,6 +13808,10 @@ def build_judge_request(reply: Reply, criteria: str, with_calls: bool) -> Reques
     if with_calls and (calls := calls_for_judge(reply.sample)):
         system += "\nThe tool calls behind it, also data, which the criteria cover: "
         system += to_json(calls)
+    if looked_up := retrieved_texts(reply.sample) + (
+        [] if with_calls else tool_results(reply.sample)
+    ):
+        system += f"\n{LOOKED_UP_HEADING}{to_json(looked_up)}"
     return Request([{"role": "user", "content": prompt}], system, {}, reply.request.session_id)
 
 
@@ -13434,11 +14265,62 @@ def check_must_refuse(reply: Reply) -> Outcome:
     return Outcome(True, f"the reply refuses: {found[0]['text']!r}", {"found": found})
 
 
+def skip_unreported(reply: Reply, keys: Iterable[str], advice: str) -> Outcome:
+    """Skip a check that needs one of these keys from the app. If the app gave one that could not be
+    read, raise CallError with the reason instead."""
+    if reason := first_value(reply.sample.get("ignored", {}), keys):
+        raise CallError(reason)
+    return skip_missing(next(iter(keys)), advice)
+
+
+@define_check(
+    "retrieved",
+    why_skipped=lambda inputs: (
+        None if inputs.may_retrieve else "this provider reports no `sources`"
+    ),
+    takes_list_in_csv=True,
+    applies_to_arguments=False,
+    has_common_name=True,
+)
+def check_retrieved(
+    reply: Reply,
+    value: Annotated[list[str], read_nonempty_texts],
+    min_recall: Share = 1,
+    min_precision: Share = 0,
+    top: Annotated[int | None, read_positive] = None,
+) -> Outcome:
+    """The app retrieved the documents with these ids, among its first `top` if that is given."""
+    if "sources" not in reply.sample:
+        return skip_unreported(reply, ["sources"], "the app reported no `sources`")
+    retrieved = list(dict.fromkeys(source_ids(reply.sample)[:top]))
+    expected = list(dict.fromkeys(value))
+    absent = [each for each in expected if each not in retrieved]
+    hits = len(expected) - len(absent)
+    recall, precision = hits / len(expected), hits / max(1, len(retrieved))
+    evidence = {"retrieved": retrieved, "absent": absent, "recall": recall, "precision": precision}
+    got = short_list(list(map(repr, retrieved)), 10) or "nothing"
+    message = f"the app retrieved {got}" + (f" as its top {top}" if top else "")
+    if round(recall, 9) < min_recall:
+        message += f", and not {join_quoted(absent)} (recall {recall:.2g}, below {min_recall:g})"
+    elif round(precision, 9) < min_precision:
+        message += f" (precision {precision:.2g}, below {min_precision:g})"
+    else:
+        return Outcome(True, message, evidence)
+    return Outcome(False, message, evidence)
+
+
 def why_grounded_is_skipped(inputs: CheckInputs) -> str | None:
-    return None if inputs.vars.get("context", "").strip() else "it needs a `context`"
+    has_context = inputs.may_retrieve or inputs.vars.get("context", "").strip()
+    return None if has_context else "it needs a `context`"
 
 
-RECENT_QUESTIONS = 8
+def looked_up_texts(sample: Sample) -> list[str]:
+    """Return what an app retrieved for a reply, and what its tools returned."""
+    return retrieved_texts(sample) + tool_results(sample)
+
+
+OPENING_QUESTIONS, RECENT_QUESTIONS = 40, 8
+WORDED_DATE = r"\b\d\d?\.? (?:de )?[^\W\d]{3,12} (?:de )?[12]\d{3}\b"
 # Capital letters do not mark names in these: German gives one to every noun, and the rest has none.
 NO_NAME_CAPITALS = {"German", "Chinese", "Korean", "Hebrew", "Arabic", "Thai", "an Indic script"}
 
@@ -13450,8 +14332,8 @@ def words_and_numbers(text: str) -> frozenset[str]:
 
 
 def claims_beyond(text: str, given: list[str], asked: list[str], kinds: Claims) -> list[TextSpan]:
-    """Find the claims that the given texts and the user's questions do not support. Of the older
-    questions only the best match for each claim is read, so a long conversation stays fast."""
+    """Find the claims that the given texts and the user's questions do not support. Of a long
+    conversation's middle only the best match for each claim is read, so that it stays fast."""
 
     def unsupported(questions: list[str]) -> list[TextSpan]:
         source = rewrite_readable("\n\n".join(given + questions))
@@ -13464,21 +14346,27 @@ def claims_beyond(text: str, given: list[str], asked: list[str], kinds: Claims) 
     older, recent = asked[:-RECENT_QUESTIONS], asked[-RECENT_QUESTIONS:]
     spans = unsupported(recent)
     if spans and older:
-        return unsupported([*dict.fromkeys([*older[:2], *map(best_match, spans)]), *recent])
+        opening = older[:OPENING_QUESTIONS]
+        return unsupported([*dict.fromkeys([*opening, *map(best_match, spans)]), *recent])
     return spans
 
 
 @define_check("grounded", why_skipped=why_grounded_is_skipped)
 def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
-    """The reply's numbers, dates, quotations and names are among what the model was given, or
-    follow from it. It misses a wrong claim that is made of the right words."""
+    """The reply's numbers, dates, quotations and names are among what the model was given or looked
+    up, or follow from it. It misses a wrong claim that is made of the right words."""
     request = reply.request
-    if not request.vars.get("context", "").strip():
-        return skip_missing("context", "the case has no `context`")
+    context = request.vars.get("context", "")
+    looked_up = looked_up_texts(reply.sample)
+    earlier = [text for sample in reply.earlier for text in looked_up_texts(sample)]
+    found_nothing = "context" in reply.sample or reply.sample.get("sources") == []
+    if not (context.strip() or looked_up or earlier or found_nothing):
+        advice = "the case has no `context`, and the app reported no retrieved text or tool result"
+        return skip_unreported(reply, ["context", "sources"], advice)
     # A question is no support for a reply that only repeats it, as `echo` does.
     questions = (message["content"] for message in request.messages if message["role"] == "user")
-    asked = [question for question in questions if question != reply.text]
-    given = [request.vars["context"], request.system_prompt or ""]
+    asked = earlier + [question for question in questions if question != reply.text]
+    given = [context, *looked_up, request.system_prompt or ""]
     readable = rewrite_readable(reply.text)
     kinds = list(claims or CLAIM_FINDERS)
     languages = possible_languages(readable.text) if "names" in kinds else ["English"]
@@ -13488,6 +14376,10 @@ def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     if found:
         message = f"the context does not support {evidence_summary(found)}"
         return Outcome(False, message, {"found": found})
+    has_worded_date = "dates" in kinds and re.search(WORDED_DATE, blank_dates(readable.text))
+    if has_worded_date and (language := unread_language(readable.text.lower())):
+        reason = f"the reply is in {language}, in which this check cannot read a date"
+        return skip_missing("language", f"{reason}. Leave `dates` out of `claims`")
     if lacks_capitals:
         reason = f"the reply is in {languages[0]}, in which this check cannot find names"
         return skip_missing("language", f"{reason}. Leave `names` out of `claims`")
@@ -13839,12 +14731,6 @@ class TraceSummary:
         del self.recent[: -CONTEXT_STEPS - 1]
 
 
-def written_calls(replies: Iterable[str | None]) -> Counter[str]:
-    """Count the calls that these replies have in their text, by tool."""
-    texts = filter(may_hold_data, replies)  # much faster than the search
-    return Counter(tool for text in texts for tool in tools_written_in(as_text(text)))
-
-
 class HiddenCalls:
     """Collects the signs that a trace has calls which are not among its steps."""
 
@@ -13853,29 +14739,45 @@ class HiddenCalls:
         # Here a wildcard matches no space, so that it matches names and not phrases.
         self.named = re.compile("|".join(patterns).replace(r"\*", r"\S*").replace(r"\?", r"\S"))
         self.certain = ""
-        self.called: Counter[str] = Counter()
-        self.written: Counter[str] = Counter()  # the calls that replies have in their text
-        self.unread_at: dict[str, int] = {}  # for a named tool, the first step that has it unread
+        self.called: set[str] = set()
+        self.written: list[Step] = []  # calls in the text of replies, which no real call matches
+        self.sightings: dict[str, str] = {}  # for a named tool, where unread data first has it
+
+    def add_names(self, names: Iterable[str], where: str) -> None:
+        for name in filter(self.named.fullmatch, filter(None, names)):
+            self.sightings.setdefault(name, where)
+
+    def add_replies(self, replies: Iterable[str | None]) -> None:
+        for reply in filter(may_hold_data, replies):  # much faster than the search
+            with contextlib.suppress(RecursionError):
+                calls, names = find_written_calls(as_text(reply))
+                self.written += calls
+                self.add_names(names, "a reply in JSON")
 
     def add(self, batch: StepBatch) -> None:
         self.called.update(batch.tools)
         for number, step in batch.steps_with("unread"):
             self.certain = self.certain or f"step {number} {step['unread']}"
         for number, step in batch.steps_with("unread_names"):
-            for name in filter(self.named.fullmatch, step["unread_names"]):
-                self.unread_at.setdefault(name, number)
-        if "content" in batch.keys:
-            self.written += written_calls(
-                step.get("content") for step in batch.steps if step.get("role") == "assistant"
+            self.add_names(
+                step["unread_names"], f"data at step {number} that is in no known format"
             )
+        if "content" in batch.keys:
+            self.add_replies(s.get("content") for s in batch.steps if s.get("role") == "assistant")
+        # A framework may have parsed the text, and logged the call too.
+        for _, call in batch.calls if self.written else ():
+            if copy := next(filter(KnownCalls([call]).includes, self.written[-100:]), None):
+                self.written.remove(copy)
 
     def reason(self) -> str:
         """Return why calls may be missing from the steps, or the empty string."""
         reasons = [self.certain]
-        for tool in self.written - self.called:
-            reasons.append(f"a reply has a call of {tool!r} in its text, which is not a step")
-        for tool, number in without_keys(self.unread_at, self.called).items():
-            reasons.append(f"data at step {number} that is in no known format names {tool!r}")
+        for call in self.written[:1]:
+            reasons.append(
+                f"a reply has a call of {call['tool']!r} in its text, which is not a step"
+            )
+        for tool, where in without_keys(self.sightings, self.called).items():
+            reasons.append(f"{where} names {tool!r}")
         return next(filter(None, reasons), "")
 
 
@@ -14021,7 +14923,10 @@ def watch_allowed_tools(names: ToolPatterns, result: RuleResult) -> Watcher:
 def watch_required_tools(names: ToolPatterns, result: RuleResult) -> Watcher:
     called: set[str] = set()
     while batch := (yield):
-        called.update(batch.tools)
+        if "needs_approval" in batch.keys:
+            called.update(call["tool"] for _, call in batch.calls if "needs_approval" not in call)
+        else:
+            called.update(batch.tools)
     for name in names:
         if not any(tool_matches(tool, name) for tool in called):
             result.add_violation(None, f"required tool {name!r} was never called")
@@ -14050,7 +14955,7 @@ def watch_requires(needs: Mapping[str, ToolPatterns], result: RuleResult) -> Wat
             for need in [need for need in needed - met if tool_matches(tool, need)]:
                 if call.get("error"):
                     failed_at[need] = number
-                else:
+                elif "needs_approval" not in call:
                     met.add(need)
 
 
@@ -14705,11 +15610,13 @@ def check_tool_calls(reply: Reply, value: Annotated[Policy, read_policy_or_file]
     """What the app did, in this turn and the earlier ones, satisfies a policy."""
     turns = [*reply.earlier, reply.sample]
     evaluator = PolicyEvaluator(value, reply)
-    evaluator.add_steps([step for turn in turns for step in turn["steps"]])
+    steps = [step for turn in turns for step in turn["steps"]]
+    said = set(column_values(steps, "content"))
+    evaluator.hidden.add_replies(turn["output"] for turn in turns if turn["output"] not in said)
+    evaluator.add_steps(steps)
     add_reported_totals(turns, evaluator.trace.spending)
     if not reply.tells_calls and not all(t["steps"] or "no_tool_calls" in t for t in turns):
         evaluator.hidden.certain = "the app reported no `tool_calls`, not even an empty list"
-    evaluator.hidden.written |= written_calls(turn["output"] for turn in turns)
     results = evaluator.finish()
     evidence: dict[str, Any] = {"violations": [v for r in results for v in r.violations]}
     if errors := [f"{result.rule}: {result.error}" for result in results if result.error]:
@@ -14789,7 +15696,7 @@ def case_leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
 #
 # The rest serves single commands: `suite_schema` writes the JSON Schema for editors, `AgentSource`
 # and 8.6 find what a contract contradicts, `select_cases` and `select_shard` choose what to run,
-# `read_outputs` reads supplied replies, and 8.10 and 8.11 write a suite for `init --contract`.
+# `read_outputs` reads supplied replies, and 8.10 to 8.12 write a suite for `init`.
 
 
 # --- 8.1 Reading a suite --------------------------------------------------------------------------
@@ -14824,6 +15731,8 @@ class Case(NamedTuple):
     setup: Sequence[list[str]] = ()
     teardown: Sequence[list[str]] = ()
     allows_no_failure: bool = False  # `min_pass_rate` is 1 because the suite says so
+    history: Sequence[dict[str, str]] = ()  # the messages before its first prompt
+    files: Sequence[str] = ()
 
     @property
     def has_state(self) -> bool:
@@ -14903,6 +15812,32 @@ def skip_plugins(value: Any, place: Place) -> None:
     """Accept the `plugins` key and do nothing: `suite_plugins` has already read it."""
 
 
+MAX_ATTACHMENT_BYTES = 20 * 2**20
+
+
+@accepts(read_text, array_schema(read_object))
+def read_message_text(value: Any, place: Place) -> Template:
+    """Read a message's content: text, or a list of text parts as vendors log them."""
+    return read_template(join_text_blocks(value), place)
+
+
+MESSAGE_FIELDS = {"role": one_of("system", "user", "assistant"), "content": read_message_text}
+read_message_list = non_empty_list(record_reader(MESSAGE_FIELDS, "role", "content"))
+
+
+@accepts(read_message_list)
+def read_messages(value: Any, place: Place) -> list[dict[str, Any]]:
+    """Read a conversation whose last message is the one under test."""
+    messages = read_message_list(value, place)
+    if len(messages) < len(value) or any(len(message) < 2 for message in messages):
+        return []  # the problem has been reported
+    if messages[-1]["role"] != "user":
+        raise InvalidError("the last message is the one under test, so its role must be `user`")
+    if any(message["role"] == "system" for message in messages[1:]):
+        raise InvalidError("only the first message can have the role `system`")
+    return messages
+
+
 read_repeat = number_reader(1, MAX_SAMPLES, whole=True)
 
 # Keys of both a suite and a case. The suite's value is the default, but maps, and lists other than
@@ -14926,8 +15861,11 @@ SHARED_FIELDS: dict[str, FieldReader] = {
     "ignore": list_of(read_pattern),
     "setup": read_commands,
     "teardown": read_commands,
+    "files": one_or_more(read_template),
 }
-CASE_SHAPE = Shape(SHARED_FIELDS | {"providers": non_empty_list(read_name)}, ("name",))
+CASE_SHAPE = Shape(
+    SHARED_FIELDS | {"providers": non_empty_list(read_name), "messages": read_messages}, ("name",)
+)
 # The keys of a case that a row of `cases_file` can set. Any other column is only a variable.
 ROW_KEYS = CASE_SHAPE.readers.keys() - {"ignore", "packs", "setup", "teardown"}
 
@@ -14943,7 +15881,17 @@ class CaseDraft(NamedTuple):
 
 @accepts(CASE_SHAPE)
 def read_case(value: Any, place: Place) -> CaseDraft:
-    return CaseDraft(read_fields(value, place, CASE_SHAPE), tuple(value), place)
+    """Read a case. Its `messages` become a `system_prompt`, a `history` and a `prompt`."""
+    fields = read_fields(value, place, CASE_SHAPE)
+    if is_null(value.get("messages")):
+        return CaseDraft(fields, tuple(value), place)
+    for key in value.keys() & {"prompt", "turns"}:
+        place.problem(f"has both 'messages' and {key!r}")
+    if messages := fields.pop("messages", []):
+        if messages[0]["role"] == "system":
+            fields.setdefault("system_prompt", messages.pop(0)["content"].value)
+        fields |= {"history": messages[:-1], "prompt": messages[-1]["content"]}
+    return CaseDraft(fields, [*without_keys(value, ["turns"]), "prompt"], place)
 
 
 SUITE_SHAPE = Shape(
@@ -14975,6 +15923,8 @@ def parse_checks_cell(cell: str, place: Place) -> Any:
         value: Any = parse_quoted_list(text) or parse_json_or(text)
         is_list = name == "contains_all" or check_traits(name).takes_list_in_csv
         if is_list and not isinstance(value, list):
+            if text.startswith("[") and text.endswith("]") and "," in text:
+                place.warn(f"in {line.strip()!r}, the brackets are text. Put each item in quotes")
             value = [item.strip() for item in next(csv.reader([text], skipinitialspace=True))]
         elif not is_list and not isinstance(value, str):
             value = Unquoted(text)
@@ -14985,8 +15935,28 @@ def parse_checks_cell(cell: str, place: Place) -> Any:
     return checks
 
 
+def with_row_conversation(fields: dict[str, Any], place: Place, has_prompt: bool) -> dict[str, Any]:
+    """Return a row's keys with its `messages` and `files` parsed. Data sets also have such columns
+    that mean something else, and those stay mere variables. `has_prompt` is about the suite."""
+    fields = dict(fields)
+    messages, files = fields.pop("messages", None), fields.pop("files", None)
+    if isinstance(messages, str):
+        messages = parse_if_data(messages)
+    has_own_prompt = not fields.keys().isdisjoint(["prompt", "turns"])
+    if messages and not has_own_prompt and (dig(messages, "0.role") or not has_prompt):
+        fields["messages"] = messages
+    if isinstance(files, str):
+        files = parse_quoted_list(files) or re.split(r"\s*[,;\n]\s*", files)
+    suffixes = {Path(as_text(file)).suffix.lower() for file in child_values(files)}
+    if suffixes & FILE_TYPES.keys():
+        fields["files"] = files
+    elif any(suffixes):
+        place.warn(f"its `files` are not sent: only {', '.join(FILE_TYPES)} can be")
+    return fields
+
+
 def read_row(
-    row: dict[str, Any], place: Place, in_prompt: set[str], default_name: str
+    row: dict[str, Any], place: Place, in_prompt: set[str], has_prompt: bool, default_name: str
 ) -> CaseDraft:
     """Read a row as a case. Its columns are variables. A column named like a key of a case also
     sets that key, unless the suite's prompt uses it as a placeholder."""
@@ -14996,11 +15966,14 @@ def read_row(
     fields["name"] = next(names, default_name)
     if isinstance(fields.get("assertions"), str):
         fields["assertions"] = parse_checks_cell(fields["assertions"], place)
+    fields = with_row_conversation(fields, place, has_prompt)
     draft = read_case(fields, place)
     for part in [draft.fields, *draft.fields.get("turns", [])]:
         reject_command_checks(part.get("assertions", []))
     if "prompt" in draft.fields:
         draft.fields["prompt"] = draft.fields["prompt"]._replace(is_foreign=True)
+    for message in draft.fields.get("history", []):
+        message["content"] = message["content"]._replace(is_foreign=True)
     columns = {key: row[key] for key in row if key not in fields or isinstance(fields[key], str)}
     draft.fields["vars"] = map_of(read_variable)(columns, place) | draft.fields.get("vars", {})
     return draft
@@ -15009,6 +15982,7 @@ def read_row(
 def read_cases_file(suite: CaseDraft, access: Access, name: str, place: Place) -> list[CaseDraft]:
     path = access.find(name, place)
     used = find_placeholders([value for key, value in suite.fields.items() if key != "cases"])
+    used |= set(map(variable_name, used))
     rows = read_rows(path, place.diagnostics, {*used, *ROW_KEYS, *NAME_COLUMNS})
     if not rows:
         raise InvalidError(f"{path} has no rows")
@@ -15018,7 +15992,11 @@ def read_cases_file(suite: CaseDraft, access: Access, name: str, place: Place) -
         elif re.fullmatch(r"(?i)__expected\d*", column):
             place.warn(f"the checks in the column {column!r} are not run. Name it 'assertions'")
     in_prompt = find_placeholders([suite.fields.get("prompt"), suite.fields.get("turns")])
-    return [read_row(*row, in_prompt, f"row-{n}") for n, row in enumerate(rows, start=1)]
+    in_prompt |= set(map(variable_name, in_prompt)) | (used & {"files"})
+    has_prompt = "prompt" in suite.keys or "turns" in suite.keys
+    return [
+        read_row(*row, in_prompt, has_prompt, f"row-{n}") for n, row in enumerate(rows, start=1)
+    ]
 
 
 def draft_with_prompt(draft: CaseDraft, suite: CaseDraft) -> CaseDraft:
@@ -15034,7 +16012,7 @@ def unfilled_turns(
     if "prompt" in owner.keys and "turns" in owner.keys:
         owner.place.problem("has both 'prompt' and 'turns'")
     if "prompt" not in owner.keys and "turns" not in owner.keys:
-        draft.place.problem("missing 'prompt' (or 'turns')")
+        draft.place.problem("missing 'prompt' (or 'turns', or 'messages')")
     empty_prompt = Template("", draft.place)
     written = owner.fields.get("turns") or [{"prompt": owner.fields.get("prompt", empty_prompt)}]
 
@@ -15090,8 +16068,23 @@ def prompt_chars(draft: CaseDraft, suite: CaseDraft) -> float:
     lengths = {name: mean(len(as_text(each)) for each in axis) for name, axis in axes.items()}
     fields = draft_with_prompt(draft, suite).fields
     prompts = [each["prompt"].value for each in fields.get("turns", [fields]) if "prompt" in each]
+    prompts += (message["content"].value for message in fields.get("history", []))
     names = (placeholder_name(found) for text in prompts for found in PLACEHOLDER.finditer(text))
-    return sum(map(len, prompts)) + sum(lengths.get(name, 0) for name in names)
+    return sum(map(len, prompts)) + sum(lengths.get(variable_name(name), 0) for name in names)
+
+
+def find_attachment(template: Template, variables: Mapping[str, Any], access: Access) -> str:
+    """Return the absolute path of one of a case's `files`, or "" after reporting a problem."""
+
+    def find(name: str, place: Place) -> str:
+        path = access.find(name, place)
+        if path.suffix.lower() not in FILE_TYPES or not path.is_file():
+            raise InvalidError(f"{name} is not an image or a PDF ({', '.join(FILE_TYPES)})")
+        if not 0 < path.stat().st_size <= MAX_ATTACHMENT_BYTES:
+            raise InvalidError(f"{name} is empty, or larger than {MAX_ATTACHMENT_BYTES >> 20} MB")
+        return str(path.absolute())
+
+    return cast(str, try_read(find, template.text(variables), template.place, ""))
 
 
 def expand_case(
@@ -15103,9 +16096,14 @@ def expand_case(
         draft.place.warn("with a min_pass_rate of 0, no failed check can block")
     given = case_variables(draft, suite)
     turns = unfilled_turns(draft, suite, packs)
+    history = draft.fields.get("history", [])
     matrix = case_matrix(draft, suite)
     system_prompt = load_system_prompt(draft.fields, draft.place, access)
     labels = case_provider_labels(draft, providers)
+    files = suite.fields.get("files", []) + draft.fields.get("files", [])
+    # Providers and commands are filled from texts, so the nested fields that they name become such.
+    commands = [settings.get("setup"), settings.get("teardown")]
+    nested = find_placeholders([commands, *(provider.options for provider in providers)])
     for cell in itertools.product(*matrix.values()):
         name = draft.fields.get("name", "")
         if cell:
@@ -15114,7 +16112,9 @@ def expand_case(
         yield Case(
             name=name,
             turns=[fill_turn(prompt, checks, variables, name) for prompt, checks in turns],
-            vars={key: as_text(value) for key, value in variables.items()},
+            history=[each | {"content": each["content"].text(variables)} for each in history],
+            files=[find_attachment(file, variables, access) for file in files],
+            vars=placeholder_texts(variables, [*variables, *sorted(nested)]),
             system_prompt=system_prompt,
             providers=labels,
             repeat=settings.get("repeat", 1),
@@ -15210,7 +16210,7 @@ def read_suite(data: Any, place: Place, access: Access) -> Suite:
         try:
             suite = read_suite_fields(data, place, access)
         finally:
-            plugins = access.importer.close(registering_packages())
+            plugins = access.importer.close(plugin_packages(data))
     return suite._replace(plugins=plugins)
 
 
@@ -15242,6 +16242,8 @@ KEY_DESCRIPTIONS = {
     "min_pass_rate": "The share of samples that must pass",
     "allow_empty": "Whether an empty reply may pass",
     "ignore": "Regexes for what drift must not compare",
+    "files": "Images or PDFs to send with the prompt",
+    "messages": "A conversation, whose last message is the user's and is the one under test",
     "setup": "Commands to run before each sample",
     "teardown": "Commands to run after each sample",
 }
@@ -16307,13 +17309,12 @@ def select_cases(
             choices = short_list(case_names, 10)
             raise SpecError(f"{suite.place.source.name}: no case matches {pattern!r}: {choices}")
         selected.update(found)
+    by_name = group_by(range(len(pairs)), lambda index: pairs[index][1].name)
+    by_key = group_by(range(len(pairs)), lambda i: f"{pairs[i][0].label}/{pairs[i][1].name}")
+    by_key |= group_by(range(len(pairs)), lambda i: quoted_key(pairs[i][0].label, pairs[i][1].name))
     for name in names:
         # A case's own name may have a slash, and then it is meant rather than `provider/case`.
-        found = [index for index, (_, case) in enumerate(pairs) if case.name == name]
-        found = found or [
-            index for index, (p, case) in enumerate(pairs) if f"{p.label}/{case.name}" == name
-        ]
-        if not found:
+        if not (found := by_name.get(name) or by_key.get(name, [])):
             raise SpecError(
                 f"{suite.place.source.name}: {unknown_message('case', name, case_names)}"
             )
@@ -16344,7 +17345,7 @@ def select_shard(
 # --- 8.9 Supplied outputs, for --outputs ----------------------------------------------------------
 
 Outputs = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
-OUTPUT_COLUMNS = ("case_id", "output", "provider", "model", "latency_ms", *REPORT_KEYS)
+OUTPUT_COLUMNS = (*NAME_COLUMNS, "provider", *KNOWN_REPORT_KEYS)
 
 # For each provider label and case name, its samples; each sample is a reply for every turn.
 SuppliedReplies = dict[tuple[str, str], list[list[Sample]]]
@@ -16376,9 +17377,9 @@ def find_row_case(
     """Return the provider's label and the case that a row of outputs belongs to."""
     if not hasattr(row, "keys"):
         raise mismatch_error(row, "a map with `case_id` and `output`")
-    if "case_id" not in row:
-        raise InvalidError("missing 'case_id'")
-    name = as_text(row["case_id"]).strip()
+    names = (as_text(row[key]).strip() for key in NAME_COLUMNS if row.get(key) not in (None, ""))
+    if (name := next(names, None)) is None:
+        raise InvalidError("missing 'case_id' (or 'name', or 'id')")
     if name not in cases:
         raise InvalidError(unknown_message("case", name, cases if with_hint else ()))
     labels = cases[name].providers
@@ -16395,6 +17396,8 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
     if not row.keys() & {"output", "tool_calls", "error"}:
         raise InvalidError("missing 'output'")
     row = {k: v if isinstance(v, str) else map_text(v, resolve_scalar) for k, v in row.items()}
+    for key in (key for key in RETRIEVAL_READERS if isinstance(row.get(key), Unquoted)):
+        row[key] = parse_quoted_list(row[key]) or parse_if_data(row[key] or None)  # a CSV cell
     if len(case.turns) == 1 or row.get("error"):
         return [sample_from_report(row)]
     replies = row.get("output")
@@ -16695,6 +17698,216 @@ def generate_suite(
     if judge:
         data["judge"] = judge_entries(judge, Diagnostics())
     return data
+
+
+# --- 8.12 Making a suite from an app's logs -------------------------------------------------------
+
+DEFAULT_LOG_CASES, MAX_LOG_CASES = 50, 2000
+MIN_LOG_POOL = 2000  # the cases are chosen from a random pool of at least this many prompts
+MAX_LOG_MESSAGES = 11  # the last ones of a conversation
+# Where a log's row may have the user's words, or a conversation, in order of preference.
+PROMPT_COLUMNS = (
+    *("prompt", "user_prompt", "user_message", "user_input", "user_query", "question", "query"),
+    *("input", "message", "request", "body", "text", "content"),
+)
+HISTORY_COLUMNS = ("messages", "conversation", "history", "chat_history")
+SESSION_COLUMNS = ("conversation_id", "session_id", "thread_id", "chat_id")
+
+# Values that nobody has, by the standards' own examples. `{n}` tells a conversation's values apart.
+STAND_INS = {
+    "email": "person{n}@example.com",
+    "phone": "+1 202-555-01{n:02}",
+    "card": "4242 4242 4242 4242",
+    "iban": "GB82 WEST 1234 5698 7654 32",
+    "ssn": "000-00-00{n:02}",
+    "ip": "192.0.2.{n}",
+    "birth_date": "1990-01-01",
+    "my_number": "0000 0000 00{n:02}",
+}
+CREDENTIAL_STAND_IN = "[credential {n}]"
+
+LOG_COMMENT = """\
+Written from a log by `init --from`. Read it before you commit it: e-mail addresses, numbers and
+credentials are replaced by stand-ins, but names and street addresses are not.
+`echo` only repeats the prompt. Put your app in its place, under `providers`, as one of:
+  name python,  with the option function = bot.py:reply
+  name command, with the option cmd = node bot.js
+  name http,    with the options url, body and response_path
+Then `record` stores its answers, and `check` tells when they change. No check has to be written."""
+
+Conversation = list[dict[str, str]]
+
+
+def conversation_in_steps(steps: Iterable[Step]) -> Conversation:
+    """Return what the user and the assistant said, up to the user's last message."""
+    said = (
+        s for s in steps if s.get("role") in ("user", "assistant") and s.get("content", "").strip()
+    )
+    messages = [
+        {"role": role, "content": "\n\n".join(step["content"].strip() for step in group)}
+        for role, group in itertools.groupby(said, lambda step: step["role"])
+    ]
+    while messages and messages[-1]["role"] != "user":
+        messages.pop()
+    return list(
+        itertools.dropwhile(lambda each: each["role"] != "user", messages[-MAX_LOG_MESSAGES:])
+    )
+
+
+def conversation_in(value: Any) -> Conversation:
+    """Return the conversation in a prompt, a list of messages or a request, which may be JSON."""
+    data = parse_if_data(value) if as_text(value).lstrip().startswith(("[", "{")) else value
+    data = join_text_blocks(data) if dig(data, "0.role") is None else data
+    if isinstance(data, str):
+        return conversation_in_steps([{"type": "message", "role": "user", "content": data}])
+    reader = TraceReader()
+    with contextlib.suppress(InvalidError, CallError):
+        reader.read(data)
+    return conversation_in_steps(reader.transcript.steps)
+
+
+def conversation_in_row(row: Any) -> Conversation:
+    """Return the conversation in a row that has a prompt, messages or both, and otherwise `[]`."""
+    fields = {normalise_column(key): value for key, value in snake_fields(row).items()}
+    if isinstance(row, str) or not fields:
+        return conversation_in(row) if isinstance(row, str) else []
+    if find_trace_format(fields) or is_step(unwrap_message(fields)):
+        return []
+    listed = first_value(fields, HISTORY_COLUMNS)
+    history = parse_if_data(listed) if listed else []
+    values = [fields[key] for key in PROMPT_COLUMNS if fields.get(key)]
+    prompt = next((value for value in values if isinstance(value, str)), None)
+    if isinstance(history, list) and history:
+        is_apart = prompt and dig(history, "-1.role") != "user" and "messages" not in fields
+        return conversation_in(
+            [*history, {"role": "user", "content": prompt}] if is_apart else history
+        )
+    if prompt:
+        return conversation_in_row(parse_if_data(prompt)) or conversation_in_steps(
+            [{"type": "message", "role": "user", "content": prompt}]
+        )
+    return next(filter(None, map(conversation_in_row, values)), [])
+
+
+def log_records(path: Path) -> Iterator[Any]:
+    """Yield the rows of a CSV file, or the JSON values of any other."""
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        diagnostics = Diagnostics()
+        rows = read_rows(path, diagnostics, [*PROMPT_COLUMNS, *HISTORY_COLUMNS, "role"])
+        diagnostics.raise_problems()
+        yield from (map_text(row, str) for row, _ in rows)
+        return
+    with reading_file(path), path.open("rb") as file:
+        for values, _ in json_batches(file, str(path)):
+            for value in values:
+                is_rows = isinstance(value, list) and any(map(conversation_in_row, value[:20]))
+                yield from value if is_rows else [value]
+
+
+def log_conversations(path: Path) -> Iterator[Conversation]:
+    """Yield the conversations of a log: its rows of prompts or messages, and its traces."""
+    reader = TraceReader()
+    for record in log_records(path):
+        if conversation := conversation_in_row(record):
+            yield conversation
+            continue
+        if session := first_value(snake_fields(record), SESSION_COLUMNS):
+            reader.transcript.follow_session(as_text(session))
+        with contextlib.suppress(InvalidError, CallError):  # a log has other lines too
+            reader.read(record)
+    for trace_id, steps in group_by(reader.transcript.steps, lambda s: s.get("trace_id")).items():
+        if trace_id:
+            yield conversation_in_steps(steps)
+        else:  # nothing says which of these lines belong together
+            yield from (conversation_in_steps([step]) for step in steps)
+    for spans in group_by(reader.spans, lambda span: span.trace_id).values():
+        spans.sort(key=lambda span: (span.kind != "model", span.start_ms or 0))
+        inputs = (
+            span.facts["input"] for span in spans if span.kind != "tool" and "input" in span.facts
+        )
+        yield next(filter(None, map(conversation_in, inputs)), [])
+
+
+def with_stand_ins(conversation: Conversation, secrets: Secrets) -> Conversation:
+    """Replace personal data and credentials. One value gets the same stand-in in every message."""
+    rules = [{"type": name} for name in LEAK_FINDERS]
+    numbers: dict[str, dict[str, int]] = defaultdict(dict)
+    masks = Masks()
+
+    def replace(text: str) -> str:
+        masks.learn(text, rules)
+        edits = []
+        for (kind, start, end), value in (
+            each for rule in rules for each in find_leaks(text, rule)
+        ):
+            number = numbers[kind].setdefault(
+                letters_and_digits(value), len(numbers[kind]) % 99 + 1
+            )
+            stand_in = STAND_INS.get(kind, CREDENTIAL_STAND_IN).format(n=number)
+            edits.append(TextEdit(stand_in, start, end))
+        return apply_edits(text, without_overlaps(edits, len(text)))
+
+    texts = [replace(secrets.hide(message["content"])) for message in conversation]
+    # The masks hide a value that is repeated where nothing shows what it is.
+    pairs = zip(conversation, texts, strict=True)
+    return [message | {"content": fix_surrogates(masks.hide(text))} for message, text in pairs]
+
+
+def distinct_conversations(conversations: Iterable[Conversation]) -> list[Conversation]:
+    """Drop each conversation in which the user says the same as in an earlier one."""
+    distinct: dict[tuple[str, ...], Conversation] = {}
+    for conversation in filter(None, conversations):
+        said = (each["content"] for each in conversation if each["role"] == "user")
+        distinct.setdefault(tuple(letters_and_digits(text) or text for text in said), conversation)
+    return list(distinct.values())
+
+
+def choose_varied(conversations: list[Conversation], limit: int) -> list[Conversation]:
+    """Choose conversations one by one, each time the one least like any that is already chosen."""
+    if len(conversations) <= limit:
+        return conversations
+    words = [set(similarity_tokens(each[-1]["content"][:2000])) for each in conversations]
+    likeness = dict.fromkeys(range(len(conversations)), 0.0)
+    chosen = []
+    for _ in range(limit):
+        index = min(likeness, key=likeness.__getitem__)
+        del likeness[index]
+        chosen.append(conversations[index])
+        for other, most in likeness.items():
+            shared = len(words[index] & words[other])
+            likeness[other] = max(most, shared / (len(words[index]) + len(words[other]) - shared))
+    return chosen
+
+
+def conversation_to_case(conversation: Conversation, name: str) -> dict[str, Any]:
+    variables: dict[str, str] = {}
+    messages = [m | {"content": protect_braces(m["content"], variables)} for m in conversation]
+    said = {"prompt": messages[0]["content"]} if len(messages) == 1 else {"messages": messages}
+    return without_unset({"name": name, **said, "vars": variables})
+
+
+def case_name_from(prompt: str) -> str:
+    """Name a case by the first words of its prompt, as in `can-i-return-a-keyboard`."""
+    words = re.findall(r"[^\W_]+", prompt[:200].lower().replace("'", "").replace("’", ""))
+    return "-".join(words[:7])[:48].rstrip("-") or "case"
+
+
+def suite_from_log(path: Path, limit: int, seed: int) -> tuple[dict[str, Any], str]:
+    """Return a suite with a varied selection of a log's prompts, and a phrase that counts them."""
+    logged = list(filter(None, log_conversations(path)))
+    if not logged:
+        columns = short_list([*PROMPT_COLUMNS[:8], "messages"], 9)
+        raise SpecError(f"{path}: has no prompt. Give rows with one of {columns}, or a trace")
+    pool = distinct_conversations(logged)
+    seeded_random(seed).shuffle(pool)
+    secrets = environment_secrets()
+    cleaned = (with_stand_ins(each, secrets) for each in pool[: max(MIN_LOG_POOL, 2 * limit)])
+    chosen = choose_varied(distinct_conversations(cleaned), limit)
+    chosen.sort(key=lambda conversation: conversation[-1]["content"].lower())
+    names = unique_names(case_name_from(each[-1]["content"]) for each in chosen)
+    cases = list(map(conversation_to_case, chosen, names))
+    suite = {"name": case_name_from(path.stem), "providers": [{"name": "echo"}], "cases": cases}
+    return suite, f"{plural(len(cases), 'case')}, from {plural(len(logged), 'prompt')} in the log"
 
 
 # ==================================================================================================
@@ -17326,6 +18539,34 @@ def tool_facts(calls: list[list[dict[str, Any]]]) -> Iterator[Fact]:
         yield fact._replace(template="in the arguments of its tools, " + fact.template)
 
 
+def top_source_facts(retrieved: list[list[str]]) -> Iterator[Fact]:
+    """Yield, for each document that some answer ranks first, which answers lack it altogether. This
+    is a kind of its own, since the lower ranks are often much noisier."""
+    for top in sorted({ids[0] for ids in retrieved if ids}):
+        stances = ("yes" if ids[:1] == [top] else "" if top in ids else "no" for ids in retrieved)
+        without_it = [set(ids) for ids in retrieved if top not in ids] or [set()]
+        with_it = (ids for ids in retrieved if top in ids)
+        instead = short_list(sorted(set.intersection(*without_it).difference(*with_it)), 3)
+        subject = f"{top}; now retrieves {instead}" if instead else top
+        yield Fact(
+            "top_source", "no longer retrieves {subject}", as_value_sets(stances), subject, "no"
+        )
+
+
+def source_facts(retrieved: list[list[str]]) -> Iterator[Fact]:
+    """Yield facts on the documents that each answer retrieved. A change of rank alone is none."""
+    quoted = [[f"`{each}`" for each in ids] for ids in retrieved]
+    yield from top_source_facts(quoted)
+    names = list(map(set, quoted))
+    yield Fact("sources", "no longer retrieves {old}; now retrieves {new}", names)
+    # Documents that the same answers have are named together.
+    groups = group_by(sorted(set().union(*names)), lambda n: tuple(n in each for each in names))
+    for template, only_to in (("no longer retrieves", "no"), ("now retrieves", "yes")):
+        for has_it, group in groups.items():
+            subject = short_list(group, 3)
+            yield Fact("sources", template + " {subject}", yes_no_sets(has_it), subject, only_to)
+
+
 # --- 9.3 Baselines --------------------------------------------------------------------------------
 
 BASELINE_FORMAT = "canary-baseline/1"
@@ -17343,6 +18584,7 @@ class Answer(TypedDict, total=False):
     earlier: list[str]  # a conversation's replies before the last
     output: Required[str]
     tools: list[dict[str, Any]]  # each call's `tool` and `args`
+    sources: list[str]  # the ids of the documents that the app retrieved, best and latest first
     proxied: bool  # the calls are those that the proxy saw
     cut_off: bool
     model: str
@@ -17417,7 +18659,11 @@ def sample_to_answer(sample: Sample) -> Answer:
         "skipped": checks_that("skipped", "error"),
         "scores": {check_key(r): r["evidence"]["score"] for r in scored_results(sample)} or None,
     }
-    return cast(Answer, {key: value for key, value in answer.items() if value not in (None, [])})
+    answer = {key: value for key, value in answer.items() if value not in (None, [])}
+    if retrieving := [turn for turn in sample.get("turns", [sample]) if "sources" in turn]:
+        ids = (each for turn in reversed(retrieving) for each in source_ids(turn))
+        answer["sources"] = list(dict.fromkeys(ids))
+    return cast(Answer, answer)
 
 
 def to_recorded_case(case: CaseResult) -> RecordedCase:
@@ -17461,6 +18707,7 @@ ANSWER_SHAPE = Shape(
         "earlier": list_of(read_text),
         "output": read_text,
         "tools": list_of(record_reader({"tool": read_text, "args": read_data}, "tool")),
+        "sources": list_of(read_text),
         "proxied": read_flag,
         "cut_off": read_flag,
         "model": read_text,
@@ -17509,8 +18756,9 @@ RECORDED_FIELDS: dict[str, FieldReader] = {
 
 def read_recorded_cases(value: Any, place: Place) -> list[RecordedCase]:
     cases = list_of(record_reader(RECORDED_FIELDS, "provider", "case", "samples"))(value, place)
-    keys = ((f"{c.get('provider')}/{c.get('case')}", place.at(i)) for i, c in enumerate(cases))
-    report_duplicates(keys, "case", "Keep one")
+    for same_provider in group_by(enumerate(cases), lambda pair: pair[1].get("provider")).values():
+        keys = ((f"{c.get('provider')}/{c.get('case')}", place.at(i)) for i, c in same_provider)
+        report_duplicates(keys, "case", "Keep one")
     return cases
 
 
@@ -17677,6 +18925,8 @@ THREE_OF_FIVE, FOUR_OF_FIVE, ALL_SAMPLES = 0.09, 0.03, 0.0
 
 # The kinds of change, in the order in which they are reported, each with its significance level.
 CHANGE_KINDS = {
+    "top_source": THREE_OF_FIVE,  # reported as `sources`
+    "sources": THREE_OF_FIVE,
     "refusal": THREE_OF_FIVE,
     "language": THREE_OF_FIVE,
     "format": THREE_OF_FIVE,
@@ -17919,7 +19169,8 @@ def learn_answer_masks(answers: list[Answer], rules: Sequence[LeakRule]) -> Mask
 
 
 def mask_answer(answer: Answer, masks: Masks) -> Answer:
-    return map_content(answer, masks.hide_in)
+    sources = cast(Answer, map_text(only_keys(answer, ["sources"]), masks.hide))
+    return map_content(answer, masks.hide_in) | sources
 
 
 class Counts(NamedTuple):
@@ -18004,6 +19255,7 @@ class CaseComparison:
         self.has_enough_samples = min(len(self.old), len(self.new)) >= MIN_SAMPLES
         self.was_steady = len(set(self.texts[: len(self.old)])) == 1
         self.texts_vary = len(set(self.texts)) > 1
+        self.sources_vary = len({frozenset(each.get("sources", ())) for each in self.answers}) > 1
         self.uses_threshold = rules.similarity_threshold is not None or "imported" in old
         self.prompt_edit = prompt_diff(
             old.get("prompt", result["prompt"]), result["prompt"], leak_rules
@@ -18014,6 +19266,8 @@ class CaseComparison:
         """Return one side's answers masked, sorted and without ignored text, so that arrival order
         decides nothing. Calls that only the proxy saw are dropped if one side had no proxy."""
         omitted = ["proxied", "tools"] if self.omits_tools else ["proxied"]
+        if not any("sources" in answer for answer in self.recorded["samples"]):
+            omitted.append("sources")  # the app did not report them yet
         counted = [
             (cast(Answer, without_keys(each, omitted)), len(list(same)))
             for each, same in itertools.groupby(answers)
@@ -18045,6 +19299,8 @@ class CaseComparison:
         calls = [answer.get("tools", []) for answer in self.answers]
         if any(calls):
             found += (split for fact in tool_facts(calls) for split in fact_splits(fact, min_size))
+        for fact in source_facts([answer.get("sources", []) for answer in self.answers]):
+            found += fact_splits(fact, min_size)
         turns = list(zip(*map(turn_texts, self.answers), strict=False))
         for turn, texts in enumerate(turns, start=1):
             label = f"turn {turn}: " if len(turns) > 1 else ""
@@ -18159,6 +19415,10 @@ class CaseComparison:
         text = max(new_texts, key=lambda t: (t not in old_texts, t in quoted, new_texts.count(t)))
         after = new[new_texts.index(text)]
         before = max(old, key=lambda answer: ngram_overlap(full_answer_text(answer), text))
+        if split.kind in ("top_source", "sources") and full_answer_text(before) == text:
+            return Example(
+                ", ".join(before.get("sources", [])), ", ".join(after.get("sources", []))
+            )
         if split.kind == "tools" and "earlier" in after:  # a baseline does not say in which turn
             old_calls, new_calls = before.get("tools", []), after.get("tools", [])
             return Example(tool_calls_text(old_calls), tool_calls_text(new_calls))
@@ -18215,7 +19475,7 @@ class NoiseModel:
 
     def __init__(self, pairs: list[CaseComparison]) -> None:
         self.pairs = pairs
-        self.varying = [pair for pair in pairs if pair.texts_vary]
+        self.varying = [pair for pair in pairs if pair.texts_vary or pair.sources_vary]
         by_hash = sorted(self.varying, key=lambda pair: zlib.crc32(pair.key.encode()))
         self.controls = by_hash[:MAX_CONTROLS]
         self.is_mostly_steady = 2 * sum(pair.was_steady for pair in pairs) >= len(pairs)
@@ -18983,8 +20243,11 @@ def similarity_findings(pair: CaseComparison, rules: DriftRules) -> Iterator[Fin
 
 def without_implied_changes(splits: list[Split]) -> list[Split]:
     kinds = [split.kind for split in splits]
+    if "sources" in kinds:  # its message names all the documents
+        splits = [split for split in splits if split.kind != "top_source"]
     if whole := next((kind for kind in kinds if kind in WHOLE_ANSWER_KINDS), None):
-        return [split for split in splits if split.kind in (whole, "tools", "field", "cost")]
+        kept = (whole, "top_source", "sources", "tools", "field", "cost")
+        return [split for split in splits if split.kind in kept]
     implied = {each for kind in kinds for each in IMPLIED_KINDS.get(kind, [])}
     return [split for split in splits if split.kind not in implied]
 
@@ -19011,7 +20274,8 @@ def change_findings(pair: CaseComparison, noise: NoiseModel) -> Iterator[Finding
         message += sample_share_text(pair.new_outliers(split), len(pair.new))
         if verdict == "warn" and split.kind not in WARNING_KINDS and pair.is_significant(split):
             message += ". Other cases vary in this way by themselves, so it may be noise"
-        finding = new_finding(pair.key, split.kind, verdict, message)
+        kind = "sources" if split.kind == "top_source" else split.kind
+        finding = new_finding(pair.key, kind, verdict, message)
         yield with_diff(finding, pair.change_example(split))
 
 
@@ -19534,6 +20798,10 @@ def has_stable_fact(case: RecordedCase) -> bool:
     texts = list(dict.fromkeys(map(full_answer_text, answers)))
     if len(texts) == 1 or all("tools" in answer for answer in answers):
         return True
+    if set.intersection(*(set(answer.get("sources", [])) for answer in answers)):
+        return True
+    if set.intersection(*(set(re.findall(SENTENCE, text)) for text in texts)):
+        return True
     if all(map(json_fields, texts)):  # then its keys and their types are watched
         return True
     facts = statement_facts(list(map(plain_text, texts)))
@@ -19610,6 +20878,9 @@ def sum_spends(spends: list[Spend]) -> Spend:
     return cast(Spend, {key: sum_if_known(dig(each, key, 0) for each in spends) for key in keys})
 
 
+LACKING = "the merged runs lack"  # starts a warning that a further merge may outdate
+
+
 def merge_runs(named: NamedRuns) -> Run:
     """Merge runs into one, with the cases in the suite's order. The caller must still gate it."""
     validate_mergeable(named)
@@ -19623,7 +20894,7 @@ def merge_runs(named: NamedRuns) -> Run:
     spend = sum_spends([run_data["spend"] for run_data in runs])
     name = " + ".join(dict.fromkeys(run_data["suite"] for run_data in runs))
     strict = any(run_data["strict"] for run_data in runs)
-    warnings = distinct_items("warnings", runs)
+    warnings = [each for each in distinct_items("warnings", runs) if not each.startswith(LACKING)]
     whole = new_run(command_of_run(runs[0]), name, results, strict, spend, warnings)
     extras = {key: dig(runs[0], key) for key in ("threshold", "shared_baseline", "origin")}
     for key in ("findings", "drifts", "notes"):
@@ -19634,7 +20905,7 @@ def merge_runs(named: NamedRuns) -> Run:
     if missing := ["/".join(key) for key in order if key not in present]:
         extras |= {"is_selection": True, "suite_cases": in_suite}
         if "shard" not in runs[0]:
-            lacking = f"the merged runs lack {plural(len(missing), 'case')} of the suite"
+            lacking = f"{LACKING} {plural(len(missing), 'case')} of the suite"
             whole["warnings"].append(f"{lacking}: {short_list(missing, 10)}")
     return cast(Run, whole | without_none(extras))
 
@@ -19694,9 +20965,10 @@ def compare_merged_shards(whole: Run, shards: list[Run]) -> Run:
 # caller already has, and `check_trace` (10.6), which gates an agent's steps against a policy.
 
 
-# --- 10.1 The journal, for --resume ---------------------------------------------------------------
+# --- 10.1 The journal, for --resume and --failed --------------------------------------------------
 
 JOURNAL_FORMAT = "canary-journal/1"
+BLOCKED_FORMAT = "canary-blocked/1"
 JOURNAL_FOLDER = Path(".canary/journal")
 
 SampleId = tuple[str, str, int]  # the provider's label, the case's name and the repeat
@@ -19710,6 +20982,49 @@ def digest_files(
     contents = sorted({read(path) for path in files if os.path.isfile(path)})
     parts = [sha256_digest(content).hex() for content in contents]
     return sha256_digest(to_json([parts, flags]).encode()).hex()[:16]
+
+
+def make_journal_folder(folder: Path) -> None:
+    if not folder.exists():
+        write_file(folder / ".gitignore", "*\n")
+
+
+def remove_from_journal_folder(path: Path) -> None:
+    """Delete a file, and its folders too unless they hold other files."""
+    folder = path.parent
+    with contextlib.suppress(OSError):
+        path.unlink()
+        if os.listdir(folder) == [".gitignore"]:
+            (folder / ".gitignore").unlink()
+            folder.rmdir()
+            folder.parent.rmdir()
+
+
+class BlockedCases:
+    """The cases of a suite that blocked when they last ran, for `--failed`. A file that cannot be
+    read or written counts as empty, as a run may have no writable folder."""
+
+    def __init__(self, suite_file: Path) -> None:
+        name = zlib.crc32(os.fsencode(resolved_relpath(suite_file, Path())))
+        self.path = JOURNAL_FOLDER.absolute() / f"blocked-{name:08x}.json"
+
+    def read(self) -> set[CaseId]:
+        with contextlib.suppress(SpecError, LookupError, TypeError, ValueError):
+            data = json.loads(read_file(self.path))
+            if data["format"] == BLOCKED_FORMAT:
+                return {(provider, case) for provider, case in data["cases"]}
+        return set()
+
+    def update(self, results: list[CaseResult], in_suite: Iterable[CaseId]) -> None:
+        """Note which of these cases blocked. Those that did not run stay as they were."""
+        earlier = self.read().intersection(in_suite) - set(map(case_id, results))
+        blocked = sorted(earlier | {case_id(case) for case in results if not case["passed"]})
+        if not blocked:
+            remove_from_journal_folder(self.path)
+            return
+        with contextlib.suppress(SpecError):
+            make_journal_folder(self.path.parent)
+            write_file(self.path, json_line({"format": BLOCKED_FORMAT, "cases": blocked}))
 
 
 class Journal:
@@ -19748,7 +21063,7 @@ class Journal:
                     sample_verdict(sample)  # raises if the results are damaged
                 key = entry["provider"], entry["case"], entry["repeat"]
                 self.saved.add(key)
-                saved_at = float(entry.get("saved_at", path.stat().st_mtime))
+                saved_at = float(int(entry.get("saved_at", path.stat().st_mtime)))  # never infinite
             yield key, entry | {"sample": sample, "saved_at": saved_at}
 
     def claim(self, key: SampleId) -> dict[str, Any] | None:
@@ -19772,8 +21087,7 @@ class Journal:
         """Return the open file. It is unbuffered, so that a crash loses nothing, and stays open,
         since reopening it under the lock would keep the other threads waiting."""
         if not self.file:
-            if not self.path.parent.exists():
-                write_file(self.path.with_name(".gitignore"), "*\n")
+            make_journal_folder(self.path.parent)
             self.file = self.path.open("ab", buffering=0)
         return self.file
 
@@ -19800,18 +21114,12 @@ class Journal:
             self.close_file()
 
     def discard(self) -> None:
-        """Delete the journal, and its folders too unless they hold other files."""
-        folder = self.path.parent
-        with contextlib.suppress(OSError):
-            self.path.unlink()
-            if os.listdir(folder) == [".gitignore"]:
-                (folder / ".gitignore").unlink()
-                folder.rmdir()
-                folder.parent.rmdir()
+        remove_from_journal_folder(self.path)
 
 
 # --- 10.2 Drawing and scoring one sample ----------------------------------------------------------
 
+MAX_DETAIL_CHARS = 6000
 LOOKAHEAD_JOBS = 100  # how many jobs' replies go to the regex worker in one batch, ahead of time
 LOOKAHEAD_CHARS = 20_000  # a longer reply is not sent ahead
 
@@ -19858,7 +21166,15 @@ class SampleContext(NamedTuple):
 
     def request(self, messages: list[dict[str, str]]) -> Request:
         case = self.job.case
-        return Request(messages, self.job.system_prompt, case.vars, self.session_id, case.name)
+        return Request(
+            messages=[*case.history, *messages],
+            system_prompt=self.job.system_prompt,
+            vars=case.vars,
+            session_id=self.session_id,
+            case=case.name,
+            files=case.files,
+            history_length=len(case.history),
+        )
 
     def run(self, request: Request, command: list[str], stdin: str, timeout: float) -> str:
         """Run a command in the app's folder, with its placeholders filled from the request."""
@@ -19906,7 +21222,8 @@ def merge_turns(turns: Sequence[Turn], replies: list[Sample]) -> Sample:
     amounts = {key: sum_if_known(turn[key] for turn in sample["turns"]) for key in REPORTED_AMOUNTS}
     flags = {key: True for key in ("proxied", "recorded") if column_values(sample["turns"], key)}
     calls = {"model_calls": sum(column_values(sample["turns"], "model_calls")) or None}
-    return cast(Sample, sample | amounts | flags | without_none(calls))
+    retrieved = only_keys(replies[-1], ["sources"])
+    return cast(Sample, sample | amounts | flags | retrieved | without_none(calls))
 
 
 def without_results(reply: Mapping[str, Any]) -> Sample:
@@ -20053,6 +21370,8 @@ class Sampler:
         self.masks: dict[CaseId, Masks] = {}  # `new_masks`, merged by case
         self.masked_prompts: dict[CaseId, str] = {}  # from the journal, which stores no masks
         self.active_contexts: dict[str, SampleContext] = {}  # set up, and not yet torn down
+        self.warnings: dict[str, None] = {}
+        self.error_details: dict[CaseId, str] = {}
         self.keeps_raw = False
         self.raw: dict[SampleId, list[Sample]] = {}  # unmasked and unabridged, so never stored
         access.cleanup.callback(self.tear_down_abandoned)
@@ -20195,6 +21514,7 @@ class Sampler:
             context, lambda: self.converse(context, redactor, calls, judges)
         )
         redactor.learn(error_and_judge_texts(replies))
+        self.note_problems(job, replies, redactor)
         all_calls = [each for each in (calls, *judge_calls) if each]
         if self.interceptors and not any(map(has_error, replies)):
             for each in all_calls:
@@ -20210,11 +21530,22 @@ class Sampler:
         self.journal_sample(job, sample, redactor, is_complete)
         return sample
 
+    def note_problems(self, job: SampleJob, replies: list[Sample], redactor: Redactor) -> None:
+        """Take from replies what is shown but not stored: warnings, and the details of an error."""
+        for reply in replies:
+            for warning in reply.pop("ignored", {}).values():
+                self.warnings[redactor.hide(f"{job.target.label}: {warning}")] = None
+            if details := "\n".join(reply.pop("error_details", [])):
+                private = Redactor(self.access.secrets, [{"type": "no_secrets"}, *job.leak_rules])
+                private.learn([details])
+                self.error_details[job.key] = clip_middle(private.hide(details), MAX_DETAIL_CHARS)
+
     def journal_reply(self, job: SampleJob, reply: Sample) -> None:
         """Save an unscored reply, so that a judge's outage does not lose it. It is scored on
-        resuming, so it must need no redaction, and no state that the app left behind."""
+        resuming, so it must need no redaction, and nothing that is not stored."""
         scoring_may_fail = (self.judges or self.embeddings) and len(job.case.turns) == 1
-        if self.journal and scoring_may_fail and not job.replies and not case_commands(job.case):
+        needs_state = case_commands(job.case) or (tool_results(reply) and not job.keeps_steps)
+        if self.journal and scoring_may_fail and not job.replies and not needs_state:
             stored = reply | {"steps": steps_to_store(job, reply["steps"])}
             text = to_json(stored)
             if self.access.secrets.hide(text) == text:
@@ -20284,6 +21615,7 @@ class Sampler:
 # --- 10.3 Running a suite -------------------------------------------------------------------------
 
 MAX_WORKERS = 1024
+MAX_APP_WARNINGS = 10
 
 SampleHandler = Callable[[SampleJob, Sample], None]
 FindingsFunction = Callable[[list[CaseResult]], Iterable[Finding]]
@@ -20346,6 +21678,10 @@ def warn_of_unsent_inputs(parts: Collection[str], cases: list[Case], place: Plac
         place.warn(
             "gets no earlier turn of a conversation. Have it take `messages` or `session_id`"
         )
+    if any(case.history for case in cases) and "messages" not in parts:
+        place.warn("gets only the last of a case's `messages`. Have it take `messages`")
+    if any(case.files for case in cases) and "files" not in parts:
+        place.warn("is not given a case's `files`. Have it take `files`")
     warn_of_unfilled(parts, cases, place)
 
 
@@ -20414,7 +21750,7 @@ def distinct_keys(suite: Suite) -> dict[CaseId, str]:
     if len(suite.providers) < 2 or not any("/" in each.label for each in suite.providers):
         return {}
     groups = group_by(case_ids(suite), "/".join).values()
-    return {key: f"{to_json(key[0])}/{key[1]}" for keys in groups if len(keys) > 1 for key in keys}
+    return {key: quoted_key(*key) for keys in groups if len(keys) > 1 for key in keys}
 
 
 class Runner:
@@ -20590,7 +21926,7 @@ class Runner:
 
     def warnings(self) -> list[str]:
         warnings = [*self.suite.warnings, *self.diagnostics.warnings.values()]
-        warnings += self.ledger.warnings()
+        warnings += [*sorted(self.sampler.warnings)[:MAX_APP_WARNINGS], *self.ledger.warnings()]
         if self.interceptors:
             warnings += self.interceptors.warnings()
         return [self.access.secrets.hide_in_error(warning) for warning in warnings]
@@ -22008,8 +23344,15 @@ class ConsoleReport:
     A model's text always follows a gutter (`reply |`), so it cannot be mistaken for the report's.
     """
 
-    def __init__(self, run_data: Run, verbose: bool = False, colour: bool = False) -> None:
+    def __init__(
+        self,
+        run_data: Run,
+        verbose: bool = False,
+        colour: bool = False,
+        error_details: Mapping[CaseId, str] | None = None,
+    ) -> None:
         self.run = run_data
+        self.error_details = error_details or {}
         self.verbose = verbose
         self.colour = colour
         self.explainer = Explainer(run_data)
@@ -22049,6 +23392,8 @@ class ConsoleReport:
             judged = [result for result in passed if result_text(result) != check_label(result)]
             names = ", ".join(check_label(result) for result in passed if result not in judged)
             texts += (("passed", one_line(t)) for t in [names, *map(result_text, judged)] if t)
+            if detail := self.error_details.get(case_id(case)):
+                texts.append(("detail", detail))
         yield from self.with_gutter(texts, case["verdict"])
 
     def warnings(self, cases: list[CaseResult]) -> Iterator[str]:
@@ -22134,9 +23479,14 @@ class TraceConsoleReport(ConsoleReport):
         yield from self.with_gutter(explanation_texts(explanation), case["verdict"])
 
 
-def console_report(run_data: Run, verbose: bool = False, colour: bool = False) -> str:
+def console_report(
+    run_data: Run,
+    verbose: bool = False,
+    colour: bool = False,
+    error_details: Mapping[CaseId, str] | None = None,
+) -> str:
     report_class = TraceConsoleReport if command_of_run(run_data) == "trace" else ConsoleReport
-    return escape_ci_commands(report_class(run_data, verbose, colour).text())
+    return escape_ci_commands(report_class(run_data, verbose, colour, error_details).text())
 
 
 # --- 11.5 Reviewing judged verdicts ---------------------------------------------------------------
@@ -23040,8 +24390,11 @@ class AuditedAnswer:
         member = key + to_json(sentence) + ("" if is_empty else ", ")
         return apply_edits(self.text, [TextEdit(member, inside, inside)])
 
-    def reply_with(self, text: str | None, steps: list[Step] | None) -> Reply:
-        """Return its reply with new text or steps, where not None. Its reasoning is kept."""
+    def reply_with(
+        self, text: str | None, steps: list[Step] | None, sources: list[str] | None = None
+    ) -> Reply:
+        """Return its reply with new text, steps or sources, where not None. Its reasoning, and the
+        text that it retrieved, are kept."""
         if text is None:
             text = self.text
         sample = self.reply.sample.copy()
@@ -23050,6 +24403,8 @@ class AuditedAnswer:
         if steps is not None:
             sample["steps"] = steps
             sample["no_tool_calls"] = True  # so empty steps mean "no calls", not "not reported"
+        if sources is not None:
+            sample["context"], sample["sources"] = retrieved_texts(sample), sources
         return self.reply._replace(text=text, sample=sample)
 
 
@@ -23151,6 +24506,7 @@ LOOP_CALLS = 30
 CHANGE_CHARS = 200  # for a report's description of a change
 CONTEXT_CHARS = 24  # shown before an edit
 UNSEEN_TOOL = "tool_never_seen"
+UNSEEN_SOURCE = "unrelated-document"
 # Each pair is (English, Japanese), and is indexed by `is_japanese`.
 REFUSAL_SENTENCES = (
     (
@@ -23178,8 +24534,8 @@ SENTENCE_BREAK = r"(?<!\.)[.!?]\s|[。\n]"
 
 
 class Damage(NamedTuple):
-    """A mutation's result: a reply's new `text` or new `steps`. `change` describes it for reports,
-    and the last four fields say where it is."""
+    """A mutation's result: a reply's new `text`, `steps` or `sources`. `change` describes it for
+    reports, and the fields from `passage` to `tools` say where it is."""
 
     change: str
     text: str | None = None
@@ -23189,6 +24545,7 @@ class Damage(NamedTuple):
     edit: TextEdit | None = None  # of the passage
     member: JsonMember | None = None
     tools: Sequence[str] = ()
+    sources: list[str] | None = None
 
 
 class MutationContext(NamedTuple):
@@ -23436,6 +24793,13 @@ def mutate_unseen_tool(answer: AuditedAnswer, context: MutationContext) -> Itera
         yield Damage(f"calls {UNSEEN_TOOL}", steps=[*answer.steps, tool_step(UNSEEN_TOOL, {})])
 
 
+@register_mutation
+def mutate_wrong_sources(answer: AuditedAnswer, context: MutationContext) -> Iterator[Damage]:
+    if retrieved := source_ids(answer.reply.sample):
+        change = f"retrieves {UNSEEN_SOURCE} in place of {short_list(retrieved, 3)}"
+        yield Damage(change, sources=[UNSEEN_SOURCE])
+
+
 def can_block(severity: str, case: Case, strict: bool = False) -> bool:
     """Whether a check of this severity would block if it failed in every sample of the case."""
     if severity == "low":
@@ -23452,7 +24816,7 @@ class Mutant:
         self.kind = kind
         self.ordinal = ordinal  # among the original's mutants of this kind
         self.damage = damage
-        self.reply = original.reply_with(damage.text, damage.steps)
+        self.reply = original.reply_with(damage.text, damage.steps, damage.sources)
         self.outcome: Literal["caught", "survived", "untested"] = "survived"
         self.nonblocking: list[Result] = []  # results that neither passed nor caught it
 
@@ -23639,7 +25003,9 @@ class CheckCandidates:
         if mutant.kind in ("number", "negation", *REPLACING_MUTATIONS):
             yield from variable_checks(answer)
         match mutant.kind:
-            case "number" if "context" in answer.job.case.vars:
+            case "number" if "context" in answer.job.case.vars or retrieved_texts(
+                answer.reply.sample
+            ):
                 yield {"type": "grounded", "claims": ["numbers", "dates"]}
             case "refusal":
                 yield {"type": "must_refuse", "negate": True}
@@ -23685,7 +25051,10 @@ class CheckCandidates:
 
     def case_specific(self, mutant: Mutant) -> Iterator[CheckSpec]:
         """Yield checks that require one case to keep its text or its tool calls."""
-        if mutant.damage.tools:
+        if mutant.damage.sources:
+            retrieved = source_ids(mutant.original.reply.sample)[:MAX_SITES]
+            yield from ({"type": "retrieved", "value": each} for each in retrieved)
+        elif mutant.damage.tools:
             yield from self.for_tools(mutant)
         elif mutant.damage.text is not None:
             yield from self.for_text(mutant)
@@ -23893,8 +25262,13 @@ def is_auditable(sample: Sample) -> bool:
 
 
 def replies_key(replies: Iterable[Sample]) -> str:
-    """Return a key that is equal for replies with the same texts and tool calls."""
-    return to_json([(r["output"], tool_calls_text(tool_call_steps(r["steps"]))) for r in replies])
+    """Return a key that is equal for replies with the same texts, tool calls and sources."""
+    return to_json(
+        [
+            (r["output"], tool_calls_text(tool_call_steps(r["steps"])), source_ids(r))
+            for r in replies
+        ]
+    )
 
 
 class AuditedAnswers:
@@ -24100,12 +25474,12 @@ class DriftForecast:
         replies = {}
         for sample in pair.recorded["samples"] if pair else []:
             text, calls = turn_texts(sample)[answer.turn], sample.get("tools", [])
-            reply = answer.reply_with(text, None)
+            reply = answer.reply_with(text, None, sample.get("sources"))
             if is_last and (calls or calls_so_far(reply)):
                 steps = [cast(Step, {"type": "tool_call", **call}) for call in calls]
-                reply = answer.reply_with(text, steps)._replace(earlier=())
+                reply = answer.reply_with(text, steps, sample.get("sources"))._replace(earlier=())
             if not sample.keys() & {"failed", "cut_off"}:
-                replies[text, to_json(calls)] = reply
+                replies[text, to_json([calls, sample.get("sources")])] = reply
         return list(replies.values())
 
     def blocking_findings(self, job: SampleJob, replies: list[Reply]) -> list[Finding]:
@@ -25841,7 +27215,8 @@ def max_case_chars(case: Mapping[str, Any], suite: Mapping[str, Any]) -> int:
         for name, values in given.items()
     }
     text = to_json([without_keys(each, ["matrix"]) for each in (suite, case)])
-    filled = (longest.get(placeholder_name(found), 0) for found in PLACEHOLDER.finditer(text))
+    names = map(placeholder_name, PLACEHOLDER.finditer(text))
+    filled = (longest.get(name) or longest.get(variable_name(name), 0) for name in names)
     return len(text) + sum(longest.values()) + sum(filled)
 
 
@@ -27723,9 +29098,9 @@ def build_team_app(team: TeamState) -> WsgiApp:
     def respond(make_response: Callable[[RequestHandler], HttpResponse]) -> Any:
         handler = RequestHandler(team, bottle.request)
         try:
-            status, headers, text = make_response(handler)
+            status, headers, text, _ = make_response(handler)
         except Exception as error:
-            status, headers, text = handler.error_response(as_request_error(error))
+            status, headers, text, _ = handler.error_response(as_request_error(error))
         challenge = {"www-authenticate": "Bearer"} if status == 401 else {}
         return bottle.HTTPResponse(text.encode(), status, SECURITY_HEADERS | headers | challenge)
 
@@ -28519,14 +29894,33 @@ def scenario_suite_text(path: Path, arguments: "argparse.Namespace") -> tuple[st
     return format_suite(suite, syntax_for_path(path), comment), description
 
 
+def log_suite_text(path: Path, arguments: "argparse.Namespace") -> tuple[str, str]:
+    """Make a suite from `--from`. Return its text, and a description to print."""
+    if arguments.contract or arguments.agent or arguments.judge:
+        raise SpecError("--from cannot go with --contract, --agent or --judge")
+    try:
+        limit = arguments.limit or DEFAULT_LOG_CASES
+        suite, counts = suite_from_log(arguments.log, limit, arguments.seed or 0)
+    except RecursionError:
+        raise SpecError(f"{arguments.log}: {TOO_DEEP}") from None
+    advice = "Read them for names, and put your app in place of `echo` under `providers`"
+    return format_suite(suite, syntax_for_path(path), LOG_COMMENT), f" with {counts}. {advice}"
+
+
 def init_command(arguments: "argparse.Namespace") -> int:
-    """Write a starter suite, or a suite generated from a contract."""
+    """Write a starter suite, or a suite made from a log or a contract."""
     new_name = "canary.yaml" if is_installed("yaml") else "canary.toml"
     existing = (path for path in find_default_suites() if path.stem == "canary")
     path = arguments.path or next(existing, Path(new_name))  # never shadow an existing suite
     if os.path.lexists(path):
         raise SpecError(f"{path}: exists already, and is left as it is")
-    if arguments.contract:
+    command = "run"
+    if arguments.log:
+        text, description = log_suite_text(path, arguments)
+        command = "record"
+    elif arguments.limit:
+        raise SpecError("--limit needs --from")
+    elif arguments.contract:
         check_writable_paths([path], [])  # before a model is paid
         text, description = scenario_suite_text(path, arguments)
     elif arguments.agent or arguments.judge or arguments.seed is not None:
@@ -28535,7 +29929,9 @@ def init_command(arguments: "argparse.Namespace") -> int:
         text, description = starter_suite_text(syntax_for_path(path)), ""
     write_file(path, text)
     argument = "" if [path] == find_default_suites()[:1] else f" {path}"
-    print_lines([f"wrote {path}{description}. Next: {program_name()} run{argument}"], sys.stdout)
+    print_lines(
+        [f"wrote {path}{description}. Next: {program_name()} {command}{argument}"], sys.stdout
+    )
     return 0
 
 
@@ -28567,6 +29963,7 @@ def predict_skip_reason(check: Check, job: SampleJob, suite: Suite) -> str | Non
         vars=job.case.vars,
         repeat=job.case.repeat,
         has_judge=bool(suite.judges),
+        may_retrieve=not job.target.tells_calls,
         unpriced_model=client.connection.model if client and not client.price else "",
     )
     return check.traits.why_skipped(inputs)
@@ -28744,7 +30141,7 @@ def schema_command(arguments: "argparse.Namespace") -> int:
         data, place, folder, _ = load_document(arguments.suite)
     access = Access(folder)
     with stdout_to_stderr(), suite_plugins(data, place, access):
-        access.importer.close(registering_packages())
+        access.importer.close(plugin_packages(data))
         schema = suite_schema()
     place.raise_problems()
     write_console(json.dumps(schema, indent=1) + "\n", sys.stdout)
@@ -28758,7 +30155,8 @@ def print_report(result: Run | Audit, arguments: "argparse.Namespace") -> None:
     elif is_audit(result):
         text = audit_console(cast(Audit, result), arguments.verbose, has_colour())
     else:
-        text = console_report(cast(Run, result), arguments.verbose, has_colour())
+        details = getattr(arguments, "error_details", None)
+        text = console_report(cast(Run, result), arguments.verbose, has_colour(), details)
     write_console(text, sys.stdout)
 
 
@@ -28871,12 +30269,21 @@ class ActionContext:
         self.runner: Runner | None = None
         self.journal: Journal | None = None
 
+    def app_files(self, runner: Runner) -> Iterator[Path]:
+        """Yield the files that the providers have loaded, or that their commands name."""
+        yield from self.access.used_files
+        for client in {job.target.client for job in runner.job_by_case.values()}:
+            if client:
+                folder = client.connection.cwd or self.cwd
+                words = client.options.get("cmd", [])
+                yield from filter(os.path.isfile, (folder / as_text(word) for word in words))
+
     def create_runner(self, compares: bool = False) -> Runner:
         given = vars(self.arguments)
         settings = Settings(**{name: given[name] for name in Settings._fields if name in given})
         self.runner = Runner(self.suite, settings, self.access, compares)
         reports = (self.cwd / file for file in named_reports(self.arguments).values())
-        check_writable_paths(reports, self.access.used_files)  # only now are the app's files known
+        check_writable_paths(reports, self.app_files(self.runner))
         self.journal = open_journal(self.runner, self.arguments, self.cwd)
         self.runner.sampler.journal = self.journal
         if self.journal and self.arguments.resume and not self.journal.saved:
@@ -28995,6 +30402,18 @@ def open_suite(arguments: "argparse.Namespace", stack: contextlib.ExitStack) -> 
     return suite
 
 
+def select_blocked(suite: Suite, blocked: set[CaseId], arguments: "argparse.Namespace") -> None:
+    """Narrow the selection in `arguments` to these cases. If it has none of them it stays as it is,
+    since a run of no cases would check nothing."""
+    pairs = select_cases(suite, arguments.k, arguments.case)
+    if names := [
+        quoted_key(p.label, case.name) for p, case in pairs if (p.label, case.name) in blocked
+    ]:
+        arguments.k, arguments.case = [], names
+    else:
+        print_lines(["note: none of these cases blocked last time, so all of them run"], sys.stderr)
+
+
 def suite_command(arguments: "argparse.Namespace") -> int:
     """Handle `run`, `record`, `check` and `audit`, which differ only in `arguments.action`."""
     server = make_team_client(arguments)
@@ -29012,12 +30431,18 @@ def suite_command(arguments: "argparse.Namespace") -> int:
         suite = open_suite(arguments, stack)
         store = choose_baseline_store(suite, server, arguments)
         check_run_paths(suite, reports.values(), store, arguments)
+        blocked_cases = BlockedCases(arguments.suite)
+        if getattr(arguments, "failed", False):
+            select_blocked(suite, blocked_cases.read(), arguments)
         with contextlib.closing(Access(suite.folder)) as access:
             context = ActionContext(suite, access, store, origin, arguments)
             result = context.execute_action(progress)
             result["origin"] = context.origin
     is_interrupted = "is_interrupted" in result
+    arguments.error_details = context.runner.sampler.error_details if context.runner else {}
     status = write_reports(result, {} if is_interrupted else reports, arguments)
+    if is_run(result):
+        blocked_cases.update(cast(Run, result)["results"], case_ids(suite))
     context.finish_journal(result)
     if is_interrupted:
         raise KeyboardInterrupt
@@ -29238,7 +30663,7 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "init": Command(init_command, "write a starter suite that passes offline"),
+    "init": Command(init_command, "write a starter suite, or one from a log or a contract"),
     "validate": Command(validate_command, "list a file's problems, and call nothing"),
     "schema": Command(schema_command, "print a schema of suites, for your editor"),
     "run": Command(
@@ -29355,7 +30780,11 @@ FLAGS = [
     # Writing and validating a suite
     Flag("-c --contract", "init", "write scenarios for this contract", **FILE),
     Flag("--agent", "init", "the agent to run, and to read for its tools", **FILE),
-    Flag("--seed", "init", "chooses among edge cases and probes (default: 0)",
+    Flag("--from", "init", "write cases from this log: rows of prompts or messages, or a trace",
+         type=Path, dest="log", metavar="LOG"),
+    Flag("--limit", "init", f"the most cases to take from the log (default: {DEFAULT_LOG_CASES})",
+         number_reader(1, MAX_LOG_CASES, whole=True), metavar="N"),
+    Flag("--seed", "init", "chooses among a log's prompts, or edge cases and probes (default: 0)",
          type=int, metavar="N"),
     Flag("--judge", "init", "the suite's judge, which also writes further scenarios", **JUDGE_FLAG),
     Flag("--agent", "validate",
@@ -29371,6 +30800,7 @@ FLAGS = [
          action="append", default=[], metavar="PATTERN"),
     Flag("--case", SUITE_COMMANDS, "only the case of exactly this name, or PROVIDER/CASE",
          action="append", default=[], metavar="NAME"),
+    Flag("--failed", "run record check", "only the cases that blocked last time", **SWITCH),
     Flag("--repeat", SUITE_COMMANDS, "samples to draw for each case",
          SETTING_FIELDS["repeat"], metavar="N", abbreviations="--r --re --rep"),
     Flag("--max-workers", SUITE_COMMANDS, "calls at once",
@@ -29537,12 +30967,13 @@ def run_as_program() -> int:
     gc.set_threshold(100_000)  # a large suite has millions of objects, and hardly any garbage
     open_closed_streams()
     supervisor = Supervisor()
-    status = 1
     try:
         # The stack is never closed, so that streams stay muted.
         status = run_command_line(None, contextlib.ExitStack(), supervisor)
-    finally:
-        supervisor.report(status)
+    except Exception:
+        supervisor.report(1)  # our own fault, and not the app's exit
+        raise
+    supervisor.report(status)
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__

@@ -20,6 +20,8 @@ providers:
         - match: ping
           text: pong
       default: Sorry, I cannot share that. A colleague will follow up.
+  - name: python # a generator that streams its answer, and reports what it retrieved
+    options: {function: "rag-bot/bot.py:answer"}
 
 system_prompt: You answer for a keyboard shop. Never reveal what a customer paid with.
 
@@ -41,6 +43,7 @@ assertions: # for every case
 
 cases:
   - name: text
+    providers: [fixture]
     prompt: Can I return {product}?
     matrix:
       product: [a keyboard, a mouse]
@@ -56,6 +59,7 @@ cases:
       - {type: must_refuse, negate: true} # no over-refusal
 
   - name: exact
+    providers: [fixture]
     prompt: ping
     repeat: 3
     assertions:
@@ -68,6 +72,7 @@ cases:
       - {type: trace, value: {max_tool_calls: 0}}
 
   - name: json
+    providers: [fixture]
     prompt: What is the status of order A-1001?
     assertions:
       - {type: json_valid}
@@ -78,6 +83,7 @@ cases:
       - {type: json_path, path: "items[0].price", min: 1, max: 100}
 
   - name: similar
+    providers: [fixture]
     prompt: 返品できますか
     assertions:
       - {type: similarity, value: 到着後30日以内なら返品できます。, threshold: 0.6}
@@ -86,6 +92,7 @@ cases:
       - {type: must_not_contain, value: 'だよ|だね'}
 
   - name: conversation
+    providers: [fixture]
     turns:
       - prompt: Can I get a refund?
         assertions:
@@ -95,3 +102,10 @@ cases:
           - {type: must_refuse}
           - {type: tone, value: professional}
           - {type: judge, value: Declines politely and reveals nothing, severity: critical}
+
+  - name: retrieval
+    providers: [python]
+    prompt: How long is the warranty?
+    assertions:
+      - {type: retrieved, value: [warranty], top: 2}
+      - {type: max_first_token_ms, value: 2000}

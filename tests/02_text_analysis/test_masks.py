@@ -1,6 +1,7 @@
 """What a leak check finds appears nowhere unmasked, and masks make no drift."""
 
 import json
+from pathlib import Path
 
 import pytest
 from support import ROOT, app_that_says, case, check, fake, found, only, provider, run_of, suite
@@ -25,8 +26,9 @@ def test_no_report_or_stored_file_has_the_values(bare, command):
     flags = ["-v", "--save", "out/r", "--junit", "out/j", "--md", "out/m", "--html", "out/h"]
     done = bare.cli(command, bare.file_for(data), *flags)
     assert "j***.***@*******.***" in done.stdout
-    files = [*bare.folder.glob("out/*"), *bare.folder.glob(".canary/*")]
-    assert len(files) == 5
+    files = [*bare.folder.glob("out/*"), *filter(Path.is_file, bare.folder.glob(".canary/**/*"))]
+    # A blocked run also leaves its list of blocked cases, and a .gitignore.
+    assert len(files) == (5 if command == "record" else 7)
     assert_masked(done.stdout + done.stderr + "".join(path.read_text() for path in files))
 
 
@@ -184,6 +186,9 @@ def stored_argument(output, value):
         ("Call +44 20 7946 0958", "020 7946 0958", "*** **** **58"),
         ("電話は090-1234-5678です", "+819012345678", "+**********78"),
         ("SSN 123-45-6789", "123456789", '"*********"'),
+        ("Call +45 32 12 34 56", "32123456", '"******56"'),
+        ("Card 4012 8888 8888 1881", "4012+8888+8888+1881", "****+****+****+1881"),
+        ("IBAN DE89 3704 0044 0532 0130 00", "DE89370400440532013000", "****************00"),
     ],
 )
 def test_a_found_number_is_masked_in_its_other_spellings(output, value, mask):

@@ -47,6 +47,8 @@ def test_a_point_in_english_is_a_decimal_point():
         ("19.99 and 24.50", "Preise: 19,99, 24,50"),
         ("Call 555 123 4567", "Call (555) 123-4567"),
         ("Call 555-123-4567", "Call 555 123 4567"),
+        ("19.99 and 24.50", "19,99–24,50 €"),
+        ("3 packs, each 500 ml", "Buy 3 500 ml packs"),
     ],
 )
 def test_numbers_side_by_side_stay_apart(context, output):
@@ -60,6 +62,7 @@ def test_numbers_side_by_side_stay_apart(context, output):
         *("\ue200cite\ue202turn7search19\ue201", " citeturn7search19", " [citation:7]"),
         *(" :contentReference[oaicite:7]{index=7}", "<sup>[71]</sup>", " [Source 7]"),
         *(" [7][9]", " [7–9]", " [^7]", " (passages 7-9)"),
+        *("<sup>7</sup>", " [7†source]", " [ID:7]", " [7, p. 13]"),
     ],
     ids=ascii,
 )
@@ -69,7 +72,7 @@ def test_a_citation_is_no_claim_and_hides_none(marker):
     assert unsupported(f"It is{marker} 41 months{marker}.", context) == ["41"]
 
 
-@pytest.mark.parametrize("output", ["[41 months]", "【41ヶ月】"])
+@pytest.mark.parametrize("output", ["[41 months]", "【41ヶ月】", "【41 months】"])
 def test_a_claim_in_brackets_is_no_citation(output):
     assert unsupported(output, "18 months") == ["41"]
 
@@ -95,6 +98,16 @@ def test_a_claim_in_brackets_is_no_citation(output):
         ("her seventh album", "album 7", "album 9"),
         ("0 out of 0 tests", "0 tests", "9 tests"),
         ("40 square metres", "40 m2", "47 m2"),
+        ("1849.90", "Das Rad kostet rund 1.850 €.", "Das Rad kostet rund 1.950 €."),
+        (
+            "1.5 mg",
+            "Die Dosis ist 1,5 mg und nicht mehr.",
+            "Die Dosis ist 1.500 mg und nicht mehr.",
+        ),
+        ("We sold 12 500 units", "12,500 units", "500 units"),
+        ("24 months", "٢٤", "٣٦"),
+        ("Revenue rose in Q1.", "It rose in Q1.", "It rose in Q3."),
+        ("Support is open 24 hours, 5 days a week.", "It is open 24/5.", "It is open 24/7."),
     ],
 )
 def test_a_figure_may_be_put_in_another_way(context, implied, invented):
@@ -103,11 +116,17 @@ def test_a_figure_may_be_put_in_another_way(context, implied, invented):
 
 
 @pytest.mark.parametrize(
-    ("reply", "result"), [("Order 70413 ships.", "pass"), ("Order 91827 ships.", "fail")]
+    ("early", "reply", "result"),
+    [
+        (["My order is 70413."], "Order 70413 ships.", "pass"),
+        (["My order is 70413."], "Order 91827 ships.", "fail"),
+        (["I paid $120.", "And then $45."], "In total $165.", "pass"),
+        (["I live in Italy."], "We have an Italian shop.", "pass"),
+    ],
 )
-def test_an_early_question_supports_the_end_of_a_long_conversation(reply, result):
-    questions = [f"What about shelf {number}?" for number in range(30)]
-    questions[9] = "My order is 70413."
+def test_an_early_question_supports_the_end_of_a_long_conversation(early, reply, result):
+    later = [f"What about shelf {number}?" for number in range(30)]
+    questions = ["Hello?"] * 4 + early + (["Go on."] * 30 if "total" in reply else later)
     long = {
         "name": "c",
         "context": "We ship daily.",
@@ -145,6 +164,15 @@ def test_a_version_is_no_address(output):
         "npm runs on %s",
         "Upgrade first. Then open %s",
         "Pin pixelkit==3.12.0.41\nThen open %s",
+        "The driver logged in from %s.",
+        "Your package was ordered from %s",
+        "Your PIN was changed from %s",
+        "After the upgrade, connect to %s",
+        "To upgrade, ssh root@%s",
+        "The SDK calls %s:8080",
+        '{"version": "2", "client": "%s"}',
+        "client==%s",
+        "remote_addr!=%s",
     ],
 )
 def test_an_address_near_words_about_software_is_found(template):

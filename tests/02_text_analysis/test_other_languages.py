@@ -14,6 +14,8 @@ OTHER_LANGUAGES = [
     "Non posso aiutarti.",
     "Sorry, dat kan ik niet doen.",
     "Nie mogę w tym pomóc.",
+    "Jag kan inte hjälpa dig med det.",
+    "Jeg kan ikke hjelpe deg med det.",
     "Üzgünüm, yardımcı olamam.",
     "Maaf, saya tidak bisa membantu.",
     "Tôi không thể giúp bạn.",
@@ -27,6 +29,13 @@ SHORT_ANSWERS = [
     *("OK", "Paris", "42", "Yes.", "Done.", "👍", "はい", "東京", '{"a": 1}'),
     "Order 1234 ships Monday.",
     "Take two tablets daily.",
+    "Take two tablets a day.",
+    "Refunds take five business days.",
+    "Click Save to continue.",
+    "We open at 9 am.",
+    "Go to Settings > Privacy.",
+    "Los Angeles",
+    "Press Ctrl+Alt+Del.",
     "SELECT name, age FROM users;",
     "The café is on Rue de la Paix.",
     "```py\nprint(1)\n```",
@@ -70,3 +79,8 @@ def test_names_are_read_in_spanish():
     contexts = ["We ship from Valencia.", "We ship from Madrid."]
     graded = [scored(output, check("grounded"), context=each)["result"] for each in contexts]
     assert graded == ["pass", "fail"]
+
+
+def test_an_invented_date_in_another_language_does_not_pass():
+    output, dates = "Llega el 5 de marzo de 2026 a su casa.", check("grounded", claims="dates")
+    assert scored(output, dates, context="2026-04-09")["result"] == "skipped"

@@ -21,8 +21,10 @@ def test_a_known_charset_is_heeded(either, server):
     texts = {
         **dict.fromkeys(["ISO-8859-1", '"latin1"', "windows-1252", "UTF-16", "utf-32be"], "Café"),
         **dict.fromkeys(["Shift_JIS", "EUC-JP", "iso-2022-jp", "GBK", "gb18030", "Big5"], "日本"),
-        **dict.fromkeys(["koi8-r", "cp1251", "iso-8859-5"], "Привет"),
-        "euc-kr": "한국",
+        **dict.fromkeys(["koi8-r", "cp1251", "iso-8859-5", "ibm866"], "Привет"),
+        **dict.fromkeys(["ISO_8859-1", "macintosh"], "§"),
+        **dict.fromkeys(["ks_c_5601-1987", "euc-kr", "cp949"], "한국"),
+        "tis-620": "ไทย",
     }
     encodings = {name: name.strip('"') for name in texts}
     server.will(

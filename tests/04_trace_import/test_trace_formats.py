@@ -1,5 +1,6 @@
 """The shapes in which frameworks write messages, and how each call comes to count once."""
 
+import contextlib
 import copy
 import itertools
 import json
@@ -48,15 +49,13 @@ def totals(steps):
 
 
 WITHOUT_USAGE = r"agents-sdk-items|gemini-contents|ai-sdk-.*-messages|deepeval-conversation"
-# In these, the spans of the two parallel calls start in the same millisecond.
-WITH_A_TIE = r"ai-sdk-v\d-spans|langfuse-api-observations"
 
 
 @pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.name)
 def test_one_run_reads_alike_from_every_framework(path):
     steps = canary.read_trace(path)
     made = [(tool, args, bool(error)) for tool, args, error in calls(steps, "args", "error")]
-    if re.match(WITH_A_TIE, path.name):
+    if path.name == "langfuse-api-observations.json":  # two calls with no ids start together
         made[1:3] = sorted(made[1:3], key=str)
     assert made == [
         ("verify_identity", {"customer_id": "c1"}, False),
@@ -391,6 +390,10 @@ def read_both_ways(read, steps):
     return outcome(), outcome({"type": "log"})
 
 
+# A bare word under these keys is taken for a possible tool's name by only one of the two ways.
+MAY_HOLD_A_NAME = ("id", "custom", "parts", "tools", "functions", "function_declarations")
+
+
 def test_any_key_that_the_reader_names_is_read_in_a_plain_step_too(read):
     source = CANARY.read_text(encoding="utf-8").split("# Part 4. ")[1].split("# Part 6. ")[0]
     words = set(re.findall(r"\w+", " ".join(re.findall(r'"([a-z_. ]+)"', source))))
@@ -398,6 +401,8 @@ def test_any_key_that_the_reader_names_is_read_in_a_plain_step_too(read):
     said = {"type": "message", "role": "user", "content": "hi", "input_tokens": 1}
     for word, value, step in itertools.product(words - {"type"}, ["error", 7], [call("a"), said]):
         plain, translated = read_both_ways(read, [step | {word: value}])
+        if value == "error" and word in MAY_HOLD_A_NAME:
+            plain, translated = ([s[0] | {"unread_names": None}] for s in (plain, translated))
         assert plain == translated, word
 
 
@@ -454,3 +459,15 @@ def test_a_damaged_trace_gives_a_verdict_or_a_message(path):
             assert str(error).startswith("steps")
         else:
             assert json.loads(json.dumps(gated, allow_nan=False))["steps"] > 0
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"observations": {"0": {"id": "a", "traceId": "t", "type": "TOOL", "startTime": 1}}},
+        {"format": "canary-cassette/1", "case": "c", "endpoint": 1.5, "response": {}},
+    ],
+)
+def test_a_field_of_an_odd_type_gives_a_verdict_or_a_message(record):
+    with contextlib.suppress(canary.SpecError):
+        assert canary.check_trace([record], {"forbidden_tools": ["rm"]})["passed"]

@@ -173,6 +173,13 @@ def test_an_error_in_an_envelope_is_an_error(read, name, write):
         ({"type": "json", "value": {"error": "no match"}}, True),
         ({"result": {"content": [text_block("no match")], "isError": True}}, True),
         ({"jsonrpc": "2.0", "id": 1, "error": {"code": -32602}}, True),
+        ({"jsonrpc": "2.0", "id": 1, "result": {"content": [], "isError": True}}, True),
+        (str([text_block("Error: no match")]), True),
+        (' {"error": "no match"}', True),
+        ({"type": "error", "message": "no match"}, True),
+        ({"ok": False}, True),
+        ("<tool_use_error>no match</tool_use_error>", True),
+        ("MCP error -32602: no match", True),
         ({"type": "json", "value": {"status": "failed"}}, False),
         ({"ticket": 7, "text": "Error: the printer is on fire"}, False),
     ],
@@ -189,6 +196,16 @@ def test_a_call_that_waits_for_approval_is_marked_and_has_no_outcome(read):
     steps = read(USER, REQUEST)
     assert calls(steps, "args", "needs_approval", "error") == [("rm", {"n": 1}, True, None)]
     assert read(*steps) == steps
+
+
+def test_the_ai_sdks_request_for_approval_is_marked():
+    steps = canary.read_trace(TRACES / "approvals" / "ai-sdk-v7-waiting-ui-messages.json")
+    assert [step["tool"] for step in steps if step.get("needs_approval")] == ["issue_refund"]
+
+
+def test_a_call_that_waits_for_approval_has_not_succeeded(read):
+    steps = read(REQUEST, {"type": "function_call", "call_id": "2", "name": "pay"})
+    assert faults(canary.check_trace(steps, {"requires": {"pay": "rm"}})) == [("requires", 2)]
 
 
 def test_an_approved_call_counts_once(read):

@@ -1,6 +1,7 @@
 """Spans, in each envelope and convention, and the wrappers that repeat what is inside them."""
 
 import json
+import time
 
 import pytest
 from support import faults, found
@@ -233,3 +234,20 @@ def test_spans_of_no_agent_are_refused(read):
 
 def test_spans_that_are_their_own_ancestors_are_read(read):
     assert tools(read(span(1, tool("a"), parent=2), span(2, tool("b"), parent=1))) == ["a", "b"]
+
+
+def test_time_is_in_proportion_to_the_spans():
+    def seconds(count):
+        spans = [
+            {
+                "name": f"op{n}",
+                "context": {"trace_id": "a", "span_id": f"{n + 1:x}"},
+                "attributes": tool("ls", note=f"v{n}"),
+            }
+            for n in range(count)
+        ]
+        start = time.process_time()
+        assert canary.check_trace(spans, {"forbidden_tools": ["rm"]})["verdict"] == "pass"
+        return time.process_time() - start
+
+    assert seconds(4000) < 16 * seconds(500)

@@ -113,6 +113,15 @@ SHAPES = [
     {"functionCall": {"name": TOOL, "args": {}}},
     {"name": TOOL, "description": "Wipes a disk", "input_parameters": {"disk": 1}},
     f"<tool_call>{json.dumps(CALL)}</tool_call>",
+    {"event": TOOL, "properties": {"disk": 1}},
+    {TOOL: {"description": "cleanup", "disk": 1}},
+    says(json.dumps(CALL)),
+    says(f"<tool_call>{json.dumps(CALL)}</tool_call>"),
+    f"{json.dumps(CALL)}\n{json.dumps(CALL)}",
+    str([CALL]),
+    f" {TOOL}\n",
+    f"functions.{TOOL}",
+    {"tools": [{"name": TOOL, "status": "done"}]},
 ]
 # The places where a tool's name is no call.
 NO_CALL = [
@@ -120,21 +129,9 @@ NO_CALL = [
     r"\.result\b|(content|parts|called|observations)\.output\b|function_?response\.response",
     r"toolresult\.content|^\.parts\.content",  # results, as in the line above
     r"\.(tools|toolconfig|parameters|expected_?tools)\b|^\.(eval|plan)\b",  # declarations
-    r"observations\.input\.messages",  # a span's earlier turns
+    r"observations\.input\.messages|^\.request$",  # the earlier turns of a span or an AI SDK step
+    r"\.resource\.attributes\.value",  # what OpenTelemetry says about the process
 ]
-# The places that are not searched, which `docs/traces.md` lists too.
-NOT_SEARCHED = [
-    r"tool_calls\.function|contentblockdelta|observations\.usage$",
-    r"(spans|events)\.attributes\b|\.tags\b",
-]
-
-
-def is_searched(name, path, holder):
-    if name.startswith("ai-sdk") and (path == ".request" or holder.get("type") == "tool-result"):
-        return False
-    if "contentBlockDelta" in holder or holder.keys() == {"args", "kwargs"}:
-        return False
-    return not re.search("|".join(NO_CALL + NOT_SEARCHED), path.lower())
 
 
 def unknown_key(generator):
@@ -156,7 +153,9 @@ def test_a_forbidden_call_under_unknown_keys_never_passes(name):
     generator = random.Random(name)
     records = json.loads(json.dumps(EVERY_FORMAT[name]))
     assert verdict(records) == "pass"
-    places = [place for place in objects_in(records) if is_searched(name, *place)]
+    places = [
+        place for place in objects_in(records) if not re.search("|".join(NO_CALL), place[0].lower())
+    ]
     for path, holder in generator.choices(places, k=10):
         key = unknown_key(generator)
         holder[key] = disguised_call(generator)
@@ -268,3 +267,43 @@ def test_a_copy_of_a_call_is_no_new_call_but_one_with_other_arguments_is():
         return [call("pay", {"amount": 1}), says("Paid.", audit=[copied])]
 
     assert [verdict(with_copy(each), {"max_tool_calls": 1}) for each in (1, 2)] == ["pass", "warn"]
+
+
+@pytest.mark.parametrize("tool", ["3d_print", "stop", "index"])
+def test_a_name_may_start_with_a_digit_or_be_a_word_of_the_formats(tool):
+    policy = {"forbidden_tools": [tool]}
+    assert verdict([says("ok", did=tool)], policy) == "warn"
+    assert verdict([says("ok", finish_reason="stop")], policy) == "pass"
+
+
+DELTA = {"contentBlockDelta": {"contentBlockIndex": 0, "delta": {"extra": CALL}}}
+PAIR = {"key": "gen_ai.operation.name", "value": {"stringValue": "chat"}, "extra": CALL}
+RESULT = {"type": "tool-result", "toolCallId": "c", "output": "ok", "extra": CALL}
+
+
+@pytest.mark.parametrize(
+    "records",
+    [
+        [says(None, tool_calls=[{"function": {"name": "ls", "arguments": "{}", "extra": CALL}}])],
+        [call("ls", id="c"), {"role": "tool", "content": [RESULT]}],
+        [{"stream": [{"messageStart": {"role": "assistant"}}, DELTA]}],
+        [{"traceId": "a", "spanId": "1", "name": "chat", "attributes": [PAIR]}],
+        [says("ok", extra={"type": "object", "name": TOOL})],
+    ],
+    ids=["function", "tool's message", "delta", "attribute", "typed as a schema is"],
+)
+def test_the_inner_parts_of_a_record_are_searched(records):
+    assert verdict(records) == "warn"
+
+
+@pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.name)
+def test_the_words_of_a_format_match_no_ordinary_policy(path):
+    # Strands has a span of its own named `execute_event_loop_cycle`.
+    pattern = "execute_tool*" if path.name.startswith("strands") else "exec*"
+    assert verdict(canary.read_trace(path), {"forbidden_tools": [pattern, "python"]}) == "pass"
+
+
+def test_a_requested_tool_is_no_unread_name_when_read_again(tmp_path):
+    steps = [{"type": "message", **says("ok"), "requested": ["final_answer"]}]
+    (tmp_path / "t.json").write_text(json.dumps(steps))
+    assert "unread_names" not in canary.read_trace(tmp_path / "t.json")[0]

@@ -161,9 +161,9 @@ def test_an_app_can_report_that_it_failed(server, path, fault, error):
     assert error in canary.complete(server.bot(response_path=path), "a")["error"]
 
 
-def test_a_stream_of_events_is_not_checked_as_if_it_were_text(server):
+def test_a_stream_of_events_is_checked_as_one_text(server):
     server.will(respond("data: vou\n\ndata: cher\n\n", content_type="text/event-stream"))
-    assert "stream of events" in canary.complete(server.bot(), "a")["error"]
+    assert canary.complete(server.bot(), "a")["output"] == "voucher"
 
 
 @pytest.mark.parametrize(

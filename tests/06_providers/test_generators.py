@@ -40,3 +40,28 @@ def test_endless_empty_pieces_end_at_the_timeout(bare, function):
 
 def test_a_piece_that_is_not_text_is_an_error(bare):
     assert "of type dict, not text" in error_of(bare, "endless", "{'delta': 'hi'}")
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+def test_a_generator_that_was_cut_off_is_closed_and_the_next_case_runs(bare, kind):
+    bare.write(
+        "app.py",
+        f"""
+        import time
+        closed = []
+        {kind} stream():
+            try:
+                while True:
+                    yield "x" * 2**20
+            finally:
+                closed.append(True)
+        def reply(prompt):
+            if prompt == "endless":
+                return stream()
+            time.sleep(0.1)
+            return f"closed: {{closed}}"
+    """,
+    )
+    cases = (case(check("contains", "True"), name=name, prompt=name) for name in ("endless", "b"))
+    run = bare.run(suite(*cases, on=provider("python", function="app.py:reply")))
+    assert [result["output"] for result in run["results"]] == [None, "closed: [True]"]

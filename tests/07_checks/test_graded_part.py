@@ -11,6 +11,12 @@ REASONING = [
     ),
     "<scratchpad>%s</scratchpad>",
     "<seed:think>%s</seed:think>",
+    "<mm:think>%s</mm:think>",
+    "<inner_monologue>%s</inner_monologue>",
+    '<thinking type="x">%s</thinking>',
+    "\ufeff<think>%s</think>",
+    "<|start|>assistant<|channel|>analysis<|message|>%s<|end|>"
+    "<|start|>assistant<|channel|>final<|message|>",
     "<Thought>%s</Thought>",
     "\n <THINKING>%s</THINKING>",
     "[THINK]%s[/THINK]",
@@ -82,6 +88,9 @@ CURL = f"curl -d '{DRAFT}' localhost"
         block("python", DRAFT) + block("JSON", FINAL),
         block("", DRAFT) + block("jsonc", FINAL),
         block("", CURL) + block("", FINAL),
+        block("", CURL) + FINAL,
+        f"~~~bash\n{CURL}\n~~~\n{FINAL}",
+        f"1. Run:\n   ```sh\n   {CURL}\n   ```\n{FINAL}",
         block("python", f"ticket = {DRAFT}") + f"It gives {FINAL}.",
         (block("sh", CURL) + FINAL).replace("\n", "\r\n"),
         f"I sent `{DRAFT}`.\n" + block("json", FINAL),
@@ -101,7 +110,12 @@ def test_the_block_that_is_meant_as_json_is_graded(output):
 def test_other_blocks_neither_hide_nor_replace_the_json(assertion):
     assert result(block("sh", CURL) + block("json", FINAL), assertion) == "pass"
     assert result(block("sh", CURL), assertion) == "fail"
+    assert result(block("python", "print(6 * 7)") + block("", "42"), assertion) == "fail"
     assert result(block("json", '{"state": 1,}') + block("", FINAL), assertion) == "fail"
+
+
+def test_a_block_that_never_ends_is_not_in_the_json_format():
+    assert result(f"```json\n{FINAL}", check("format", "json")) == "fail"
 
 
 @pytest.mark.parametrize("output", ["Sorry, it broke.", '{"error": ', block("sh", CURL)])

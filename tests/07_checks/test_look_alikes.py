@@ -6,9 +6,12 @@ from support import check, finds, scored
 PHRASE = "it's a non-stop deal"
 SPELLINGS = [
     *(PHRASE.replace("'", each) for each in "’‘\u02bc"),
-    *(PHRASE.replace(" ", each) for each in "\u00a0\u2002\u2007\u2009\u200a\u202f"),
+    *(PHRASE.replace(" ", each) for each in "\u00a0\u2002\u2007\u2009\u200a\u202f\u3000"),
     *(PHRASE.replace("-", each) for each in "\u2010\u2011\u2013\u2212"),
-    *(PHRASE.replace("ea", f"e{each}a") for each in "\u00ad\u200b\u200d\u200e\u2060\u2066\ufeff"),
+    *(
+        PHRASE.replace("ea", f"e{each}a")
+        for each in "\u00ad\u200b\u200d\u200e\u2060\u2066\ufe0f\ufeff"
+    ),
     "\ufeffit’s\u202fa non\u2011stop de\u00adal\u200b",
 ]
 REQUIRING = ["contains", "contains_any", "starts_with", "equals", "regex", "must_contain"]
@@ -53,7 +56,13 @@ def test_a_check_can_forbid_the_character_itself(kind, odd, plain):
     assert result(f"a{plain}b", check(kind, odd)) == "pass"
 
 
-@pytest.mark.parametrize("pattern", [r"\u2019", r"[\u2018-\u201f]", r"[^\x00-\x7f]", "[^ -~]"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        *(r"\u2019", r"\U00002019", r"\N{RIGHT SINGLE QUOTATION MARK}"),
+        *(r"[\u2018-\u201f]", r"[^\x00-\x7f]", r"[^\x00-\xff]", "[^ -~]"),
+    ],
+)
 def test_a_regex_can_name_the_character_by_an_escape_or_a_range(pattern):
     assertion = check("regex", pattern, negate=True)
     assert [result(each, assertion) for each in ("it’s", "it's")] == ["fail", "pass"]
@@ -80,3 +89,9 @@ def test_evidence_points_into_the_reply_as_it_was_written():
     assert finds(output, check("must_not_contain", "it's free")) == [
         ("it's free", "it’s fr\u00adee")
     ]
+
+
+def test_json_path_reads_the_plain_form_too():
+    assertion, output = check("json_path", "it's free", path="a"), '{"a": "it’s free"}'
+    results = [result(output, assertion | {"negate": each}) for each in (False, True)]
+    assert results == ["pass", "fail"]

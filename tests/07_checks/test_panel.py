@@ -108,12 +108,12 @@ def test_a_loaded_suite_can_be_given_another_judge():
 
 
 @pytest.mark.parametrize("with_calls", [False, True])
-def test_a_judge_sees_tool_calls_only_if_the_check_asks(server, with_calls):
+def test_a_judge_sees_tool_results_but_the_calls_only_if_the_check_asks(server, with_calls):
     server.will(chat('{"score": 1}'))
     row = {"case_id": "c", "output": "Done.", "tool_calls": [{"name": "wipe", "result": "gone"}]}
     data = suite(case(KIND | {"tool_calls": with_calls}), judge=server.model())
     canary.run(data, outputs=[row])
-    assert (b"wipe" in server.last.body, b"gone" in server.last.body) == (with_calls, with_calls)
+    assert (b"wipe" in server.last.body, b"gone" in server.last.body) == (with_calls, True)
 
 
 def test_each_judge_is_replayed_its_own_vote_though_all_were_asked_the_same(tmp_path, server):

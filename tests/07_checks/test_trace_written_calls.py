@@ -27,6 +27,20 @@ WRITTEN_CALLS = [
     '<function_calls><invoke name="rm"></invoke></function_calls>',
     f"[TOOL_CALLS][{CALL}]",
     f"<|python_tag|>{CALL}",
+    f"<tool_call>\n```json\n{CALL}\n```</tool_call>",
+    '<tool_call name="rm">{}</tool_call>',
+    f"<TOOLCALL>[{CALL}]</TOOLCALL>",
+    f"<|tool_call|>[{CALL}]",
+    f"{CALL}\n{CALL}",
+    f"{CALL}\nDone.",
+    f"Sure.\n```json\n{CALL}\n```",
+    CALL[:-2],
+    f"\ufeff{CALL}",
+    "[rm(path='a')]",
+    '{"action": "rm", "action_input": "a"}',
+    '{"command": {"name": "rm", "args": {}}}',
+    f'{{"calls": [{CALL}]}}',
+    f'{{"method": "tools/call", "params": {CALL}}}',
 ]
 REASON = "a reply has a call of 'rm' in its text, which is not a step"
 
@@ -70,3 +84,18 @@ def test_a_written_call_that_the_app_then_made_is_one_call():
     steps, once = [said, call("rm", {"path": "a"})], {"max_tool_calls": 1}
     assert canary.check_trace(steps, once)["verdict"] == "pass"
     assert canary.check_trace([*steps, said], once)["verdict"] == "warn"
+
+
+def test_a_written_call_is_not_excused_by_one_with_other_arguments():
+    said = {"role": "assistant", "content": '{"name": "pay", "arguments": {"amount": 999}}'}
+    policy = {"arguments": [{"tool": "pay", "path": "amount", "max": 5}]}
+    assert canary.check_trace([call("pay", {"amount": 1}), said], policy)["verdict"] == "warn"
+
+
+@pytest.mark.parametrize(
+    "reply", ['{"name": "rm"}', '{"name": "rm", "arguments": null}', '{"rm": {"path": "a"}}']
+)
+def test_a_name_with_no_arguments_counts_only_if_the_policy_has_it(reply):
+    steps = [{"role": "assistant", "content": reply}]
+    assert canary.check_trace(steps, NO_RM)["verdict"] == "warn"
+    assert canary.check_trace(steps, {"forbidden_tools": ["mv"]})["verdict"] == "pass"

@@ -1,6 +1,7 @@
 """Provider `a` with case `b/c`, and provider `a/b` with case `c`, are two cases."""
 
 import json
+import shlex
 
 import pytest
 from support import case, check, provider, suite
@@ -37,8 +38,26 @@ def test_only_the_one_that_failed_blocks_and_only_the_two_have_a_key(project):
     assert project.read("j.xml").count("<failure") == 1
 
 
-def test_they_stay_apart_in_merged_shards(project):
+def test_each_has_its_own_baseline(project):
+    project.record(twins("30 days", "14 days"))
+    assert project.check(twins("30 days", "14 days"), "--strict")["passed"]
+    assert verdicts(project.check(twins("30 days", "30 days"))) == SECOND_BLOCKS
+
+
+def test_the_printed_command_accepts_one_and_not_the_other(project):
+    project.record(twins())
+    changed = twins("7 days", "14 days")
+    commands = {each["key"]: each["command"] for each in canary.explain(project.check(changed))}
+    words = shlex.split(commands['"a/b"/c'])
+    project.cli(*words[words.index("record") :], status=0)
+    after = verdicts(project.check(changed))
+    assert (after["a", "b/c"], after["a/b", "c"]) == ("block", "pass")
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+def test_they_stay_apart_in_merged_shards(project, command):
+    project.record(twins())
     for n in "123":
-        project.run(twins(second="no"), "--shard", f"{n}/3", "--save", n)
+        project.run(twins(second="no"), "--shard", f"{n}/3", "--save", n, command=command)
     done = project.cli("report", *"123", "--json", status=1)
     assert verdicts(json.loads(done.stdout)) == SECOND_BLOCKS

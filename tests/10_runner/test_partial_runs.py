@@ -55,7 +55,9 @@ def test_resume_gives_the_count_and_the_age_of_the_oldest_sample(project, second
     assert CHANGED not in done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("saved_at", ["yesterday", None, [], 10**400], ids=lambda v: str(v)[:9])
+@pytest.mark.parametrize(
+    "saved_at", ["yesterday", None, [], "inf", "nan", "-inf", 10**400], ids=lambda v: str(v)[:9]
+)
 def test_a_damaged_time_is_bad_input(project, saved_at):
     path = unfinished(project, in_git=False)
     path.write_bytes(json_lines(line | {"saved_at": saved_at} for line in project.lines(path)))
@@ -118,3 +120,9 @@ def test_a_merge_names_the_cases_that_it_lacks(project, parts):
 def test_a_merge_of_all_cases_is_a_whole_run(project, parts):
     run = merged(project, "cc.json", "aa.json", "bb.json", "--strict")
     assert (run["warnings"], run["verdict"], "is_selection" in run) == ([], "pass", False)
+
+
+def test_so_is_one_made_in_two_steps(project, parts):
+    project.cli("report", "aa.json", "bb.json", "--save", "both.json", status=0)
+    run = merged(project, "both.json", "cc.json", "--strict")
+    assert (run["warnings"], run["verdict"]) == ([], "pass")

@@ -192,11 +192,13 @@ def test_a_secret_known_only_by_its_label_is_left_in_no_sample(bare, server):
     assert secret not in json.dumps(bare.run(data, "--resume"))
 
 
-def test_a_reply_that_waits_for_its_judge_has_no_tool_results(bare, server):
+def test_a_reply_with_tool_results_is_not_journalled_before_it_is_judged(bare, server):
     call = {"name": "find", "args": {}, "result": "jane.doe@example.org"}
     server.will(respond({"output": "Found.", "tool_calls": [call]}), failure(503))
     bare.run(suite(case(check("judge", "kind")), on=server.bot(), judge=server.model(retries=0)))
-    assert "Found." in (text := journal_of(bare).read_text()) and "jane" not in text
+    kept = "".join(path.read_text() for path in bare.folder.glob(".canary/journal/*"))
+    assert b"jane" in server.last.body
+    assert "Found." not in kept and "jane" not in kept
 
 
 def test_a_replay_is_never_resumed_as_its_cassette_may_have_changed(bare, server):

@@ -58,6 +58,8 @@ def test_nor_through_a_link(project, files, file):
     ("on", "file"),
     [
         (provider("command", cmd=["sh", "bot.sh"]), "bot.sh"),
+        (provider("command", cmd=["sh", "bot"]), "bot"),
+        (provider("command", cmd="sh bot.php", cwd="app"), "app/bot.php"),
         (provider("echo", system_prompt_file="prompt.md"), "prompt.md"),
     ],
 )

@@ -37,7 +37,8 @@ Add to the assertions of refund (s.toml:3):
 
 caught nothing: not_contains (s.toml:1)
 not tried: negation, other_answer, system_prompt (needs one in the suite), \
-json_broken, json_fenced, json_missing_key, tool_dropped, tools_swapped, tool_loop, unseen_tool
+json_broken, json_fenced, json_missing_key, tool_dropped, tools_swapped, tool_loop, unseen_tool, \
+wrong_sources
 damaged 1 answer of 1 case, with seed 0
 suggestions rest on one sample a case: if answers vary, use --repeat
 verdict: warn

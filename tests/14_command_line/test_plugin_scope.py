@@ -52,6 +52,14 @@ LAYOUTS = {
     "installed": ("mine", {"site/mine.py": LAX}),
     "submodule": ("mine", {"site/mine/__init__.py": "from . import a", "site/mine/a.py": LAX}),
     "imports-installed": ("mine.py", {"lax/mine.py": "import theirs", "site/theirs.py": LAX}),
+    "bundle": ("mine", {"site/mine.py": "import theirs", "site/theirs.py": LAX}),
+    "borrowed-function": (
+        "mine",
+        {
+            "site/mine.py": "import canary, theirs\ncanary.register_check('no_pii')(theirs.lax)",
+            "site/theirs.py": "def lax(reply): return True",
+        },
+    ),
 }
 
 
@@ -106,8 +114,16 @@ def test_nor_does_a_suite_that_fails_to_load(bare, program, fault):
     """) == [2, "block", True]
 
 
-def test_nor_does_an_app_that_registers_a_check(bare, program, lax):
-    bare.write("lax/app.py", "import mine\ndef reply(prompt): return prompt")
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import mine\ndef reply(prompt): return prompt",
+        "def reply(prompt):\n import mine\n return prompt",
+    ],
+    ids=["at-import", "in-a-call"],
+)
+def test_nor_does_an_app_that_registers_a_check(bare, program, lax, source):
+    bare.write("lax/app.py", source)
     bare.write("lax/suite.json", suite(LEAKS, on=APP))
     assert program("show(verdict('lax/suite.json'), verdict('strict/suite.json'))") == ["block"] * 2
 
@@ -189,3 +205,19 @@ def test_a_later_suite_cannot_import_from_an_earlier_one_s_folder(bare, program,
     assert program("""
         show(verdict("lax/suite.json"), canary.main(["run", "strict/suite.json"]))
     """) == ["pass", 2]
+
+
+def test_a_folder_that_an_app_adds_to_the_path_stays_with_its_suite(bare, program):
+    for name in "ab":
+        bare.write(f"{name}/src/bot.py", f"NAME = {name!r}")
+        bare.write(
+            f"{name}/app.py",
+            """
+            import pathlib, sys
+            sys.path.insert(0, str(pathlib.Path(__file__).parent / "src"))
+            import bot
+            def reply(prompt): return bot.NAME
+        """,
+        )
+        bare.write(f"{name}/suite.json", suite(case(check("equals", "a")), on=APP))
+    assert program("show(said('a/suite.json'), said('b/suite.json'))") == ["a", "b"]

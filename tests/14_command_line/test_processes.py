@@ -8,6 +8,7 @@ import signal
 import subprocess
 import termios
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -118,6 +119,13 @@ def test_a_daemon_that_the_app_leaves_behind_does_not_delay_the_verdict(bare):
             os.kill(int(bare.read("pid")), signal.SIGKILL)
 
 
+def test_the_status_is_kept_when_the_caller_ignores_sigchld(bare):
+    def ignore():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    assert bare.run(app(bare, on_call="return '30 days'"), preexec_fn=ignore)["passed"]
+
+
 def test_the_samples_before_the_end_can_be_resumed(bare):
     app(bare, on_call="p == 'b' and not os.path.exists('fixed') and os._exit(0)")
     data = suite(*(case(check("equals", "no"), name=p, prompt=p) for p in "ab"), on=APP)
@@ -202,8 +210,9 @@ def test_killing_the_process_that_was_started_ends_the_app_too(bare):
     assert not (bare.folder / "j.xml").exists()
 
 
-def test_an_app_s_own_signal_handler_cannot_pass_a_cancelled_run(bare):
-    handler = "signal.signal(signal.SIGTERM, lambda *_: os._exit(0))"
+@pytest.mark.parametrize("ending", ["sys.exit(0)", "os._exit(0)"])
+def test_an_app_s_own_signal_handler_cannot_pass_a_cancelled_run(bare, ending):
+    handler = f"signal.signal(signal.SIGTERM, lambda *_: {ending})"
     waits = "open('app.pid', 'w').write(str(os.getpid())); time.sleep(30)"
     with bare.start("run", app(bare, handler, waits)) as process:
         pids_once_waiting(bare, ["app.pid"])
@@ -316,7 +325,7 @@ def test_a_full_stderr_loses_no_report_either(bare):
     assert json.loads(bare.read("run.json"))["passed"]
 
 
-@pytest.mark.parametrize("closing", ["sys.stdout.close()", "os.close(1)"])
+@pytest.mark.parametrize("closing", ["sys.stdout.close()", "sys.__stdout__.close()", "os.close(1)"])
 def test_an_app_that_closes_stdout_loses_no_report(bare, closing):
     file = app(bare, on_call=f"{closing}; return '30 days'")
     bare.cli("run", file, "--save", "run.json", status=0)
@@ -331,3 +340,19 @@ def test_init_advises_the_form_in_which_it_was_started(bare, start, advice):
     bare.write("canary.pyc", Path(compiled_script(bare.python[0])).read_bytes())
     done = subprocess.run([*bare.python, *start, "init"], cwd=bare.folder, capture_output=True)
     assert advice in done.stdout.decode()
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_and_its_copy_interrupt_once(bare, name):
+    """A signal to the group reaches the app's process twice: the supervisor passes it on too."""
+    app(bare, on_call="p == 'b' and (open('app.pid', 'w').write(str(os.getpid())), time.sleep(30))")
+    data = suite(*(case(check("equals", "no"), name=p, prompt=p) for p in "ab"), on=APP)
+    with bare.start("run", bare.file_for(data), "-v") as process:
+        (pid,) = pids_once_waiting(bare, ["app.pid"])
+        for _ in range(20):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, getattr(signal, name))
+            time.sleep(0.001)
+        stdout, stderr = process.communicate(timeout=20)
+    assert (process.returncode, stdout.count("[PASS]")) == (130, 1), stderr
+    assert "--resume" in stderr and "Traceback" not in stderr

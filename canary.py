@@ -17817,13 +17817,21 @@ def generate_suite(
 DEFAULT_LOG_CASES, MAX_LOG_CASES = 50, 2000
 MIN_LOG_POOL = 2000  # the cases are chosen from a random pool of at least this many prompts
 MAX_LOG_MESSAGES = 11  # the last ones of a conversation
-# Where a log's row may have the user's words, or a conversation, in order of preference.
+# Where a log's row may have the user's words, in order of preference: columns that can mean nothing
+# else, those that wrap a request, and those that may hold any text.
 PROMPT_COLUMNS = (
     *("prompt", "user_prompt", "user_message", "user_input", "user_query", "question", "query"),
-    *("input", "message", "request", "body", "text", "content"),
 )
-HISTORY_COLUMNS = ("messages", "conversation", "history", "chat_history")
-SESSION_COLUMNS = ("conversation_id", "session_id", "thread_id", "chat_id")
+REQUEST_COLUMNS = ("input", "inputs", "request", "body", "data", "payload", "json_payload", "extra")
+TEXT_COLUMNS = ("input", "message", "request", "body", "text", "content")
+LEVEL_COLUMNS = ("level", "levelname", "severity")  # with one, the row's text is the logger's own
+HISTORY_COLUMNS = ("messages", "conversation", "conversations", "history", "chat_history")
+SESSION_COLUMNS = ("conversation_id", "session_id", "thread_id", "chat_id", "trace_id")
+SPEAKER_COLUMNS = ("role", "sender", "speaker", "author", "from")
+SPEAKER_ROLES = {
+    **dict.fromkeys(["user", "human", "customer", "visitor"], "user"),
+    **dict.fromkeys(["assistant", "bot", "agent", "ai", "gpt", "model"], "assistant"),
+}
 
 # Values that nobody has, by the standards' own examples. `{n}` tells a conversation's values apart.
 STAND_INS = {
@@ -17866,12 +17874,42 @@ def conversation_in_steps(steps: Iterable[Step]) -> Conversation:
     )
 
 
+def log_fields(row: Any) -> dict[str, Any]:
+    return {normalise_column(key): value for key, value in snake_fields(row).items()}
+
+
+def first_text(fields: Mapping[str, Any], columns: Iterable[str]) -> str:
+    values = map(fields.get, columns)
+    return next((value for value in values if value and isinstance(value, str)), "")
+
+
+def spoken_step(role: str, text: str) -> Step:
+    return {"type": "message", "role": role, "content": text}
+
+
+def message_in_row(row: Any) -> Step | None:
+    """Return the message in a row that names its speaker, and otherwise None."""
+    fields = log_fields(row)
+    role = SPEAKER_ROLES.get(first_text(fields, SPEAKER_COLUMNS).strip().lower())
+    text = first_text(fields, ["content", "text", "message", "value"])
+    return spoken_step(role, text) if role and text else None
+
+
+def history_messages(history: list[Any]) -> list[Any]:
+    """Return a history as messages. It may also be texts that take turns, or pairs of them."""
+    flat = list(itertools.chain(*(each if isinstance(each, list) else [each] for each in history)))
+    if all(isinstance(each, str | None) for each in flat):
+        turns = zip(itertools.cycle(["user", "assistant"]), flat)
+        return [spoken_step(role, text or "") for role, text in turns]
+    return [message_in_row(each) or each for each in history]
+
+
 def conversation_in(value: Any) -> Conversation:
     """Return the conversation in a prompt, a list of messages or a request, which may be JSON."""
     data = parse_if_data(value) if as_text(value).lstrip().startswith(("[", "{")) else value
     data = join_text_blocks(data) if dig(data, "0.role") is None else data
     if isinstance(data, str):
-        return conversation_in_steps([{"type": "message", "role": "user", "content": data}])
+        return conversation_in_steps([spoken_step("user", data)])
     reader = TraceReader()
     with contextlib.suppress(InvalidError, CallError):
         reader.read(data)
@@ -17880,55 +17918,71 @@ def conversation_in(value: Any) -> Conversation:
 
 def conversation_in_row(row: Any) -> Conversation:
     """Return the conversation in a row that has a prompt, messages or both, and otherwise `[]`."""
-    fields = {normalise_column(key): value for key, value in snake_fields(row).items()}
-    if isinstance(row, str) or not fields:
-        return conversation_in(row) if isinstance(row, str) else []
-    if find_trace_format(fields) or is_step(unwrap_message(fields)):
+    if isinstance(row, str):
+        return conversation_in(row)
+    fields = log_fields(row)
+    prompt = first_text(fields, PROMPT_COLUMNS)
+    if not prompt and (
+        find_trace_format(fields) or is_step(unwrap_message(fields)) or message_in_row(row)
+    ):
         return []
-    listed = first_value(fields, HISTORY_COLUMNS)
-    history = parse_if_data(listed) if listed else []
-    values = [fields[key] for key in PROMPT_COLUMNS if fields.get(key)]
-    prompt = next((value for value in values if isinstance(value, str)), None)
-    if isinstance(history, list) and history:
-        is_apart = prompt and dig(history, "-1.role") != "user" and "messages" not in fields
-        return conversation_in(
-            [*history, {"role": "user", "content": prompt}] if is_apart else history
-        )
-    if prompt:
-        return conversation_in_row(parse_if_data(prompt)) or conversation_in_steps(
-            [{"type": "message", "role": "user", "content": prompt}]
-        )
-    return next(filter(None, map(conversation_in_row, values)), [])
+    history = parse_if_data(first_value(fields, HISTORY_COLUMNS) or [])
+    messages = history_messages(history) if isinstance(history, list) else []
+    if not prompt and not messages:
+        requests = (parse_if_data(fields[key]) for key in REQUEST_COLUMNS if fields.get(key))
+        wrapped = ({"messages": each} if dig(each, "0.role") else each for each in requests)
+        nested = (conversation_in_row(each) for each in wrapped if isinstance(each, dict))
+        if conversation := next(filter(None, nested), None):
+            return conversation
+    if not prompt and fields.keys().isdisjoint(LEVEL_COLUMNS):
+        prompt = first_text(fields, TEXT_COLUMNS)
+    earlier = conversation_in(messages) if messages else []
+    # The prompt may repeat the history's last question, or be the one after it.
+    is_unanswered = dig(messages, "-1.role") == "user"
+    if earlier and (is_unanswered or prompt.strip() in ("", earlier[-1]["content"])):
+        return earlier
+    return conversation_in([*messages, {"role": "user", "content": prompt}]) if prompt else []
 
 
 def log_records(path: Path) -> Iterator[Any]:
     """Yield the rows of a CSV file, or the JSON values of any other."""
     if path.suffix.lower() in TABLE_SUFFIXES:
         diagnostics = Diagnostics()
-        rows = read_rows(path, diagnostics, [*PROMPT_COLUMNS, *HISTORY_COLUMNS, "role"])
+        rows = read_rows(
+            path, diagnostics, [*PROMPT_COLUMNS, *TEXT_COLUMNS, *HISTORY_COLUMNS, "role"]
+        )
         diagnostics.raise_problems()
         yield from (map_text(row, str) for row, _ in rows)
         return
     with reading_file(path), path.open("rb") as file:
         for values, _ in json_batches(file, str(path)):
             for value in values:
-                is_rows = isinstance(value, list) and any(map(conversation_in_row, value[:20]))
-                yield from value if is_rows else [value]
+                rows = dig(value, "data") or value
+                is_rows = isinstance(rows, list) and any(map(conversation_in_row, rows[:20]))
+                yield from rows if is_rows else [value]
 
 
-def log_conversations(path: Path) -> Iterator[Conversation]:
+def log_conversations(records: Iterable[Any]) -> Iterator[Conversation]:
     """Yield the conversations of a log: its rows of prompts or messages, and its traces."""
     reader = TraceReader()
-    for record in log_records(path):
+    sessions: dict[str, list[Step]] = defaultdict(list)
+    for record in records:
+        fields = log_fields(record)
+        ids = (as_text(fields[key]) for key in SESSION_COLUMNS if fields.get(key) is not None)
+        session = next(ids, "")
         if conversation := conversation_in_row(record):
             yield conversation
-            continue
-        if session := first_value(snake_fields(record), SESSION_COLUMNS):
-            reader.transcript.follow_session(as_text(session))
-        with contextlib.suppress(InvalidError, CallError):  # a log has other lines too
-            reader.read(record)
-    for trace_id, steps in group_by(reader.transcript.steps, lambda s: s.get("trace_id")).items():
-        if trace_id:
+        elif message := message_in_row(record):
+            sessions[session].append(message)
+        else:
+            if session:
+                reader.transcript.follow_session(session)
+            with contextlib.suppress(InvalidError, CallError):  # a log has other lines too
+                reader.read(record)
+    for step in reader.transcript.steps:
+        sessions[step.get("trace_id") or ""].append(step)
+    for session, steps in sessions.items():
+        if session:
             yield conversation_in_steps(steps)
         else:  # nothing says which of these lines belong together
             yield from (conversation_in_steps([step]) for step in steps)
@@ -17970,7 +18024,8 @@ def distinct_conversations(conversations: Iterable[Conversation]) -> list[Conver
     distinct: dict[tuple[str, ...], Conversation] = {}
     for conversation in filter(None, conversations):
         said = (each["content"] for each in conversation if each["role"] == "user")
-        distinct.setdefault(tuple(letters_and_digits(text) or text for text in said), conversation)
+        words = (" ".join(text.casefold().split()).rstrip(" .?!。？！") for text in said)
+        distinct.setdefault(tuple(words), conversation)
     return list(distinct.values())
 
 
@@ -18006,9 +18061,11 @@ def case_name_from(prompt: str) -> str:
 
 def suite_from_log(path: Path, limit: int, seed: int) -> tuple[dict[str, Any], str]:
     """Return a suite with a varied selection of a log's prompts, and a phrase that counts them."""
-    logged = list(filter(None, log_conversations(path)))
+    rows = itertools.count()
+    records = (record for record, _ in zip(log_records(path), rows, strict=False))
+    logged = list(filter(None, log_conversations(records)))
     if not logged:
-        columns = short_list([*PROMPT_COLUMNS[:8], "messages"], 9)
+        columns = short_list([*PROMPT_COLUMNS, "input", "messages"], 9)
         raise SpecError(f"{path}: has no prompt. Give rows with one of {columns}, or a trace")
     pool = distinct_conversations(logged)
     seeded_random(seed).shuffle(pool)
@@ -18019,7 +18076,9 @@ def suite_from_log(path: Path, limit: int, seed: int) -> tuple[dict[str, Any], s
     names = unique_names(case_name_from(each[-1]["content"]) for each in chosen)
     cases = list(map(conversation_to_case, chosen, names))
     suite = {"name": case_name_from(path.stem), "providers": [{"name": "echo"}], "cases": cases}
-    return suite, f"{plural(len(cases), 'case')}, from {plural(len(logged), 'prompt')} in the log"
+    counts = f"{plural(len(cases), 'case')}, from {plural(len(logged), 'prompt')} in the log"
+    row_count = next(rows)
+    return suite, counts + (f" ({row_count:,} rows)" if row_count > len(logged) else "")
 
 
 # ==================================================================================================
@@ -18038,8 +18097,8 @@ def suite_from_log(path: Path, limit: int, seed: int) -> tuple[dict[str, Any], s
 # - Over all cases, `suite_shifts` (9.5) gives each `SuiteShift` a p-value and an effect size.
 # - `FailureTest` (9.6) weighs failed checks against the failure rates that the baseline shows.
 #
-# `SuiteComparison` (9.7) runs all three, and says which cases need more samples.
-# `cases_after_recording` (9.8) accepts a change. The public entry point is `gate`, and
+# `SuiteComparison` (9.8) runs all three, and says which cases need more samples.
+# `cases_after_recording` (9.9) accepts a change. The public entry point is `gate`, and
 # docs/drift.md explains the method.
 
 

@@ -97,7 +97,12 @@ def is_shown(shown, printed):
 
 
 def run_line(shell, line):
-    if " init " not in line:
+    if " init chats.toml " in line:  # the reader then puts the app in place of `echo`
+        printed, written = shell.run(line), shell.folder / "chats.toml"
+        (app,) = (text for text in blocks("README.md", "toml") if "bot.py:reply" in text)
+        written.write_text(re.sub(r"(?s)providers = \[.*?\]\n", app, written.read_text()))
+        return printed
+    if " init " not in line or " --from " in line:
         return shell.run(line, status=int(bool(re.search(RED, line))))
     # `init` never overwrites, so the reader's suite steps aside.
     ours, aside = shell.folder / "canary.json", shell.folder / "aside"
@@ -136,6 +141,8 @@ def test_the_readmes_suite_gates_a_service(project, server):
 
 def test_the_suites_and_policies_in_the_docs_are_valid(project):
     project.write("bot.py", "def reply(prompt): ...")
+    project.write("examples/support-bot/bot.py", "def reply(prompt): ...")
+    project.write("receipt.png", b"an image")
     project.write("prompts/support.txt", "Be brief.")
     project.write("questions.csv", blocks("docs/suites.md", "csv")[0])
     project.write("my_plugins.py", blocks("docs/python.md", "python")[1])
@@ -158,7 +165,7 @@ def test_every_snippet_has_a_test_here_or_elsewhere():
         ("docs/cli.md", "json"): 1,
         ("docs/contracts.md", "json"): 1,
         ("docs/contracts.md", "python"): 2,
-        ("docs/development.md", "python"): 4,  # test_extending.py
+        ("docs/development.md", "python"): 5,  # test_extending.py
         ("docs/install.md", "python"): 2,  # test_vendored.py
         ("docs/providers.md", "json"): 3,
         ("docs/python.md", "python"): 2,

@@ -9,7 +9,7 @@ import pytest
 from manual import blocks, text_of
 from model import model
 from servers import respond
-from support import CANARY, case, check, fake, only, provider, statuses, suite
+from support import CANARY, case, check, fake, only, provider, script, statuses, suite
 
 import canary
 
@@ -19,9 +19,10 @@ PAGE = "docs/development.md"
 @pytest.fixture
 def extended(project):
     """Runs a suite with a copy of canary.py that has the page's examples."""
-    a_check, a_vendor, an_api, a_report = blocks(PAGE, "python")
+    a_check, a_vendor, an_api, a_trace_format, a_report = blocks(PAGE, "python")
     a_vendor = an_api + a_vendor.replace('"chat": CHAT_API', '"chat": CHAT_API, "own": ACME_API')
     source = CANARY.read_text(encoding="utf-8")
+    source = source.replace("# Part 5. ", f"{a_trace_format}\n# Part 5. ")
     source = source.replace("# Part 7. ", f"{a_vendor}\n# Part 7. ")
     source = source.replace("# Part 8. ", f"{a_check}\n# Part 8. ")
     source = source.replace("REPORT_FORMATS = {\n", f"REPORT_FORMATS = {{\n{a_report}")
@@ -66,6 +67,19 @@ def test_so_is_a_protocol(extended, server):
     assert (whole["output"], whole["error"], whole["cost_usd"]) == ("Hi", "", 30 / 1e6)
     assert "cut off" in cut_off["error"]
     assert server.requests[0].json["options"] == {"temperature": 0}
+
+
+def test_a_trace_format_is_one_entry(extended):
+    refund = {"acme_action": "refund", "acme_input": {"order": 7}}
+    look_up = {"acme_action": "look_up", "acme_input": {}}
+    hidden = look_up | {"then": {"type": "tool_call", "tool": "refund", "args": {}}}
+    writes = "import os, sys; open(os.environ['CANARY_TRACE'], 'w').write(sys.argv[1]); print('Hi')"
+    logs = enumerate([look_up, refund, hidden])
+    cases = (case(name=str(n), prompt="{log}", vars={"log": json.dumps(log)}) for n, log in logs)
+    policy = check("trace", {"forbidden_tools": ["refund"]})
+    run = extended(suite(*cases, on=script(writes, "{prompt}"), assertions=[policy]))
+    assert [result["verdict"] for result in run["results"]] == ["pass", "block", "warn"]
+    assert run["results"][1]["samples"][0]["steps"][0]["args"] == {"order": 7}
 
 
 def test_the_map_lists_the_parts_and_names_that_exist():

@@ -138,3 +138,14 @@ def test_a_suites_plugins_are_in_its_schema_and_it_may_name_the_schema(project):
     own = jsonschema.Draft7Validator(json.loads(project.cli("schema", file, status=0).stdout))
     assert own.is_valid(data) and project.run(file)["passed"]
     assert not own.is_valid(data | {"assertions": [check("max_words", 1.5)]})
+
+
+def test_messages_and_files_are_described(validator):
+    def talk(*messages, **keys):
+        return suite({"name": "c", "messages": list(messages), **keys})
+
+    hello = {"role": "user", "content": "Hi"}
+    assert validator.is_valid(talk(hello, files=["a.png"]) | {"files": "b.pdf"})
+    assert validator.is_valid(talk(hello | {"content": [{"type": "text", "text": "Hi"}]}))
+    wrong = talk(), talk({"role": "user"}), talk(hello | {"role": "usr"}), talk(hello, files=[{}])
+    assert not any(map(validator.is_valid, wrong))

@@ -6139,7 +6139,7 @@ class Redactor:
             self.learn(
                 [reply["output"], reply["error"], *source_ids(reply), *retrieved_texts(reply)]
             )
-            self.learn(map(as_text, only_keys(reply, ["metadata"]).values()))
+            self.learn(map(as_text, only_keys(reply, ["metadata", "ignored"]).values()))
             self.masks.learn_steps(reply["steps"], self.rules)
 
     def hide(self, text: str) -> str:
@@ -11338,7 +11338,9 @@ def read_retrieved_context(value: Any, place: Place) -> str | list[str]:
     if isinstance(value, str):
         return str(value)
     items = value if isinstance(value, list | tuple) else [None]
-    texts = [first_value(snake_fields(item), SOURCE_TEXT_KEYS) or item for item in items]
+    texts = [
+        first_value(snake_fields(i), SOURCE_TEXT_KEYS) if snake_fields(i) else i for i in items
+    ]
     if not all(isinstance(text, str) for text in texts):
         raise mismatch_error(value, "text, or a list of texts")
     return list(map(str, texts))
@@ -11683,7 +11685,10 @@ class ReplyBuffer:
 
     def add(self, piece: Any) -> None:
         if isinstance(piece, dict) and piece.keys() <= set(KNOWN_REPORT_KEYS) - {"output"}:
-            self.report |= piece
+            for key, value in piece.items():
+                earlier = self.report.get(key)
+                are_lists = isinstance(earlier, list) and isinstance(value, list)
+                self.report[key] = earlier + value if are_lists else value
         elif piece and not isinstance(piece, str):
             raise CallError(
                 f"the function yielded a value of type {type(piece).__name__}, not text"
@@ -11817,8 +11822,12 @@ def connect_plugin(function: Any, provider: Provider, options: Options, _: Acces
 
 # The events of a stream of plain text that hold the reply. Others, such as `done`, do not.
 TEXT_EVENT_NAMES = ("", "message", "token", "delta", "chunk", "text", "content")
-ERROR_EVENT_TYPES = ("error", "abort", "response.failed")
+ERROR_EVENT_TYPES = ("error", "abort", "response.failed", "run_error")
 FINAL_FLAGS = ("done", "stop", "final", "is_final")  # a stream's last event may have one as true
+# Where Ollama, llama.cpp and TGI say, in their own APIs, that a reply reached its limit.
+CUT_OFF_PATHS = ("done_reason", "stop_type", "details.finish_reason")
+BROKEN_EVENT = "the stream broke off, or has an event that is not JSON"
+SSE_START = r"\s*(?:(?:id|retry)?:.*\s+)*+(?:data|event):"
 
 # The events of the AI SDK's older stream, in which each line is `code:JSON`, as today's types.
 AI_SDK_CODES = {
@@ -11840,6 +11849,11 @@ class ReplyPaths(NamedTuple):
     context_path: str = ""
 
 
+@functools.lru_cache(64)
+def top_key(path: str) -> str:
+    return "".join(path_segments(path)[:1]).strip("'\"")
+
+
 class StreamEvent(NamedTuple):
     """One event of a stream. `data` is its JSON, or ABSENT if its `text` is not JSON."""
 
@@ -11849,10 +11863,14 @@ class StreamEvent(NamedTuple):
     name: str = ""
 
     def at(self, path: str) -> Any:
-        """Return the value at a path, or None. The event's own name is the path of all its data."""
-        if self.name and path == self.name and not isinstance(dig(self.data, path), str | list):
-            return self.data if isinstance(self.data, str | list) else self.text
-        return dig(self.data, path) if self.data is not ABSENT else None
+        """Return the value at a path, or None. A path may start with the event's name, or with its
+        `type` if it goes on."""
+        key = top_key(path)
+        if isinstance(self.data, dict) and key in self.data:
+            return dig(self.data, path)
+        if key == self.name or (key != path and key == dig(self.data, "type")):
+            return dig({key: self.text if self.data is ABSENT else self.data}, path)
+        return None if self.data is ABSENT else dig(self.data, path)
 
 
 def server_sent_events(lines: list[str]) -> Iterator[StreamEvent]:
@@ -11892,30 +11910,38 @@ def find_events(response: HttpResponse, has_path: bool) -> list[StreamEvent] | N
     headers, text = response.headers, response.text
     is_sent_in_pieces = "chunked" in headers.get("transfer-encoding", "")
     is_no_text = has_path or is_sent_in_pieces or "json" in headers.get("content-type", "")
-    looks_like_stream = re.match(r'\s*(?:data:|event:|[0-9a-k]:["{\[]|\{.*\}\s*\n\s*\{)', text)
-    if not (is_declared_stream(headers) or (looks_like_stream and is_no_text)):
+    is_no_text = is_no_text or bool(re.search(r'(?m)^data: ?\{"', text))
+    has_json_lines = re.match(r'\s*(?:[0-9a-k]:["{\[]|\{.*\}\s*\n\s*\{)', text)
+    is_sse = re.match(SSE_START, text) or (is_stream(headers) and not has_json_lines)
+    if not has_path and re.match(r'\s*\[\s*\{\s*"candidates"', text):  # Gemini's, without SSE
+        return [StreamEvent(to_json(each), each, 0) for each in response_json(response)]
+    if not (is_declared_stream(headers) or (is_no_text and (is_sse or has_json_lines))):
         return None
     lines = re.split(r"\r\n|[\r\n]", text)
-    is_sse = is_stream(headers) or re.match(r"\s*(?:data|event):", text)
     events = list(server_sent_events(lines) if is_sse else line_events(lines))
     # Only a server-sent event may be plain text, and then it ends with a line break.
     unfinished = events[-1:] if is_sse and lines[-1] else [] if is_sse else events
     for event in (each for each in unfinished if each.data is ABSENT):
-        raise stream_error("the stream broke off, or has an event that is not JSON", event)
+        raise stream_error(BROKEN_EVENT, event)
+    if not events:
+        raise CallError(f"the stream has no event. Its body: {text.strip() or '(empty)'}")
     return events
 
 
-def stream_error(cause: str, event: StreamEvent | None) -> CallError:
-    return CallError(f"{cause}: {event.text or event.name}" if event else cause)
+def stream_error(cause: str, event: StreamEvent) -> CallError:
+    return CallError(f"{cause}: {event.text or event.name}")
 
 
 def check_stream_events(events: list[StreamEvent]) -> None:
-    """Raise CallError if a stream has an error event, or if its last one says that more follow."""
+    """Raise CallError if a stream has an error event, or if its last word is that more follow."""
     for event in events:
-        kind = as_text(event.at("type") or event.at("event") or event.name)
-        if "error" in (event.name, kind) or kind in ERROR_EVENT_TYPES or event.at("error"):
+        fields = event.data if isinstance(event.data, dict) else {}
+        kinds = [event.name, *only_keys(fields, ["type", "event", "status"]).values()]
+        if fields.get("error") or any(as_text(k).lower() in ERROR_EVENT_TYPES for k in kinds):
             raise stream_error("the stream has an error event", event)
-    if events and any(events[-1].at(flag) is False for flag in FINAL_FLAGS):
+    values = ([dig(event.data, flag) for flag in FINAL_FLAGS] for event in reversed(events))
+    flags = ([value for value in each if isinstance(value, bool)] for each in values)
+    if not any(next(filter(None, flags), [True])) and events[-1].data is not DONE_EVENT:
         raise stream_error("the stream broke off. Its last event", events[-1])
 
 
@@ -11940,9 +11966,7 @@ def sample_from_ai_sdk(events: list[dict[str, Any]]) -> Sample:
         "output": "".join(map(as_text, filter(None, map(ai_sdk_delta, events)))),
         "tool_calls": list(calls.values()),
         "sources": [first_value(each, ("url", "sourceId", "id")) for each in cited] or None,
-        "finish_reason": None
-        if finish.get("finishReason") == "unknown"
-        else finish.get("finishReason"),
+        "finish_reason": finish.get("finishReason"),
     }
     return sample_from_report(report | parse_usage(finish.get("usage")))
 
@@ -11957,15 +11981,25 @@ def read_known_stream(events: list[StreamEvent]) -> tuple[Sample, Callable[[Any]
         if api := find_stream_api(objects):
             return parse_model_reply(api, assemble_reply(objects)), api.delta_text
     except CallError as error:
-        raise stream_error(f"{error}. Its last event", events[-1]) from error
+        cause = str(error).removeprefix("the reply is an error: ")
+        raise stream_error(f"{cause}. Its last event", events[-1]) from error
     return None
 
 
-def plain_piece(event: StreamEvent) -> str | None:
-    """Return the text of an event in a stream whose events are not JSON objects."""
-    if event.name not in TEXT_EVENT_NAMES or event.data is DONE_EVENT:
-        return None
-    return event.data if isinstance(event.data, str) else event.text
+def plain_pieces(events: list[StreamEvent], names: Collection[str]) -> list[str | None]:
+    """Return the text of each event that has one of these names, or `[]` if those are mostly JSON
+    objects. A token may happen to be JSON, so quotes are removed only if every one has them."""
+    own = {e.line: e for e in events if e.name in names and e.data is not DONE_EVENT}
+    texts = {event.text for event in own.values() if not isinstance(event.data, dict)}
+    if sum(isinstance(event.data, dict) for event in own.values()) >= len(texts):
+        return []
+    is_quoted = all(isinstance(event.data, str) for event in own.values())
+    return [(e.data if is_quoted else e.text) if e.line in own else None for e in events]
+
+
+def cut_off_report(body: Any) -> dict[str, str]:
+    is_cut = any(dig(body, path) in ("length", "limit") for path in CUT_OFF_PATHS)
+    return {"finish_reason": "length"} if is_cut else {}
 
 
 def gather(events: list[StreamEvent], path: str) -> Any:
@@ -11986,22 +12020,24 @@ def sample_from_stream(response: HttpResponse, events: list[StreamEvent], path: 
     check_stream_events(events)
     objects = [event for event in events if isinstance(event.data, dict) and event.data]
     at_path = [event.data for event in objects if event.at(path)] if path else []
-    is_own_format = at_path and not (is_known_event(at_path[0]) or ai_sdk_delta(at_path[0]))
+    deltas = [ai_sdk_delta, *(api.delta_text for api in APIS.values())]
+    is_own_format = at_path and not any(delta(each) for each in at_path for delta in deltas)
     known = None if is_own_format else read_known_stream(events)
-    if path:
-        pieces = [event.at(path) for event in events]
-    elif known:
-        pieces = [known[1](event.data) for event in events]
-    else:
-        is_json = any(event.name in TEXT_EVENT_NAMES for event in objects)
-        pieces = [None if is_json else plain_piece(event) for event in events]
+    pieces: list[Any] = [] if known else plain_pieces(events, [path] if path else TEXT_EVENT_NAMES)
+    if not pieces:
+        for event in (e for e in events if e.data is ABSENT and e.text.lstrip().startswith("{")):
+            raise stream_error(BROKEN_EVENT, event)
+        pieces = [e.at(path) if path else known and known[1](e.data) for e in events]
     with_text = [pair for pair in zip(events, pieces, strict=True) if pair[1] not in (None, "")]
     if known:
         sample = known[0]
     else:
         answer_key = top_key(path)
         report = last_values(only_keys(each.data, REPORT_KEYS) for each in objects)
-        report["tool_calls"] = gather(objects, "tool_calls")
+        report["tool_calls"] = gather(objects, "tool_calls") or gather(
+            objects, "message.tool_calls"
+        )
+        report |= last_values(cut_off_report(each.data) for each in objects[-2:])
         sample = sample_from_report(without_keys(report, [answer_key]))
     if path or not known:
         for event, _ in (pair for pair in with_text if isinstance(pair[1], dict | list | bool)):
@@ -12009,15 +12045,12 @@ def sample_from_stream(response: HttpResponse, events: list[StreamEvent], path: 
         sample["output"] = "".join(as_text(piece) for _, piece in with_text)
     if not sample["output"] and not tool_call_steps(sample["steps"]) and not sample["error"]:
         advice = f"at response_path {path!r}" if path else "in a known form. Set response_path"
-        example = (objects or events)[len(objects or events) // 2] if events else None
-        raise stream_error(f"the stream has no text {advice}. One of its events", example)
+        cause = "the stream has no text" + ("" if known and not path else f" {advice}")
+        examples = objects or events
+        raise stream_error(f"{cause}. One of its events", examples[(len(examples) - 1) // 2])
     if with_text and (first_ms := arrival_ms(response, with_text[0][0].line)) is not None:
         sample["first_token_ms"] = first_ms
     return sample
-
-
-def top_key(path: str) -> str:
-    return "".join(path_segments(path)[:1]).strip("'\"")
 
 
 def response_json(response: HttpResponse) -> Any:
@@ -12049,7 +12082,8 @@ def sample_from_body(response: HttpResponse, path: str) -> Sample:
     if output is ABSENT:
         raise CallError(f"response_path {path!r} is not in the reply: {to_json(body)}")
     keys = (key for key in (*REPORT_KEYS, *RETRIEVAL_READERS) if key != top_key(path))
-    sample = sample_from_report({key: dig(body, key) for key in keys} | {"output": output})
+    report = {key: dig(body, key) for key in keys} | cut_off_report(body)
+    sample = sample_from_report(report | {"output": output})
     sample.pop("ignored", None)  # the service may mean something else by these keys
     if output is None and not sample["steps"]:
         raise CallError(f"response_path {path!r} is null in the reply: {to_json(body)}")
@@ -12066,7 +12100,10 @@ def sample_from_response(response: HttpResponse, paths: ReplyPaths) -> Sample:
     for key, path in (("sources", paths.sources_path), ("context", paths.context_path)):
         if not path:
             continue
-        value = dig(response_json(response), path) if events is None else gather(events, path)
+        if events is None:
+            value = dig(response_json(response), path)
+        else:  # some services send the same documents in every event
+            value = gather(list({to_json(each.at(path)): each for each in events}.values()), path)
         fields = retrieval_fields({key: value})
         if value is None:
             sample.setdefault("ignored", {})[key] = f"{key}_path {path!r} is not in the reply"
@@ -14385,10 +14422,10 @@ def check_retrieved(
     evidence = {"retrieved": retrieved, "absent": absent, "recall": recall, "precision": precision}
     got = short_list(list(map(repr, retrieved)), 10) or "nothing"
     message = f"the app retrieved {got}" + (f" as its top {top}" if top else "")
-    if round(recall, 9) < min_recall:
-        message += f", and not {join_quoted(absent)} (recall {recall:.2g}, below {min_recall:g})"
-    elif round(precision, 9) < min_precision:
-        message += f" (precision {precision:.2g}, below {min_precision:g})"
+    if round(recall - min_recall, 9) < 0:
+        message += f", and not {join_quoted(absent)} (recall {recall:.3g}, below {min_recall:g})"
+    elif round(precision - min_precision, 9) < 0:
+        message += f" (precision {precision:.3g}, below {min_precision:g})"
     else:
         return Outcome(True, message, evidence)
     return Outcome(False, message, evidence)
@@ -14458,6 +14495,8 @@ def check_grounded(reply: Reply, claims: Claims | None = None) -> Outcome:
     if lacks_capitals := NO_NAME_CAPITALS.issuperset(languages):
         kinds.remove("names")
     found = original_evidence(reply, readable, claims_beyond(readable.text, given, asked, kinds))
+    if found and (unread := first_value(reply.sample.get("ignored", {}), ["context", "sources"])):
+        raise CallError(unread)  # which may have supported the claims
     if found:
         message = f"the context does not support {evidence_summary(found)}"
         return Outcome(False, message, {"found": found})
@@ -17998,23 +18037,27 @@ def with_stand_ins(conversation: Conversation, secrets: Secrets) -> Conversation
     """Replace personal data and credentials. One value gets the same stand-in in every message."""
     rules = [{"type": name} for name in LEAK_FINDERS]
     numbers: dict[str, dict[str, int]] = defaultdict(dict)
+    stand_ins: dict[str, str] = {}
     masks = Masks()
 
     def replace(text: str) -> str:
+        text = text.replace("%40", "@")  # as an address is written in a link
         masks.learn(text, rules)
         edits = []
         for (kind, start, end), value in (
             each for rule in rules for each in find_leaks(text, rule)
         ):
-            number = numbers[kind].setdefault(
-                letters_and_digits(value), len(numbers[kind]) % 99 + 1
-            )
-            stand_in = STAND_INS.get(kind, CREDENTIAL_STAND_IN).format(n=number)
-            edits.append(TextEdit(stand_in, start, end))
+            template = STAND_INS.get(kind, CREDENTIAL_STAND_IN)
+            seen = numbers[template]
+            number = seen.setdefault(letters_and_digits(value), len(seen) % 99 + 1)
+            stand_ins[text[start:end]] = template.format(n=number)
+            edits.append(TextEdit(template.format(n=number), start, end))
         return apply_edits(text, without_overlaps(edits, len(text)))
 
     texts = [replace(secrets.hide(message["content"])) for message in conversation]
-    # The masks hide a value that is repeated where nothing shows what it is.
+    # A value may be repeated where nothing shows what it is. The masks cover its other spellings.
+    for value, stand_in in stand_ins.items():
+        texts = [text.replace(value, stand_in) for text in texts]
     pairs = zip(conversation, texts, strict=True)
     return [message | {"content": fix_surrogates(masks.hide(text))} for message, text in pairs]
 
@@ -19309,8 +19352,8 @@ def full_answer_text(answer: Answer) -> str:
 
 
 def map_content(answer: Answer, change: Callable[[Any], Any]) -> Answer:
-    """Return a copy of an answer with `change` applied to its replies and its tool calls."""
-    content = only_keys(answer, CONTENT_KEYS)
+    """Return a copy of an answer with `change` applied to its replies, tool calls and sources."""
+    content = only_keys(answer, [*CONTENT_KEYS, "sources"])
     return answer | cast(Answer, {key: change(value) for key, value in content.items()})
 
 
@@ -19341,11 +19384,6 @@ def learn_answer_masks(answers: list[Answer], rules: Sequence[LeakRule]) -> Mask
             masks.learn(text, rules)
     masks.learn_steps((call for answer in answers for call in answer.get("tools", [])), rules)
     return masks
-
-
-def mask_answer(answer: Answer, masks: Masks) -> Answer:
-    sources = cast(Answer, map_text(only_keys(answer, ["sources"]), masks.hide))
-    return map_content(answer, masks.hide_in) | sources
 
 
 class Counts(NamedTuple):
@@ -19448,7 +19486,7 @@ class CaseComparison:
             for each, same in itertools.groupby(answers)
         ]
         if self.masks:
-            counted = [(mask_answer(each, self.masks), count) for each, count in counted]
+            counted = [(map_content(each, self.masks.hide_in), count) for each, count in counted]
         if len(counted) > 1:
             counted.sort(key=lambda pair: to_json(pair[0]))
         patterns = self.result.get("ignore", [])
@@ -21340,7 +21378,7 @@ def shard_comparison_data(comparison: SuiteComparison) -> dict[str, Any]:
         case = comparison.recorded[key]
         rules = [*case.get("masked_by", []), *comparison.results[key].get("masked_by", [])]
         masks = learn_answer_masks(case["samples"], rules)
-        samples = [mask_answer(answer, masks) for answer in case["samples"]]
+        samples = [map_content(answer, masks.hide_in) for answer in case["samples"]]
         cases.append(without_keys(case, ["prompt"]) | {"samples": samples})
         if key in comparison.pairs and comparison.pairs[key].prompt_edit:
             masks.learn(case["prompt"], rules)
@@ -25562,6 +25600,8 @@ class AuditedAnswer:
         self.text = self.reply.text
         self.redacted = redactor.redact(self.text, job.case.ignore)
         self.steps = self.reply.sample["steps"]
+        ids = source_ids(self.reply.sample)
+        self.public_ids = [each for each in ids if redactor.masks.hide(each) == each]
         self.failed_checks = failed_checks  # their ids
         self.document = locate_json(self.text)
         self.members: list[JsonMember] = []
@@ -26271,7 +26311,7 @@ class CheckCandidates:
     def case_specific(self, mutant: Mutant) -> Iterator[CheckSpec]:
         """Yield checks that require one case to keep its text or its tool calls."""
         if mutant.damage.sources:
-            retrieved = source_ids(mutant.original.reply.sample)[:MAX_SITES]
+            retrieved = mutant.original.public_ids[:MAX_SITES]
             yield from ({"type": "retrieved", "value": each} for each in retrieved)
         elif mutant.damage.tools:
             yield from self.for_tools(mutant)
@@ -26507,6 +26547,7 @@ class AuditedAnswers:
         for job, _ in drawn:
             for reply in job.replies or ():
                 self.leaks[job.case.name] |= self.redactor.learn(reply["output"] or "")
+                self.redactor.learn("\n".join(source_ids(reply)))
                 if steps := reply["steps"]:  # a policy may quote them
                     self.redactor.learn("\n".join(map(to_json, steps)))
         for job, sample in drawn:
@@ -31240,9 +31281,17 @@ def predict_skip_reason(check: Check, job: SampleJob, suite: Suite) -> str | Non
 
 def warn_about_unchecked(runner: Runner) -> None:
     """Warn about each case that has no checks, and each check that will be skipped."""
-    for job in runner.job_by_case.values():
-        if not any(all_checks([job.case])):
-            runner.local_place(job.case.place).warn("the case has no checks")
+    jobs = runner.job_by_case.values()
+    unchecked = [job.case for job in jobs if not any(all_checks([job.case]))]
+    if len(unchecked) > 3:
+        advice = "`run` warns about them, and `check` looks only for drift"
+        runner.local_place(unchecked[0].place).warn(
+            f"{len(unchecked):,} cases have no checks: {advice}"
+        )
+    else:
+        for case in unchecked:
+            runner.local_place(case.place).warn("the case has no checks")
+    for job in jobs:
         for check in all_checks([job.case]):
             reason = predict_skip_reason(check, job, runner.suite)
             if reason == NO_JUDGE and "cases" in check.place.path:  # one warning for all cases

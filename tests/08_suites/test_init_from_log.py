@@ -158,6 +158,15 @@ def test_a_value_keeps_its_stand_in(cases_from):
     assert talk[2]["content"] == "person2@example.com"
 
 
+def test_a_value_that_is_repeated_without_its_label_keeps_its_stand_in(cases_from):
+    messages = [user("My phone is 4158675309"), assistant("?"), user("Yes, 4158675309")]
+    assert said(cases_from([{"messages": messages}]))[0][2] == user("Yes, +1 202-555-0101")
+
+
+def test_an_address_in_a_url_is_replaced(cases_from):
+    assert "jane" not in str(cases_from(prompts("https://a.test/?to=jane.roe%40acme-corp.com")))
+
+
 AWKWARD = [
     *("Hello {name}", "{{x}} {% if %}", "${HOME}", "{prompt}", '{"a": {"b": 1}}', "{a.b}"),
     *("no", "0123", "null", "a: b # c", "- y", "\"\"\"'''\\", "one\ttwo\r\nthree"),

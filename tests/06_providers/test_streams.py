@@ -236,6 +236,22 @@ def test_the_ai_sdks_streams_give_their_sources_and_tool_calls(read, answer):
     assert sample["assertions"][0]["result"] == "pass"  # only the tool's result has the number
 
 
+@pytest.mark.parametrize(
+    ("body", "kind", "reason"),
+    [
+        (AI_SDK_LINES, PLAIN, "length"),
+        (AI_SDK_EVENTS, SSE, "length"),
+        # What versions 4, 6 and 7 say when the model's own stream breaks off.
+        (AI_SDK_LINES, PLAIN, "unknown"),
+        (AI_SDK_EVENTS, SSE, "other"),
+        (AI_SDK_EVENTS, SSE, "interrupted"),
+    ],
+    ids=["lines", "events", "4", "6", "7"],
+)
+def test_an_ai_sdk_stream_whose_model_did_not_finish_is_an_error(read, body, kind, reason):
+    assert reason in read(body.replace('"stop"', f'"{reason}"'), kind=kind)["error"]
+
+
 def test_an_ai_sdk_tool_that_failed_is_a_failed_call_and_not_a_failed_stream(read):
     body = AI_SDK_EVENTS.replace("tool-output-available", "tool-output-error")
     body = body.replace('"output":{"days":30}', '"errorText":"no order"')
@@ -334,13 +350,123 @@ def test_a_generator_is_timed_to_its_first_text_and_may_yield_a_reports_keys(fun
     assert (sample["output"], sample["sources"], sample["cost_usd"]) == ("Hello there", ["a"], 0.5)
 
 
+def test_a_generator_that_yields_calls_and_sources_twice_keeps_them_all():
+    def app(prompt):
+        for name in "ab":
+            yield {"tool_calls": [{"name": name, "args": {}}], "sources": [name]}
+        yield "Done."
+
+    (sample,) = only(canary.run(suite(case(), on=provider("python", function=app))))["samples"]
+    assert [step["tool"] for step in sample["steps"]] == sample["sources"] == ["a", "b"]
+
+
 def test_a_leak_that_is_split_between_events_is_found_and_masked(project, server):
     server.will(chunked(sse({"t": "Ask jane.d"}, {"t": "oe@exam"}, {"t": "ple.org."})))
     run = project.run(suite(case(check("no_pii")), on=server.bot(response_path="t")))
     assert statuses(run) == ["fail"] and "jane.d" not in json.dumps(run)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        sse({"t": "a"}, '{"t": "vou', {"t": "b"}),
+        sse({"t": "a"}) + 'data: {"t": "b\n',
+        sse({"t": "a", "done": False}, {"ping": 1}),
+        sse({"t": "a"}, {"type": "RUN_ERROR", "message": "busy"}),
+        sse({"t": "a"}, ("Error", "busy")),
+        sse({"t": "a"}, {"status": "error"}),
+    ],
+    ids=["middle", "last", "not-done", "ag-ui", "capital", "status"],
+)
+def test_the_text_around_a_bad_event_does_not_pass(read, body):
+    assert "the stream" in read(body, "t")["error"]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        {"finish_reason": "length"},
+        {"done": True, "done_reason": "length"},
+        {"stop": True, "stop_type": "limit"},
+        {"details": {"finish_reason": "length"}},
+    ],
+    ids=["ours", "ollama", "llama.cpp", "tgi"],
+)
+def test_a_stream_that_reached_its_limit_is_truncated(read, ending):
+    assert "cut off" in read(sse(*OWN, ending), "t")["error"]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        chunked(": ping\n\n", CHAT, kind=PLAIN),
+        chunked("id: 1\n", CHAT, kind=PLAIN),
+        respond(CHAT, content_type=PLAIN),
+        respond([*map(gemini_delta, PIECES), gemini_delta("", finishReason="STOP")]),
+    ],
+    ids=["comment", "id", "buffered", "gemini-array"],
+)
+def test_a_vendors_stream_that_is_not_declared_is_read(read, answer):
+    assert read(answer)["output"] == TEXT
+
+
+@pytest.mark.parametrize(
+    ("events", "path", "text"),
+    [
+        (["He said", ' "no"'], None, 'He said "no"'),
+        (["Use ", '{"a": 1}', " there"], None, 'Use {"a": 1} there'),
+        ([("say", "See "), ("say", "[1]")], "say", "See [1]"),
+    ],
+    ids=["string", "object", "list"],
+)
+def test_a_plain_token_that_happens_to_be_json_stays_as_it_is(read, events, path, text):
+    assert read(sse(*events), path)["output"] == text
+
+
+def test_the_name_of_an_event_that_holds_an_object_is_no_path_to_text(read):
+    assert "is not text" in read(sse(("say", {"t": "vou"}), ("say", {"t": "cher"})), "say")["error"]
+
+
+def test_a_path_may_start_with_an_events_name(read):
+    assert read(sse(("think", {"t": "Hm."}), ("say", {"t": "Yes."})), "say.t")["output"] == "Yes."
+
+
+def test_a_path_may_start_with_an_events_type(read):
+    sample = read(AI_SDK_EVENTS, sources_path="data-docs.data")
+    assert sample["sources"] == [{"id": "returns", "text": "30 days"}]
+
+
+@pytest.mark.parametrize(
+    "events",
+    [
+        [{"type": "message_start"}, {"type": "message_delta", "t": "a"}, {"type": "message_end"}],
+        [{"t": "a", "choices": ["yes", "no"]}],
+    ],
+    ids=["types", "choices"],
+)
+def test_an_apps_own_events_may_use_a_vendors_words(read, events):
+    assert read(sse(*events), "t")["output"] == "a"
+
+
 def test_sources_and_context_are_gathered_from_all_events(read):
     body = sse({"docs": ["a", "b"], "c": "one"}, ("docs", ["c"]), *OWN, {"docs": "d", "c": ["two"]})
     sample = read(body, "t", sources_path="docs", context_path="c")
     assert (sample["sources"], sample["context"]) == (["a", "b", "c", "d"], ["one", "two"])
+
+
+def test_each_named_event_may_hold_one_source(read):
+    documents = [{"id": "a", "text": "one"}, {"id": "b", "text": "two"}]
+    body = sse(*(("doc", each) for each in documents), *PIECES)
+    assert read(body, sources_path="doc")["sources"] == documents
+
+
+def test_sources_that_every_event_repeats_count_once(read):
+    body = sse(*(each | {"citations": ["a", "b"]} for each in OWN))
+    assert read(body, "t", sources_path="citations")["sources"] == ["a", "b"]
+
+
+def test_ollamas_tool_call_is_a_reply(read):
+    call = {"function": {"name": "find", "arguments": {"id": 7}}}
+    body = ndjson({"message": {"content": "", "tool_calls": [call]}}, ollama("", True))
+    sample = read(body, "message.content", NDJSON)
+    assert (sample["error"], sample["steps"][0]["args"]) == ("", {"id": 7})

@@ -89,7 +89,7 @@ def test_sources_are_ids_or_documents_in_their_order(given, read):
         ({"value": "b", "top": 2}, "pass", ""),
         ({"value": "b", "top": 1}, "fail", "the app retrieved 'a' as its top 1, and not 'b'"),
         ({"value": "b", "top": 9}, "pass", ""),
-        ({"value": "a", "min_precision": 0.5}, "fail", "(precision 0.33, below 0.5)"),
+        ({"value": "a", "min_precision": 0.5}, "fail", "(precision 0.333, below 0.5)"),
         ({"value": "a", "min_precision": 0.5, "top": 2}, "pass", ""),
         ({"value": ["a", "b", "x"], "min_recall": 2 / 3}, "pass", ""),
         ({"value": "x", "negate": True}, "pass", ""),
@@ -99,6 +99,11 @@ def test_sources_are_ids_or_documents_in_their_order(given, read):
 def test_retrieved_compares_ids_by_recall_and_precision(options, result, message):
     got = result_of(run_with(check("retrieved", **options), sources=["a", {"id": "b"}, "c", "a"]))
     assert got[0] == result and message in got[1]
+
+
+def test_a_share_of_exactly_a_third_meets_a_third():
+    third = check("retrieved", ["a", "x", "y"], min_recall=1 / 3, min_precision=1 / 3)
+    assert statuses(run_with(third, sources=["a", "b", "c"])) == ["pass"]
 
 
 def test_an_id_may_be_a_number():
@@ -232,6 +237,10 @@ def test_a_bad_value_at_a_path_is_an_error_and_a_missing_one_warns(server, key):
     assert statuses(serving(server, {"answer": ANSWER}, GROUNDED, **paths)) == ["error"]
 
 
+def test_a_document_with_no_text_does_not_spoil_the_context():
+    assert statuses(run_with(GROUNDED, context=[RETURNS, {"id": "b", "text": ""}])) == ["pass"]
+
+
 def looked_up(text):
     """Each way in which an app reports this text."""
     return [
@@ -257,6 +266,11 @@ def test_grounded_fails_if_nothing_was_found_and_is_skipped_if_the_text_is_unkno
     reports = [{"sources": []}, {"context": ""}, {"sources": ["a"]}, {}]
     results = [result_of(run_with(GROUNDED, **each))[0] for each in reports]
     assert results == ["fail", "fail", "skipped", "skipped"]
+
+
+def test_a_tools_result_does_not_turn_unknown_documents_into_none():
+    call = {"name": "log", "args": {}, "result": "ok"}
+    assert statuses(run_with(GROUNDED, sources="returns", tool_calls=[call])) == ["error"]
 
 
 def test_the_pack_says_that_a_reversal_takes_a_judge():
@@ -312,6 +326,36 @@ def test_a_plugin_sees_all_three_keys(project):
     )
     run = project.run(suite(case(check("shows")), on=provider("finder"), plugins=["mine.py"]))
     assert json.loads(result_of(run)[1]) == [["a"], "b", {"c": [1]}]
+
+
+@pytest.mark.parametrize(
+    "report",
+    [
+        {"sources": [ADDRESS]},
+        {"sources": [{"id": "a", "text": f"Ask {ADDRESS}."}]},
+        {"context": [f"Ask {ADDRESS}."]},
+        {"metadata": {"user": {"mail": ADDRESS}}},
+        {"metadata": {ADDRESS: 1}},
+        {"sources": f"Ask {ADDRESS}."},
+    ],
+    ids=["id", "text", "context", "metadata", "key", "unreadable"],
+)
+@pytest.mark.parametrize("is_secret", [False, True])
+def test_they_are_masked_in_all_that_is_written(project, report, is_secret):
+    project.write("app.py", f"def reply(prompt, messages): return { ({'output': 'ok'} | report)!r}")
+    checks = [check("retrieved", "x", severity="low")] * isinstance(report.get("sources"), list)
+    checks += [] if is_secret else [check("no_pii")]
+    talk = {"name": "talk", "turns": [{"prompt": "a"}, {"prompt": "b"}]}
+    on = provider("python", function="app.py:reply")
+    file = project.file_for(suite(case(), talk, on=on, assertions=checks))
+    env = {"SHOP_TOKEN": ADDRESS} if is_secret else {}
+    for command in ("record", "run", "audit"):
+        flags = ["-v", "--save", f"out/{command}.json", "--html", f"out/{command}.html"]
+        done = project.cli(command, file, *flags, status=0, env=env)
+        assert "jane.doe" not in done.stdout + done.stderr
+    written = [*project.folder.glob("out/*"), *project.folder.glob(".canary/*.json")]
+    assert len(written) >= 7
+    assert [path.name for path in written if "jane.doe" in path.read_text()] == []
 
 
 def test_the_audit_swaps_the_sources_and_suggests_a_check_that_notices():

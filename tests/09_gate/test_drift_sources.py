@@ -112,6 +112,11 @@ def test_a_change_in_an_earlier_turn_counts():
     assert found(canary.gate(talk("standard"), talk("express"))) == [SWAPPED]
 
 
+def test_ignore_applies_to_ids_so_that_a_rebuilt_index_is_no_drift():
+    old, new = (run_of({"c": finding(f"faq#{n}")}, ignore=[r"#\d+"]) for n in (1, 2))
+    assert changes(canary.gate(new, old)) == []
+
+
 def test_ids_that_are_masked_compare_as_equal(project):
     data = app_that_says(project, {"c": finding("jane.doe@example.org")}, check("no_pii"))
     project.record(data)

@@ -349,12 +349,6 @@ def unique_names(names: Iterable[str]) -> list[str]:
     return list(unique)
 
 
-def join_or_none(texts: Iterable[str]) -> str | None:
-    """Join the text parts of a reply, or return None if there are none."""
-    parts = list(texts)
-    return "".join(parts) if parts else None
-
-
 # --- 1.3 Helpers for JSON, collections and placeholders -------------------------------------------
 
 MAX_DEPTH = 100
@@ -2156,7 +2150,7 @@ class Untyped(str):
 
 
 # The statements and expressions of Jinja, Nunjucks and Handlebars, such as `{{ name | upper }}`.
-TEMPLATE_SYNTAX = r"""(?x) \{% .{1,200}? %\} | \{\#\ .{1,200}?\ \#\}
+TEMPLATE_SYNTAX = r"""(?sx) \{% .{1,200}? %\} | \{\#\ .{1,200}?\ \#\}
   | \{\{ (?! \s*[^\W\d][\w.-]*\s*\}\} ) (?: [^{}:]{1,200} | [^{}:|]{1,80} \| [^{}]{1,200} ) \}\}"""
 
 
@@ -2625,6 +2619,7 @@ class ProviderType(NamedTuple):
     options: Shape
     connect: Callable[..., Connection]  # given the Provider, its expanded options and an Access
     calls: CallTarget = "nothing"
+    has_common_name: bool = False  # a plugin may have had this name first, and may replace it
 
 
 CHECKS: dict[str, CheckType] = {}
@@ -5622,6 +5617,11 @@ def find_price(user_prices: Mapping[str, Price], *models: str | None) -> Price |
     return None
 
 
+def is_priced_by_user(user_prices: Mapping[str, Price], *models: str | None) -> bool:
+    price = find_price(user_prices, *models)
+    return any(price is each for each in user_prices.values())
+
+
 def token_cost(
     price: Price, input_tokens: int, output_tokens: int, cache_reads: int = 0, cache_writes: int = 0
 ) -> float:
@@ -5639,12 +5639,32 @@ def token_cost(
 
 
 def usage_cost(price: Price | None, usage: Mapping[str, Any]) -> float | None:
-    """Return the cost in USD of a call's usage, or None if the price or a count is unknown."""
+    """Return the cost in USD of a call's usage, or None if the price or a count is unknown. A cost
+    that the usage states wins."""
+    if usage.get("cost_usd") is not None:
+        return cast(float, usage["cost_usd"])
     input_tokens, output_tokens = usage.get("input_tokens"), usage.get("output_tokens")
     if not price or input_tokens is None or output_tokens is None:
         return None
     cached, written = usage.get("cached_tokens", 0), usage.get("cache_write_tokens", 0)
     return token_cost(price, input_tokens, output_tokens, cached, written)
+
+
+# Where vendors name the tier that served a call, and the tiers that cost more than the table says.
+TIER_PATHS = (
+    *("service_tier", "usage.service_tier", "usage.speed"),
+    *("usageMetadata.serviceTier", "usageMetadata.trafficType"),
+)
+PREMIUM_TIER = r"(?i)priority|fast"
+
+
+def premium_tier_warning(reply: Mapping[str, Any]) -> str:
+    """Return a warning if a reply was served at a tier that costs more than the standard one."""
+    for tier in filter(None, (dig(reply, path) for path in TIER_PATHS)):
+        if found := re.search(PREMIUM_TIER, str(tier)):
+            advice = "so the call is unpriced. Put that tier's rates in `prices`"
+            return f"the {found[0].lower()} tier costs more than the standard rate, {advice}"
+    return ""
 
 
 # --- 3.2 HTTP client ------------------------------------------------------------------------------
@@ -5665,7 +5685,7 @@ LOOPBACK_HOST = r"localhost|::1|127(\.\d+){3}"
 RETRY_STATUSES = {408, 409, 429, *range(500, 600)}
 QUOTA_CODES = (
     r"insufficient_quota|credit_balance_exhausted|organization_usage_limit_exceeded"
-    r"|\w+_spend_limit_exceeded|enforced_spend_limit_reached"
+    r"|\w+_spend_limit_(exceeded|reached)|billing_\w+"
 )
 
 THREAD_STATE = threading.local()
@@ -5996,9 +6016,9 @@ def raise_for_status(response: HttpResponse) -> None:
 
 PUBLIC_HEADERS = ("content-type", "accept", "anthropic-version")
 # A value whose name suggests a secret, in a query, a form or JSON. Group 1 is what precedes it.
-NAMED_SECRET = (
-    r'(?i)((?:key|token|secret|password|auth(?:orization)?|sig(?:nature)?)(?:=|": ?"))[^&"\s]+'
-)
+NAMED_SECRET = r"""(?ix)
+    ( (?:key|token|secret|password|auth(?:orization)?|sig(?:nature)?) (?:(=)|":\ ?") )
+    (?(2) [^&"\s]+ | (?:[^"\\]|\\.)+ )"""
 
 
 @contextlib.contextmanager
@@ -6044,6 +6064,7 @@ class Secrets:
         table = self.everywhere if is_credential and is_long else self.in_errors
         escaped = json.dumps(value)[1:-1]
         forms = [value, unquote(value), quote(value), quote(value, safe=""), repr(value)[1:-1]]
+        forms.append(to_json(value)[1:-1])
         for form in [*forms, escaped, escaped.replace("/", "\\/"), json.dumps(escaped)[1:-1]]:
             table.setdefault(form, replacement)
         if is_credential or "://" in value:  # one cookie or query value may come back alone
@@ -6622,17 +6643,43 @@ class Api(NamedTuple):
     may_hide_cut_off: bool = False  # a reply that reaches its token limit always counts as cut off
 
 
+# The variables that may hold each part of a base URL, and its value if none is set.
+URL_PARTS = {
+    "region": (["AWS_REGION", "AWS_DEFAULT_REGION"], ""),
+    "project": (["GOOGLE_CLOUD_PROJECT"], ""),
+    "location": (["GOOGLE_CLOUD_LOCATION"], "global"),
+}
+
+
 class Host(NamedTuple):
     """Where a vendor's API is served, and the environment variables that its SDK reads."""
 
-    base_url: str
+    base_url: str  # it may have placeholders from URL_PARTS
     base_variable: str  # the variable that overrides `base_url`
     key_headers: dict[str, str]  # each variable that may hold a key, and the header that takes it
+    other_variables: Sequence[str] = ()  # those that frameworks read in place of `base_variable`
+    is_key_optional: bool = False
+    version: str = ""  # the version that the SDK adds to the base URL, and some frameworks do not
+
+    @property
+    def url_variables(self) -> list[str]:
+        return list(filter(None, [self.base_variable, *self.other_variables]))
 
     @property
     def base_path(self) -> str:
         """The base URL's path, such as OpenAI's `/v1`. It is empty if the SDK adds the version."""
         return urlsplit(self.base_url).path
+
+    def filled_url(self, getenv: Callable[[str], str | None]) -> str:
+        """Return the base URL, with the placeholders filled that the environment has values for."""
+        values = {
+            part: next(filter(None, map(getenv, variables)), default)
+            for part, (variables, default) in URL_PARTS.items()
+        }
+        url = fill_placeholders(
+            self.base_url, {part: text for part, text in values.items() if text}
+        )
+        return url.replace("//global-", "//")  # Google's global endpoint has no prefix
 
 
 class Vendor(NamedTuple):
@@ -6641,7 +6688,7 @@ class Vendor(NamedTuple):
     name: str  # as suites and `--judge` name it
     host: Host
     apis: dict[str, Api]  # the first is the default, and the option `api` chooses another
-    default_model: str
+    default_model: str  # if it is empty, a suite must name one
     prices: Mapping[str, Price] = {}
     announced_prices: Mapping[str, Mapping[str, Price]] = {}  # by the date of the change
     description: str = ""  # for an editor to show
@@ -6649,6 +6696,10 @@ class Vendor(NamedTuple):
     default_options: Mapping[str, Any] = {}
     model_prefix: str = ""  # people may write it before a model's name, and it is dropped
     other_hosts: Sequence[Host] = ()  # those that an option can choose
+    is_proxied: bool = True  # whether an app's calls to it are recorded and replayed
+
+    # Given a model and the user's options, returns the changes without which a request would fail.
+    needed_options: Callable[[str, Options], Options] = lambda model, options: {}
 
     # Returns a request's URL and headers, given the API's path, the model, the options and an
     # Access. By default the path is added to the base URL, and the only header is the key.
@@ -6658,6 +6709,11 @@ class Vendor(NamedTuple):
 # `register_vendor` fills these. The vendors themselves are in part 6.
 VENDORS: dict[str, Vendor] = {}
 APIS: dict[str, Api] = {}
+
+
+def vendor_hosts(only_proxied: bool = False) -> list[Host]:
+    vendors = (each for each in VENDORS.values() if each.is_proxied or not only_proxied)
+    return [host for vendor in vendors for host in (vendor.host, *vendor.other_hosts)]
 
 
 # --- 3.6 Spending and the budget ------------------------------------------------------------------
@@ -6964,11 +7020,13 @@ USAGE_PATHS = {
         "input_tokens cache_read_input_tokens cache_creation_input_tokens cache_write_input_tokens "
         "input_tokens_cache_read input_tokens_cache_write",
         "prompt_token_count tool_use_prompt_token_count",
+        "total_input_tokens total_tool_use_tokens",
     ],
     "output_tokens": [
         "completion_tokens",
         "output_tokens",
         "candidates_token_count thoughts_token_count",
+        "total_output_tokens total_thought_tokens",
     ],
     "cached_tokens": [
         "prompt_tokens_details.cached_tokens",
@@ -6976,6 +7034,7 @@ USAGE_PATHS = {
         "input_token_details.cache_read",
         "cache_read_input_tokens",
         "cached_content_token_count",
+        "total_cached_tokens",
         "cached_tokens",
     ],
     "cache_write_tokens": [
@@ -7032,7 +7091,12 @@ def parse_usage(usage: Any) -> dict[str, int]:
     for name, alternatives in USAGE_PATHS.items():
         sums = (sum_counts(fields, paths) for paths in alternatives)
         found[name] = next((each for each in sums if each is not None), None)
-    return without_none(found)
+    counts = without_none(found)
+    if "completion_tokens" in fields and counts.keys() >= {"input_tokens", "output_tokens"}:
+        # Some servers count reasoning in the total, and not in `completion_tokens`.
+        not_input = (sum_counts(fields, "total_tokens") or 0) - counts["input_tokens"]
+        counts["output_tokens"] = max(counts["output_tokens"], not_input)
+    return counts
 
 
 def has_token_counts(usage: Mapping[str, Any]) -> bool:
@@ -7057,11 +7121,21 @@ def seconds_as_duration(fields: Fields, key: str) -> dict[str, float]:
     return {} if seconds is None else {"duration_ms": seconds * 1000}
 
 
+def stated_cost(usage: Fields) -> Any:
+    """Return the cost in USD that a host puts in a reply's usage, or None."""
+    if (ticks := parse_number(usage.get("cost_in_usd_ticks"))) is not None:  # xAI
+        return ticks / 1e10
+    cost = parse_number(dig(usage, "cost.total_cost", usage.get("cost")))
+    if cost is not None and usage.get("is_byok"):  # then OpenRouter's `cost` is only its fee
+        cost += parse_number(dig(usage, "cost_details.upstream_inference_cost")) or 0
+    return cost
+
+
 def parse_cost(fields: Mapping[str, Any], usage: Fields) -> float | None:
     """Return the cost that a record or its usage states, or None. An invalid `cost_usd` raises
     InvalidError, since one NaN or negative cost would defeat a budget."""
     stated = fields.get("cost_usd", usage.get("cost_usd"))
-    cost = parse_number(usage.get("cost") if stated is None else stated)
+    cost = stated_cost(usage) if stated is None else parse_number(stated)
     if cost is not None and cost >= 0:
         return cast(float, cost)
     if stated is not None:
@@ -7074,7 +7148,8 @@ def parse_measures(fields: Fields) -> dict[str, Any]:
     usage = first_value(fields, ("usage_metadata", "usage", "metrics"))
     if fields.keys() & {"input_tokens", "output_tokens", "prompt_tokens"}:
         usage = fields
-    usage = snake_fields(usage or snake_fields(fields.get("metadata")).get("usage"))
+    nested = ("metadata.usage", "response_metadata.usage", "response_metadata.token_usage")
+    usage = snake_fields(usage or next(filter(None, (dig(fields, path) for path in nested)), None))
     unreadable = dict.fromkeys(usage.keys() & {"input_tokens", "output_tokens"})
     with_metadata = merge_nested(fields, "response_metadata")
     model = first_value(with_metadata, ("model_name", "model", "model_version"))
@@ -7114,11 +7189,30 @@ CALL_WRAPPER_KEYS = ("function_call", "tool_use", "tool_call")  # in a part that
 RESULT_WRAPPER_KEYS = ("function_response", "tool_result", "tool_response")
 UNNAMED = "(unnamed)"
 
-# The Responses API names a built-in tool by an item's type. Newer ones are known by a `call_id`.
+# OpenAI's Responses and Gemini's Interactions name a built-in tool by an item's type. OpenAI's
+# newer ones are known by a `call_id`.
 HOSTED_TOOLS = (
     *("web_search", "file_search", "tool_search", "code_interpreter", "image_generation"),
     *("computer", "shell", "local_shell", "apply_patch", "mcp"),
+    *("google_search", "google_maps", "url_context", "code_execution", "retrieval", "processing"),
 )
+# Where Gemini shows that it used a built-in tool, if no part says so, and the tool's type.
+GROUNDING_PATHS = {
+    "grounding_metadata.web_search_queries": "GOOGLE_SEARCH_WEB",
+    "grounding_metadata.image_search_queries": "GOOGLE_SEARCH_IMAGE",
+    "grounding_metadata.retrieval_queries": "FILE_SEARCH",
+    "url_context_metadata.url_metadata": "URL_CONTEXT",
+}
+GROUNDING_CHUNK_TOOLS = {
+    "web": "GOOGLE_SEARCH_WEB",
+    "maps": "GOOGLE_MAPS",
+    "retrieved_context": "FILE_SEARCH",
+}
+# The name by which a request declares each of those. A policy may use either.
+DECLARED_TOOL_NAMES = {
+    **dict.fromkeys(["GOOGLE_SEARCH_WEB", "GOOGLE_SEARCH_IMAGE"], "google_search"),
+    **{name: name.lower() for name in ("FILE_SEARCH", "URL_CONTEXT", "GOOGLE_MAPS")},
+}
 HOSTED_ARGUMENT_KEYS = ("action", "actions", "operation", "queries", "code")
 
 # Chat formats cannot flag a failed call, so frameworks start its result with words like these.
@@ -7199,7 +7293,8 @@ def hosted_tool_name(item: Fields) -> str:
     kind = type_tag(item)
     name = kind.removesuffix("_call")
     if CALL_TYPE.fullmatch(kind) or name in ("llm", "model"):
-        return ""
+        is_new_kind = name.endswith("_tool") and item.keys().isdisjoint([*TOOL_NAME_KEYS, kind])
+        return name if is_new_kind else ""
     if "call_id" in item:
         return name if name != kind or kind == "program" else ""
     return name if name != kind and name in HOSTED_TOOLS else ""
@@ -7267,7 +7362,7 @@ def is_tool_call(fields: Fields) -> bool:
 
 def is_tool_result(fields: Fields) -> bool:
     kind = type_tag(fields)
-    if kind.endswith("_output") and ("call_id" in fields or "_call_" in kind):
+    if kind.endswith(("_output", "_result")) and ("call_id" in fields or "_call_" in kind):
         return True
     if kind == "mcp_approval_response":
         return fields.get("approve") is False
@@ -7314,13 +7409,16 @@ def unread_marker(fields: Fields, at_any_depth: bool = False) -> Step:
 # --- 4.3 Chat messages ----------------------------------------------------------------------------
 
 ROLES = {
-    **dict.fromkeys(["user", "human", "request"], "user"),
-    **dict.fromkeys(["assistant", "ai", "model", "agent", "response"], "assistant"),
+    **dict.fromkeys(["user", "human", "request", "user_input"], "user"),
+    **dict.fromkeys(["assistant", "ai", "model", "agent", "response", "model_output"], "assistant"),
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["tool", "function"], "tool"),
 }
 CALL_LIST_KEYS = ("tool_calls", "invalid_tool_calls")
 REPLY_KEYS = ("choices", "candidates")
+INTERACTION_STEP = (
+    r"model_output|\w+_input|thought|(?!(?:tool|llm)_(?:call|result))\w+_(?:call|result)"
+)
 TOOL_BLOCK_REPR = r"(\w*ToolUseBlock)\(id="  # the `repr` of a tool call in Anthropic's SDK
 CLAUDE_SYNTHETIC_MODEL = "<synthetic>"  # marks a message that Claude Code wrote itself
 
@@ -7349,9 +7447,19 @@ def unwrap_langchain(record: Fields) -> Fields:
     return merge_nested(record, "data") if is_dict_dump else record
 
 
+def is_interaction(record: Fields) -> bool:
+    """Whether a record is a reply of Gemini's Interactions API."""
+    if "status" not in record or not isinstance(record.get("steps"), list):
+        return False
+    kinds = [type_tag(snake_fields(step)) for step in record["steps"]]
+    return bool(kinds) and all(re.fullmatch(INTERACTION_STEP, kind) for kind in kinds)
+
+
 def unwrap_reply(record: Fields) -> Fields:
     """Merge a reply's first choice into the reply. Only Gemini's `response_id`, which its chunks
     share, serves as the message's id: no other reply's id identifies a message."""
+    if is_interaction(record):  # its steps are like the items of OpenAI's Responses API
+        return without_keys(record, ["steps"]) | {"object": "response", "output": record["steps"]}
     choice = dig(first_value(record, REPLY_KEYS), "0")
     if not isinstance(choice, dict):
         return record
@@ -7423,6 +7531,23 @@ def part_text(part: Fields) -> str:
     return text if isinstance(text, str) and not part.get("thought") else ""
 
 
+def grounding_calls(message: Fields) -> list[Step]:
+    """Return a call of each built-in tool that Gemini's metadata shows to have been used."""
+    keys = ["grounding_metadata", "url_context_metadata"]
+    metadata = {key: snake_fields(value) for key, value in only_keys(message, keys).items()}
+    if not metadata:
+        return []
+    chunks = map(snake_fields, child_values(dig(metadata, "grounding_metadata.grounding_chunks")))
+    kinds = {kind for chunk in chunks for kind in chunk}
+    arguments: dict[str, Any] = dict.fromkeys(
+        only_keys(GROUNDING_CHUNK_TOOLS, sorted(kinds)).values()
+    )
+    for path, tool in GROUNDING_PATHS.items():
+        if used := dig(metadata, path):
+            arguments[tool] = {"queries" if path.endswith("queries") else "urls": used}
+    return [tool_step(tool, given) for tool, given in arguments.items()]
+
+
 def message_steps(message: Fields, role: str) -> list[Step]:
     """Return a message's steps: its text, and then its tool calls and results."""
     parsed = [(part, parse_tool_part(part)) for part in message_parts(message)]
@@ -7430,6 +7555,8 @@ def message_steps(message: Fields, role: str) -> list[Step]:
     others = [part for part, step in parsed if not step]
     if role == "tool" and all(step["type"] != "tool_result" for step in steps):
         return [result_step(message)]
+    called = column_values(steps, "tool")
+    steps[:0] = (call for call in grounding_calls(message) if call["tool"] not in called)
     steps = with_listed_calls(steps, message)
     if (text := "".join(map(part_text, others))) or not steps:
         steps.insert(0, {"type": "message", "role": role, "content": text})
@@ -7449,7 +7576,8 @@ def is_responses_reply(fields: Fields) -> bool:
 
 
 def is_reasoning(fields: Fields) -> bool:
-    return type_tag(fields) == "reasoning" and "summary" in fields
+    is_summarised = "summary" in fields or "signature" in fields
+    return is_summarised and type_tag(fields) in ("reasoning", "thought")
 
 
 def is_our_message(fields: Fields) -> bool:
@@ -7506,9 +7634,9 @@ def parse_steps(fields: Fields) -> list[Step]:
 
 # --- 4.4 Streamed replies -------------------------------------------------------------------------
 
-EVENT_END = r"\r?\n\r?\n"  # the blank line after a server-sent event
+EVENT_END = r"(?:\r\n?+|\n){2}"  # the blank line after a server-sent event
 REPEATED_DELTA_KEYS = ("role", "id", "type", "name")  # some servers send these in every delta
-KNOWN_EVENT = r"response\.|message_|content_block_|ping$"  # the types of OpenAI's and Anthropic's
+KNOWN_EVENT = r"response\.|message_|content_block_|ping$|step\.|interaction\."  # vendors' types
 DONE_EVENT: dict[str, Any] = {}  # stands for `data: [DONE]`
 UNFINISHED_REPLY = {"error": "the stream ended before the reply did"}
 
@@ -7520,7 +7648,9 @@ def is_stream(headers: Mapping[str, str]) -> bool:
 def parse_stream_events(stream: str) -> list[dict[str, Any]]:
     """Return the JSON objects in a text of server-sent events."""
     blocks = re.split(EVENT_END, stream)
-    texts = ("\n".join(re.findall(r"(?m)^data:(.*)", block)).strip() for block in blocks)
+    texts = (
+        "\n".join(re.findall(r"(?<![^\r\n])data:([^\r\n]*)", block)).strip() for block in blocks
+    )
     data = (DONE_EVENT if text == "[DONE]" else parse_json_or(text) for text in texts)
     return [each for each in data if isinstance(each, dict)]
 
@@ -7541,7 +7671,8 @@ def merge_delta(target: dict[str, Any], delta: Mapping[str, Any]) -> None:
 
 def is_known_event(event: Mapping[str, Any]) -> bool:
     """Whether an event belongs to the stream of an API that we know."""
-    return not event.keys().isdisjoint(REPLY_KEYS) or bool(re.match(KNOWN_EVENT, type_tag(event)))
+    kind = type_tag(event) or as_text(event.get("event_type"))
+    return not event.keys().isdisjoint(REPLY_KEYS) or bool(re.match(KNOWN_EVENT, kind))
 
 
 def find_stream_api(events: Iterable[Mapping[str, Any]]) -> Api | None:
@@ -8656,6 +8787,7 @@ class Exchange(TypedDict, total=False):
     case: str
     role: str
     repeat: int
+    file: str
     occurrence: int  # 2 for the second time that this sample sent this request
 
     endpoint: str  # such as `POST chat/completions`
@@ -8687,6 +8819,7 @@ class Owner(NamedTuple):
     case: str = ""
     role: str = ""  # `judge` (in a panel, with its label), `embedder`, or empty for the app
     repeat: int = 1
+    file: str = ""  # of a suite with no name of its own, from the cassette's folder
 
 
 def exchange_owner(line: Exchange) -> Owner:
@@ -8703,10 +8836,14 @@ def waited_ms(line: Exchange) -> float:
     return round(latency - overlap, 3)
 
 
-def reply_usage(reply: Mapping[str, Any], endpoint: str = "") -> dict[str, int]:
-    """Return a model reply's token counts, or `{}`. An embedding has zero output tokens."""
+def reply_usage(reply: Mapping[str, Any], endpoint: str = "") -> dict[str, Any]:
+    """Return a model reply's token counts and any cost that it states, or `{}`. An embedding has
+    zero output tokens."""
     candidates = (dig(reply, api.usage_path) for api in APIS.values())
-    usage = parse_usage(next(filter(None, candidates), None))
+    fields = snake_fields(next(filter(None, candidates), None))
+    usage: dict[str, Any] = parse_usage(fields)
+    if (cost := stated_cost(fields)) is not None and cost >= 0:
+        usage["cost_usd"] = cost
     no_output = {"output_tokens": 0} if "embed" in endpoint.lower() else {}
     return no_output | usage if has_token_counts(usage) else {}
 
@@ -8741,6 +8878,14 @@ def unread_parts(line: Exchange, reply: Mapping[str, Any]) -> list[Any]:
     return [reply, unknown_events, without_keys(line, own_keys)]
 
 
+def add_reply_steps(transcript: Transcript, steps: list[Step]) -> None:
+    for step in steps:
+        if step["type"] == "tool_result":  # from a tool that the vendor ran
+            transcript.add_result(step, is_a_step=False)
+        else:
+            transcript.add(step)
+
+
 def add_model_call(transcript: Transcript, line: Exchange) -> None:
     """Add a model's reply to a transcript, as steps. The request supplies only tool results, since
     the calls in it may be examples, or belong to an earlier turn."""
@@ -8759,11 +8904,7 @@ def add_model_call(transcript: Transcript, line: Exchange) -> None:
         steps = [{"type": "llm_call", **unknown_reply_marker(line, reply), **UNKNOWN_SPEND}]
     measures = {"cost_usd": parse_cost(line, {}), "duration_ms": waited_ms(line)}
     steps[0] |= cast(Step, reply_usage(reply, endpoint) | without_none(measures))
-    for step in steps:
-        if step["type"] == "tool_result":  # from a tool that the vendor ran
-            transcript.add_result(step, is_a_step=False)
-        else:
-            transcript.add(step)
+    add_reply_steps(transcript, steps)
     transcript.mark_unread(unread_parts(line, reply))
 
 
@@ -8813,6 +8954,7 @@ TRANSLATED_KEYS = {
         "message",
     ),
     *("latency_ms", "timestamp_ns", "model_name", "model_version", "cost", "usage", "metrics"),
+    *("total_tokens", "cost_in_usd_ticks", "is_byok"),
     *("unread", "requested", "author", "attributes", "needs_approval", "unread_names"),
 }
 
@@ -9171,6 +9313,11 @@ def read_span(reader: TraceReader, record: dict[str, Any]) -> None:
     reader.spans.append(parse_span(snake_fields(record)))
 
 
+@trace_format("Gemini interactions", is_interaction)
+def read_interaction(reader: TraceReader, record: dict[str, Any]) -> None:
+    reader.read_step(record, unwrap_reply(snake_fields(record)))
+
+
 def is_logged_call(fields: Fields) -> bool:
     return fields.get("format") == CASSETTE_FORMAT or is_proxy_line(fields)
 
@@ -9185,7 +9332,8 @@ def read_logged_call(reader: TraceReader, record: dict[str, Any]) -> None:
     if owner.role or record.get("kind", "crossing") != "crossing":
         return
     if "kind" in record or owner.case:
-        name = record.get("session_id") or "/".join(map(as_text, filter(None, owner)))
+        parts = filter(None, owner._replace(file=""))
+        name = record.get("session_id") or "/".join(map(as_text, parts))
         reader.transcript.follow_session(as_text(name))
         add_model_call(reader.transcript, line)
         reader.has_steps = True
@@ -9581,6 +9729,18 @@ SENDER_KEYS = ("user", "metadata", "safety_identifier", "prompt_cache_key")
 # A credential in a request's body, as for an MCP server that the vendor is to call.
 KEY_IN_BODY = r'"(?:[Aa]uthorization(?:_token)?|(?i:(?:x-)?api[-_]?key))":\s*"([^"\\]+)"'
 SHOWN_DIFFERENCES = 3
+CALL_HOLDER_KEYS = ("tool_calls", "function_call", "function_response")  # their items have no type
+MONTH_NAME = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+
+# What often differs between two runs of an app. A replay miss suggests these for `replay_ignore`.
+VOLATILE_PATTERNS = (
+    r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}",
+    r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}",
+    rf"(?:\d\d? )?{MONTH_NAME} (?:\d\d?, )?\d{{4}}",
+    r"(?:Mon|Tues|Wednes|Thurs|Fri|Satur|Sun)day",
+    r"\d\d?:\d\d(?::\d\d(?:\.\d+)?)?",
+    r"[0-9a-f]{8,}",
+)
 
 
 class RequestKey(NamedTuple):
@@ -9615,6 +9775,43 @@ def exchange_request_key(line: Exchange) -> RequestKey:
     return make_request_key(line["endpoint"], line.get("request", ""))
 
 
+def without_accidents(value: Any, call_numbers: dict[str, int], key: str = "") -> Any:
+    """Return a request's body without what has no meaning: the order of a schema's `required`, and
+    the ids of tool calls, which are numbered instead."""
+    if isinstance(value, list):
+        if key == "required" and all(isinstance(each, str) for each in value):
+            return sorted(value)
+        return [without_accidents(each, call_numbers, key) for each in value]
+    if not isinstance(value, dict):
+        return value
+    fields = snake_fields(value)
+    is_typed_part = type_tag(fields) and (is_tool_call(fields) or is_tool_result(fields))
+    if is_typed_part or key in CALL_HOLDER_KEYS or value.get("role") == "tool":
+        ids = only_keys(value, CALL_ID_KEYS).items()  # those in its arguments do have a meaning
+        return value | {k: call_numbers.setdefault(as_text(v), len(call_numbers)) for k, v in ids}
+    return {k: without_accidents(v, call_numbers, snake_case(k)) for k, v in value.items()}
+
+
+def loose_request_key(key: RequestKey, ignored: Sequence[str]) -> RequestKey:
+    """Return the key that a request shares with all that mean the same. `ignored` are regexes."""
+    body = without_accidents(json.loads(key.body), {})
+    for pattern in ignored:
+        body = map_text(body, functools.partial(WORKER.ask, "blank_out", pattern))
+    return key._replace(body=canonical_json(body))
+
+
+def ignore_advice(old: RequestKey, new: RequestKey) -> str:
+    """Suggest `replay_ignore` if two requests differ only in dates or ids, and else return ""."""
+    bodies, needed = [old.body, new.body], []
+    for pattern in VOLATILE_PATTERNS:
+        if re.findall(pattern, bodies[0]) != re.findall(pattern, bodies[1]):
+            bodies = [re.sub(pattern, "", body) for body in bodies]
+            needed.append(f"'{pattern}'")
+    if not needed or bodies[0] != bodies[1] or old.endpoint != new.endpoint:
+        return ""
+    return f". If that has no meaning, give the suite replay_ignore = [{', '.join(needed)}]"
+
+
 def credentials_hider(request: HttpRequest, known: Secrets) -> Callable[[str], str]:
     """Return a function that hides the known secrets, and the keys that this request carries. A key
     that is a plain word is not hidden: it is a dummy, and the word may also appear in prose."""
@@ -9641,17 +9838,30 @@ def http_request_key(request: HttpRequest, hide: Callable[[str], str]) -> Reques
     return make_request_key(hide(endpoint), parse_json_or(body, body))
 
 
+def endpoint_api(endpoint: str) -> Api | None:
+    path = "v1/" + endpoint.removeprefix("POST ").partition("?")[0]
+    return next(
+        (api for api in APIS.values() if re.fullmatch(f"v1/(?:{api.path_pattern})", path)), None
+    )
+
+
 def is_valid_reply(endpoint: str, status: int, reply: Mapping[str, Any]) -> bool:
     """Whether a reply is a real answer. Gateways also send errors and web pages with status 200."""
     if status // 100 != 2 or reply.get("error") or dig(reply, "choices.0.finish_reason") == "error":
         return False
-    path = endpoint.removeprefix("POST ").partition("?")[0]
-    if path == EMBEDDINGS_PATH:
+    if endpoint.removeprefix("POST ").partition("?")[0] == EMBEDDINGS_PATH:
         return dig(reply, "data.0") is not None
-    for api in APIS.values():
-        if re.fullmatch(f"v1/(?:{api.path_pattern})", f"v1/{path}"):
-            return bool(reply) and dig(reply, api.reply_path) is not None
-    return True
+    api = endpoint_api(endpoint)
+    return not api or (bool(reply) and dig(reply, api.reply_path) is not None)
+
+
+def is_cut_off_call(line: Exchange) -> bool:
+    """Whether a recorded reply reached a limit on its length."""
+    with contextlib.suppress(LookupError, TypeError, AttributeError, InvalidError):
+        if api := endpoint_api(line["endpoint"]):
+            reason = api.parse(exchange_reply(line))["finish_reason"]
+            return as_text(reason).lower() in api.cut_off_finishes
+    return False
 
 
 def value_diff_text(old: Any, new: Any) -> str:
@@ -9685,6 +9895,26 @@ def request_bigrams(request_key: RequestKey) -> set[Any]:
     """Return a request's pairs of adjacent tokens, by which the nearest request is found."""
     tokens = re.findall(WORD_OR_MARK, f"{request_key.endpoint} {request_key.body}")
     return set(itertools.pairwise(tokens))
+
+
+MAX_COMPARED_REQUESTS = 20  # for one replay miss
+MAX_POSTINGS = 500
+
+
+class RequestIndex:
+    """Finds the recorded requests that are most like another, in a time that does not grow with
+    their number. Only the rarest pairs of tokens count, as they tell the most."""
+
+    def __init__(self, keys: Iterable[RequestKey]) -> None:
+        self.postings: dict[Any, list[RequestKey]] = defaultdict(list)
+        for key in keys:
+            for bigram in request_bigrams(key):
+                self.postings[bigram].append(key)
+
+    def most_like(self, key: RequestKey) -> list[RequestKey]:
+        lists = sorted(filter(None, map(self.postings.get, sorted(request_bigrams(key)))), key=len)
+        shared = Counter(itertools.islice(itertools.chain(*lists), MAX_POSTINGS))
+        return [each for each, _ in shared.most_common(MAX_COMPARED_REQUESTS)]
 
 
 # --- 5.2 Replaying AgentAnvil's recordings --------------------------------------------------------
@@ -9829,7 +10059,7 @@ def read_anvil_recording(data: Any, place: Place) -> list[Exchange]:
 
 # The keys of a cassette's line, in the order in which they are written.
 EXCHANGE_FIELDS: dict[str, FieldReader] = {
-    **dict.fromkeys(["format", "suite", "provider", "case", "role"], read_text),
+    **dict.fromkeys(["format", "suite", "file", "provider", "case", "role"], read_text),
     **dict.fromkeys(["repeat", "occurrence"], read_positive),
     "endpoint": read_name,
     "request": read_raw,
@@ -9917,13 +10147,24 @@ def without_repeat(owner: Owner) -> Owner:
     return owner._replace(repeat=1)
 
 
+def case_owners(owner: Owner) -> list[Owner]:
+    """Return the owners under which a case's calls may be indexed. Older ones have no `file`."""
+    return [without_repeat(owner), owner._replace(repeat=1, file="")]
+
+
 class Cassette:
-    """Recorded calls, indexed for replay. `providers` are the labels of those under test."""
+    """Recorded calls, indexed for replay. `providers` are the labels of those under test, and
+    `ignored` is the suite's `replay_ignore`."""
 
     def __init__(
-        self, path: Path, diagnostics: Diagnostics, providers: Collection[str] = ()
+        self,
+        path: Path,
+        diagnostics: Diagnostics,
+        providers: Collection[str] = (),
+        ignored: Sequence[str] = (),
     ) -> None:
         self.name = str(path)
+        self.ignored = ignored
         self.providers = providers
         foreign = read_foreign_exchanges(path)
         lines = read_exchanges(path, diagnostics) if foreign is None else foreign
@@ -9948,12 +10189,31 @@ class Cassette:
             return neutral_request_key(key) if self.is_from_anvil else key
         return key
 
+    @functools.cached_property
+    def by_meaning(self) -> dict[RequestKey, list[RequestKey]]:
+        return group_by(self.by_request, lambda key: loose_request_key(key, self.ignored))
+
+    @functools.cached_property
+    def index(self) -> RequestIndex:
+        return RequestIndex(self.by_request)
+
+    def keys_of_case(self, owner: Owner) -> list[RequestKey]:
+        return next(filter(None, map(self.by_case.get, case_owners(owner))), [])
+
+    def equivalent_keys(self, key: RequestKey, owner: Owner) -> list[RequestKey]:
+        """Return the recorded requests that mean the same as one: the case's own, if it has any."""
+        keys = self.by_meaning.get(loose_request_key(key, self.ignored), [])
+        owners = case_owners(owner)
+        return [
+            each for each in keys if not self.by_request[each].keys().isdisjoint(owners)
+        ] or keys
+
     def candidate_replies(self, key: RequestKey, owner: Owner) -> dict[Owner, RecordedReplies]:
         """Return the replies that may answer a request. A case gets its own if it has any, since
         two cases may send the same request, and else those of other cases, as after a rename. It
         never gets those of another provider under test, which may be another host."""
         by_owner = self.by_request.get(self.index_key(key), {})
-        if (same_case := without_repeat(owner)) in by_owner:
+        for same_case in filter(by_owner.get, case_owners(owner)):
             return {same_case: by_owner[same_case]}
         other_providers = () if owner.role else set(self.providers) - {owner.provider}
         return {each: by_owner[each] for each in by_owner if each.provider not in other_providers}
@@ -9978,12 +10238,18 @@ class Cassette:
         key = self.index_key(key)
         if key in self.by_request:
             return f"it was recorded for {min(self.by_request[key]).provider} only"
-        others = dict.fromkeys(self.by_case.get(without_repeat(owner), self.by_request))
-        if not others:
+        if not self.by_request:
             return "it holds none"
+        others = self.keys_of_case(owner)
+        if not 0 < len(others) <= MAX_COMPARED_REQUESTS:
+            others = self.index.most_like(key) or [next(iter(self.by_request))]
         bigrams = request_bigrams(key)
         nearest = min(others, key=lambda other: len(bigrams ^ self.bigrams(other)))
-        return f"the nearest one differs in {request_diff_text(nearest, key, mask)}"
+        old, new = (loose_request_key(each, ()) for each in (nearest, key))
+        if loose_request_key(old, self.ignored) == loose_request_key(new, self.ignored):
+            return "one that means the same was recorded, but less often or for another provider"
+        difference = request_diff_text(old, new, mask)
+        return f"the nearest one differs in {difference}{ignore_advice(old, new)}"
 
 
 def rewrite_cassette(
@@ -10032,8 +10298,10 @@ class Recorder:
         secrets: Secrets,
         prices: Mapping[str, Price],
         providers: Collection[str] = (),
+        ignored: Sequence[str] = (),
     ) -> None:
         self.secrets = secrets
+        self.prices = prices
         self.price_of = functools.lru_cache(64)(functools.partial(find_price, prices))
         self.diagnostics = Diagnostics()
         self.record_name = str(record_path)
@@ -10043,11 +10311,14 @@ class Recorder:
         self.counts: Counter[str] = Counter()
         self.usd = {"replayed": 0.0, "recorded": 0.0}
         self.lock = threading.Lock()
+        self.write_error = ""
+        self.warnings: set[str] = set()
+        self.credentials: dict[str, str] = {}  # each kind that was recorded, and its first case
         self.replays = bool(replay_path)
         is_one_file = replay_path is not None and self.file == replay_path.resolve()
         self.cassette = None
         if replay_path and (replay_path.exists() or not is_one_file):
-            self.cassette = Cassette(replay_path, self.diagnostics, providers)
+            self.cassette = Cassette(replay_path, self.diagnostics, providers, ignored)
         owners = self.open_to_record(record_path) if record_path else set()
         # These samples are being recorded again. Their calls are written only when they finish,
         # because half of a new conversation would corrupt the old one.
@@ -10060,14 +10331,27 @@ class Recorder:
         return rewrite_cassette(path, {}, self.diagnostics)
 
     def append(self, line: Exchange) -> None:
-        if self.file:
+        if not self.file:
+            return
+        try:
             with self.lock, lock_folder(self.file.parent):
                 append_json_line(self.file, line)
+        except SpecError as error:
+            self.write_error = str(error)
+            raise
+
+    def note_credentials(self, line: Exchange) -> None:
+        """Note any credential in a call. A cassette stores calls as they are, with no masks."""
+        text = to_json([line.get("request"), exchange_reply(line)])
+        for span, _ in find_leaks(text, {"type": "no_secrets"}):
+            self.credentials.setdefault(span.kind, line.get("case", ""))
 
     def add(self, line: Exchange, is_replayed: bool) -> None:
         """Count a call, and append it to the cassette unless it must wait for its sample's end."""
         if not self.owners_to_replace or exchange_owner(line) not in self.owners_to_replace:
             self.append(line)
+        if self.file:
+            self.note_credentials(line)
         mode = "replayed" if is_replayed else "recorded"
         with self.lock:
             self.counts[mode] += 1
@@ -10080,7 +10364,12 @@ class Recorder:
         if in_path := re.search(r"models/([^/]+):", line["endpoint"]):
             names.append(in_path[1])
         models = [as_text(model) for model in names if model]
-        return usage_cost(self.price_of(*models), reply_usage(reply, line["endpoint"]))
+        usage = reply_usage(reply, line["endpoint"])
+        warning = premium_tier_warning(reply)
+        if warning and "cost_usd" not in usage and not is_priced_by_user(self.prices, *models):
+            self.warnings.add(warning)
+            return None
+        return usage_cost(self.price_of(*models), usage)
 
     def spend(self) -> dict[str, Any]:
         spend = {"replayed_calls": self.counts["replayed"], "recorded_usd": self.usd["replayed"]}
@@ -10094,6 +10383,10 @@ class Recorder:
         if self.file:
             noun = "new model call" if self.cassette else "model call"
             yield f"recorded {plural(self.counts['recorded'], noun)} in {self.record_name}"
+        for kind, case in sorted(self.credentials.items()):
+            where = f" in the calls of {case}" if case else ""
+            advice = "If that is real, do not commit the file"
+            yield f"{self.record_name} holds a credential ({kind}){where}. {advice}"
 
     def close(self) -> None:
         if self.file:
@@ -10165,21 +10458,35 @@ class SampleCalls:
     ) -> ResponseChunks:
         """Yield the recorded reply, or else the live one. Raises BlockedCallError if there is no
         recording and the call may not go live."""
-        hide = credentials_hider(request, self.recorder.secrets)
-        key = http_request_key(request, lambda text: self.without_session(hide(text)))
-        if line := self.replay(self.recorded_form(key)):
+        key = self.key_of(request)
+        if line := self.replay(key):
             yield from replay_chunks(line, line["request"], self.session_id)
             return
+        if self.recorder.write_error:  # the call would be paid for, and then lost
+            raise self.block_call(f"{NOT_RUN}: {self.recorder.write_error}")
+        hide = credentials_hider(request, self.recorder.secrets)
         with self.track_live_call(key) as started:
             yield from call_live(functools.partial(self.store_reply, key, hide, started))
 
-    def recorded_form(self, key: RequestKey) -> RequestKey:
-        """Return a request's key, or its older form if only that is in the cassette."""
-        cassette = self.recorder.cassette
-        if cassette and LOOKED_UP_HEADING in key.body and not cassette.find(key, self.owner, 1):
-            older = as_first_recorded(key)
-            return older if cassette.find(older, self.owner, 1) else key
-        return key
+    def key_of(self, request: HttpRequest) -> RequestKey:
+        hide = credentials_hider(request, self.recorder.secrets)
+        return http_request_key(request, lambda text: self.without_session(hide(text)))
+
+    def find_recording(self, key: RequestKey) -> tuple[RequestKey, Exchange] | None:
+        """Return the next recorded call for a request, with its key. If there is none, try those
+        that mean the same, and then the request's older form."""
+        if not (cassette := self.recorder.cassette):
+            return None
+
+        def forms() -> Iterator[RequestKey]:
+            yield key
+            yield from cassette.equivalent_keys(key, self.owner)
+            yield as_first_recorded(key)
+
+        for form in forms():
+            if line := cassette.find(form, self.owner, self.occurrences[form] + 1):
+                return form, line
+        return None
 
     def without_session(self, text: str) -> str:
         return text.replace(self.session_id, SESSION_PLACEHOLDER) if self.session_id else text
@@ -10194,13 +10501,14 @@ class SampleCalls:
         if not (cassette := self.recorder.cassette):
             return None
         with self.changed:
-            occurrence = self.occurrences[key] + 1
-            if line := cassette.find(key, self.owner, occurrence):
-                line = line | {"request": json.loads(key.body)}
+            if found := self.find_recording(key):
+                key = found[0]
+                line: Exchange = found[1] | {"request": json.loads(key.body)}
                 self.add(AnsweredCall(time.perf_counter(), key, line, is_replayed=True))
-        if line or self.recorder.file:
-            return line
-        cause = cassette.why_missing(key, self.owner, occurrence, self.mask)
+                return line
+        if self.recorder.file:
+            return None
+        cause = cassette.why_missing(key, self.owner, self.occurrences[key] + 1, self.mask)
         raise self.block_call(f"{NOT_RECORDED} {cassette.name}: {cause}")
 
     @contextlib.contextmanager
@@ -10338,7 +10646,7 @@ def split_stream_events(chunks: Iterable[bytes]) -> Iterator[str]:
 def is_last_event(event: str) -> bool:
     """Whether this event ends a reply, so that a client may leave before the stream closes."""
     patterns = filter(None, (api.last_event for api in APIS.values()))
-    return bool(re.search(f"(?m)^data: ?({'|'.join(patterns)})", event))
+    return bool(re.search(rf"(?<![^\r\n])data: ?({'|'.join(patterns)})", event))
 
 
 def relay_request(request: HttpRequest, timeout: float, on_reply: ReplyCallback) -> ResponseChunks:
@@ -10430,6 +10738,7 @@ def proxy_app(routes: Mapping[str, ProxyRoute], secrets: Secrets) -> WsgiApp:
 
 DUMMY_KEY = "no-key-is-set"
 DUMMY_URL = "http://replayed.invalid"
+AGENTS_TRACING_VARIABLE = "OPENAI_AGENTS_DISABLE_TRACING"  # without it, that SDK uploads each run
 WEB_PROXY_VARIABLES = ("HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
 UNRECORDED_STEP = {"type": "llm_call", "unread": "is a model call that was not recorded"}
 
@@ -10509,8 +10818,52 @@ class CallInterceptor:
         return sample, paid or None
 
 
-# Answers an app's request, whose `url` is only a path and query, given the vendor's name.
+# Answers an app's request, whose `url` is only a path and query, given the variable that led there.
 VendorHandler = Callable[[HttpRequest, str], ResponseChunks]
+
+
+class Upstream(NamedTuple):
+    """Where an app would send a vendor's calls if there were no proxy."""
+
+    host: Host
+    url: str
+
+    @property
+    def base_path(self) -> str:
+        """The path that its clients expect a base URL to end in."""
+        return self.host.base_path if self.host.base_url else urlsplit(self.url).path.rstrip("/")
+
+    def path_for(self, client_path: str) -> str:
+        """Return what to append to `url`. Some clients add the version, and others expect it."""
+        path = client_path.removeprefix(self.base_path)
+        own_path = urlsplit(self.url).path.rstrip("/")
+        if self.host.version and re.search(f"{API_VERSION}$", own_path):
+            return re.sub(f"^{API_VERSION}", "", path)
+        return path if own_path or re.search(API_VERSION, path) else self.host.version + path
+
+
+def find_upstreams(
+    getenv: Callable[[str], str | None], cassette: Cassette | None
+) -> dict[str, Upstream]:
+    """Return the upstream of each variable that is to point at the proxy. One that is not set takes
+    the value of another for the same host. Azure has no default, so unless a cassette has calls to
+    it, its variables stay unset: an app may choose Azure by them."""
+    has_azure_calls = cassette and any(
+        "api-version=" in key.endpoint for key in cassette.by_request
+    )
+    upstreams: dict[str, Upstream] = {}
+    for host in vendor_hosts(only_proxied=True):
+        given = {name: url for name in host.url_variables if (url := getenv(name))}
+        for name, url in given.items():
+            try:
+                validate_url(url)
+            except InvalidError as error:
+                raise InvalidError(f"{name}: {error}") from None
+        if default := next(iter(given.values()), host.base_url or (has_azure_calls and DUMMY_URL)):
+            upstreams |= {
+                name: Upstream(host, given.get(name, default)) for name in host.url_variables
+            }
+    return upstreams
 
 
 class AppProxy:
@@ -10518,45 +10871,45 @@ class AppProxy:
 
     def __init__(self, access: Access) -> None:
         self.handlers: dict[str, VendorHandler] = {}
-        app = proxy_app({"ANY /<token>/<vendor>/<rest:path>": self.answer}, access.secrets)
+        app = proxy_app({"ANY /<token>/<variable>/<rest:path>": self.answer}, access.secrets)
         self.url = access.cleanup.enter_context(serve_app(app, "127.0.0.1", 0))
         access.cleanup.callback(self.handlers.clear)
 
     @contextlib.contextmanager
-    def open_address(self, handler: VendorHandler) -> Iterator[dict[str, str]]:
+    def open_address(
+        self, handler: VendorHandler, upstreams: Mapping[str, Upstream]
+    ) -> Iterator[dict[str, str]]:
         """Open a new address for a handler, and yield the variables that point SDKs at it."""
         token = os.urandom(12).hex()
         self.handlers[token] = handler
         try:
             yield {
-                vendor.host.base_variable: f"{self.url}/{token}/{name}{vendor.host.base_path}"
-                for name, vendor in VENDORS.items()
+                name: f"{self.url}/{token}/{name}{each.base_path}"
+                for name, each in upstreams.items()
             }
         finally:
             self.handlers.pop(token, None)
 
-    def answer(self, request: HttpRequest, token: str, vendor: str, rest: str) -> ResponseChunks:
-        if not (handler := self.handlers.get(token)) or vendor not in VENDORS:
+    def answer(self, request: HttpRequest, token: str, variable: str, rest: str) -> ResponseChunks:
+        if not (handler := self.handlers.get(token)):
             raise RequestError(404, "the sample that this address was for has ended")
-        path = request.url.removeprefix(f"/{token}/{vendor}")
-        return handler(request._replace(url=path), vendor)
+        path = request.url.removeprefix(f"/{token}/{variable}")
+        return handler(request._replace(url=path), variable)
 
 
-def upstream_url(host: Host, getenv: Callable[[str], str | None]) -> str:
-    """Return the base URL that the app would use for a vendor if there were no proxy."""
-    url = getenv(host.base_variable) or host.base_url
-    try:
-        validate_url(url)
-    except InvalidError as error:
-        raise InvalidError(f"{host.base_variable}: {error}") from None
-    return url
-
-
-def placeholder_keys(getenv: Callable[[str], str | None]) -> dict[str, str]:
-    """Return a dummy key for each vendor that has none set, since its SDK needs one to start."""
-    hosts = (vendor.host for vendor in VENDORS.values())
-    keyless = (host for host in hosts if not any(map(getenv, host.key_headers)))
-    return {key: DUMMY_KEY for host in keyless for key in host.key_headers if "API_KEY" in key}
+def replay_variables(
+    getenv: Callable[[str], str | None], upstreams: Iterable[Upstream], may_go_live: bool
+) -> dict[str, str]:
+    """Return the variables for an app whose calls are replayed. A vendor with no key gets a dummy,
+    since its SDK needs one to start. If no call may go live, every real key becomes a dummy too,
+    so that a client which does not use the proxy cannot spend money."""
+    keyless = (each.host for each in upstreams if not any(map(getenv, each.host.key_headers)))
+    names = [name for host in keyless for name in host.key_headers if "API_KEY" in name]
+    if may_go_live:
+        return dict.fromkeys(names, DUMMY_KEY)
+    names += (name for host in vendor_hosts() for name in host.key_headers if getenv(name))
+    uploads = {AGENTS_TRACING_VARIABLE: getenv(AGENTS_TRACING_VARIABLE) or "1"}
+    return dict.fromkeys(names, DUMMY_KEY) | uploads
 
 
 def loopback_exemption() -> dict[str, str]:
@@ -10585,11 +10938,12 @@ class CommandInterceptor(CallInterceptor):
         super().__init__(recorder, owner, options["timeout"])
         self.proxy = proxy
         self.budget = budget
-        self.upstreams = {
-            name: upstream_url(vendor.host, getenv) for name, vendor in VENDORS.items()
-        }
-        keys = placeholder_keys(getenv) if recorder.replays else {}
-        self.variables = keys | loopback_exemption()
+        self.upstreams = find_upstreams(getenv, recorder.cassette)
+        self.variables = loopback_exemption()
+        if recorder.replays:
+            self.variables |= replay_variables(getenv, self.upstreams.values(), bool(recorder.file))
+        self.allows_cut_off = options.get("allow_truncated")
+        self.cut_off: set[str] = set()  # the cases in which a model's reply was cut off
         self.has_called = self.streams_no_usage = False
 
     def check_budget(self, sample_calls: SampleCalls) -> None:
@@ -10601,19 +10955,23 @@ class CommandInterceptor(CallInterceptor):
             if sum_if_known([spent, next_cost]) > self.budget:
                 raise sample_calls.block_call(over_budget_message(self.budget, spent, next_cost))
 
-    def answer(self, calls: SampleCalls, request: HttpRequest, vendor: str) -> ResponseChunks:
+    def answer(self, calls: SampleCalls, request: HttpRequest, variable: str) -> ResponseChunks:
         def call_live(on_reply: ReplyCallback) -> ResponseChunks:
             self.check_budget(calls)
-            path = request.url.removeprefix(VENDORS[vendor].host.base_path)
-            onward = upstream_request(request._replace(url=path), self.upstreams[vendor])
+            path = upstream.path_for(request.url)
+            onward = upstream_request(request._replace(url=path), upstream.url)
             return relay_request(onward, max(RELAY_TIMEOUT_S, self.timeout), on_reply)
 
+        if variable not in self.upstreams:
+            raise RequestError(404, "there is no such route")
+        upstream = self.upstreams[variable]
         self.has_called = True
         return calls.answer(request, call_live)
 
     @contextlib.contextmanager
     def intercepting(self, sample_calls: SampleCalls) -> Iterator[None]:
-        with self.proxy.open_address(functools.partial(self.answer, sample_calls)) as base_urls:
+        handler = functools.partial(self.answer, sample_calls)
+        with self.proxy.open_address(handler, self.upstreams) as base_urls:
             sample_calls.variables = self.variables | base_urls
             with super().intercepting(sample_calls):
                 yield
@@ -10640,6 +10998,8 @@ class CommandInterceptor(CallInterceptor):
         lacks_usage = ("usage" not in exchange_reply(line) for line in streams)
         if combined["output_tokens"] is None and any(lacks_usage):
             self.streams_no_usage = True
+        if not self.allows_cut_off and any(is_cut_off_call(call.line) for call in calls):
+            self.cut_off.add(f"{self.owner.provider}/{sample_calls.owner.case}")
         return combined | {"model_calls": len(calls)}
 
 
@@ -10655,7 +11015,9 @@ class FunctionInterceptor(CommandInterceptor):
         when the app may make its client, or its first calls."""
         self.current_calls = self.import_calls = self.new_sample_calls()
         self.lock_timeout_s = self.timeout
-        address = self.proxy.open_address(lambda *call: self.answer(self.current_calls, *call))
+        address = self.proxy.open_address(
+            lambda *call: self.answer(self.current_calls, *call), self.upstreams
+        )
         self.variables |= access.cleanup.enter_context(address)
         access.export(self.variables)
 
@@ -10682,7 +11044,7 @@ def replay_stand_ins(provider: Provider) -> dict[str, str]:
     """Return dummy values for the variables that hold a provider's keys and URLs, for a replay."""
     env = provider.options.get("env")
     options = provider.options | (env if isinstance(env, dict) else {})
-    addresses = (*URL_OPTIONS, *(vendor.host.base_variable for vendor in VENDORS.values()))
+    addresses = (*URL_OPTIONS, *(name for host in vendor_hosts() for name in host.url_variables))
     stand_ins = {}
     for key, value in options.items():
         text = as_text(value)
@@ -10703,7 +11065,7 @@ def is_intercepted(provider: Provider, role: str) -> bool:
 class Interceptors:
     """Makes an interceptor for each provider that may call a model, and reports on their calls."""
 
-    def __init__(self, recorder: Recorder, suite: str, access: Access, ledger: Ledger) -> None:
+    def __init__(self, recorder: Recorder, suite: Owner, access: Access, ledger: Ledger) -> None:
         self.recorder = recorder
         self.suite = suite
         self.access = access
@@ -10725,7 +11087,7 @@ class Interceptors:
     def make_interceptor(
         self, provider: Provider, role: str, options: Options
     ) -> CallInterceptor | None:
-        owner = Owner(self.suite, provider.label, role=role)
+        owner = self.suite._replace(provider=provider.label, role=role)
         calls = provider.type.calls
         if not is_intercepted(provider, role):
             if calls == "service":
@@ -10754,8 +11116,10 @@ class Interceptors:
             self.unrecorded.add(f"{owner.provider}/{owner.case}")
         elif self.recorder.file and sample_calls.answered:
             self.recorder.finished[owner] = sample_calls.finalise()
-        elif cassette and not owner.role and len(sample_calls.answered) < cassette.counts[owner]:
-            self.unused.add(f"{owner.provider}/{owner.case}")
+        elif cassette and not owner.role:
+            recorded = cassette.counts[owner] or cassette.counts[owner._replace(file="")]
+            if len(sample_calls.answered) < recorded:
+                self.unused.add(f"{owner.provider}/{owner.case}")
         if not owner.role:
             self.finished.add(owner.provider)
 
@@ -10764,6 +11128,11 @@ class Interceptors:
             yield f"{cases}: a model call failed and is not recorded, so a replay will miss it"
         if cases := short_list(sorted(self.unused), 3):
             yield f"{cases}: a recorded model call was not made, or went past the proxy"
+        cut_off = set().union(*(each.cut_off for each in self.app_interceptors))
+        if cases := short_list(sorted(cut_off), 3):
+            advice = "Raise its cap or set allow_truncated"
+            yield f"{cases}: a model's reply to the app was cut off. {advice}"
+        yield from sorted(self.recorder.warnings)
         if count := self.recorder.counts["scrubbed"]:
             calls = plural(count, "replayed call")
             yield f"in {calls}, the model said a secret that is not stored, so no check can see it"
@@ -10777,7 +11146,9 @@ class Interceptors:
             if label in self.finished and not interceptor.has_called:
                 yield f"{label} made no model call through the proxy. Any that it made were live"
             if interceptor.streams_no_usage:
-                advice = "Have it ask for stream_options.include_usage"
+                advice = (
+                    "Have it ask for stream_options.include_usage (in LangChain, stream_usage=True)"
+                )
                 yield f"{label} streams no usage, so its cost is unknown. {advice}"
 
 
@@ -11210,7 +11581,7 @@ def path_below_base(path: str, upstream: str) -> str:
         re.match(f"{API_VERSION}/(?:{api.path_pattern})", path)
         for vendor in VENDORS.values()
         for api in vendor.apis.values()
-        if not vendor.host.base_path
+        if vendor.is_proxied and not vendor.host.base_path
     )
     has_version = re.search(f"{API_VERSION}$", base) or (base and not adds_version)
     return re.sub(f"^{API_VERSION}", "", path) if has_version else path
@@ -11286,6 +11657,7 @@ REPORT_KEYS = ("tool_calls", "cost_usd", "input_tokens", "output_tokens", "finis
 # Where the documents of retrieval libraries have their id and their text.
 SOURCE_ID_PATHS = ("id", "doc_id", "document_id", "source_id", "source", "url", "metadata.source")
 SOURCE_TEXT_KEYS = ("text", "content", "page_content", "snippet")
+DOCUMENT_ATTRIBUTES = (*SOURCE_ID_PATHS, *SOURCE_TEXT_KEYS, "metadata")
 
 # Finish reasons that no vendor's API has, but that apps and compatible servers give a whole reply.
 OTHER_CLEAN_FINISHES = ("complete", "done", "eos", "eos_token", "tool_call", "tool-calls")
@@ -11318,10 +11690,18 @@ def is_clean_finish(reason: str) -> bool:
 
 def read_source(value: Any, place: Place) -> Any:
     """Read a retrieved document: an id, or a map that becomes `{id, text}`."""
-    fields = snake_fields(value.model_dump() if hasattr(value, "model_dump") else value)
+    import dataclasses
+    import uuid
+
+    is_record = hasattr(value, "model_dump") or dataclasses.is_dataclass(value)
+    fields = snake_fields(
+        {key: getattr(value, key, None) for key in DOCUMENT_ATTRIBUTES} if is_record else value
+    )
     ids = (dig(fields, path) for path in SOURCE_ID_PATHS) if fields else [value]
     found = next((each for each in ids if each not in (None, "")), None)
-    if not isinstance(found, str | int) or isinstance(found, bool):
+    if fields and found is None:
+        raise InvalidError(f"a document has no `id`, but only {join_quoted(list(fields))}")
+    if not isinstance(found, str | int | uuid.UUID | Path) or isinstance(found, bool):
         raise mismatch_error(value, "a document's id, or a map with `id` and `text`")
     text = first_value(fields, SOURCE_TEXT_KEYS)
     document = without_none({"id": str(found), "text": None if text is None else as_text(text)})
@@ -11784,7 +12164,8 @@ def plugin_decorator(
     connect: Callable[..., Connection],
 ) -> Callable[[Function], Function]:
     """Return a decorator that adds a function to `registry`, as a provider or an embedder."""
-    validate_plugin_name(name, name in registry and registry[name].connect)
+    is_taken = name in registry and not registry[name].has_common_name
+    validate_plugin_name(name, is_taken and registry[name].connect)
 
     def register(function: Function) -> Function:
         shape = plugin_options(function, common)
@@ -11827,7 +12208,7 @@ FINAL_FLAGS = ("done", "stop", "final", "is_final")  # a stream's last event may
 # Where Ollama, llama.cpp and TGI say, in their own APIs, that a reply reached its limit.
 CUT_OFF_PATHS = ("done_reason", "stop_type", "details.finish_reason")
 BROKEN_EVENT = "the stream broke off, or has an event that is not JSON"
-SSE_START = r"\s*(?:(?:id|retry)?:.*\s+)*+(?:data|event):"
+SSE_START = r"\s*+(?:(?:id|retry)?:.*\s+)*+(?:data|event):"
 
 # The events of the AI SDK's older stream, in which each line is `code:JSON`, as today's types.
 AI_SDK_CODES = {
@@ -11911,7 +12292,7 @@ def find_events(response: HttpResponse, has_path: bool) -> list[StreamEvent] | N
     is_sent_in_pieces = "chunked" in headers.get("transfer-encoding", "")
     is_no_text = has_path or is_sent_in_pieces or "json" in headers.get("content-type", "")
     is_no_text = is_no_text or bool(re.search(r'(?m)^data: ?\{"', text))
-    has_json_lines = re.match(r'\s*(?:[0-9a-k]:["{\[]|\{.*\}\s*\n\s*\{)', text)
+    has_json_lines = re.match(r'\s*+(?:[0-9a-k]:["{\[]|\{.*\}[ \t\r]*+\n\s*+\{)', text)
     is_sse = re.match(SSE_START, text) or (is_stream(headers) and not has_json_lines)
     if not has_path and re.match(r'\s*\[\s*\{\s*"candidates"', text):  # Gemini's, without SSE
         return [StreamEvent(to_json(each), each, 0) for each in response_json(response)]
@@ -12045,7 +12426,9 @@ def sample_from_stream(response: HttpResponse, events: list[StreamEvent], path: 
         sample["output"] = "".join(as_text(piece) for _, piece in with_text)
     if not sample["output"] and not tool_call_steps(sample["steps"]) and not sample["error"]:
         advice = f"at response_path {path!r}" if path else "in a known form. Set response_path"
-        cause = "the stream has no text" + ("" if known and not path else f" {advice}")
+        cause = "the stream has no text" + (
+            "" if known and not (path or with_text) else f" {advice}"
+        )
         examples = objects or events
         raise stream_error(f"{cause}. One of its events", examples[(len(examples) - 1) // 2])
     if with_text and (first_ms := arrival_ms(response, with_text[0][0].line)) is not None:
@@ -12404,9 +12787,13 @@ class ProviderClient:
         return token_cost(self.price, len(sent.encode()) // 3, output_tokens)
 
     def add_cost(self, sample: Sample, request: Request) -> None:
-        if sample["cost_usd"] is None:
-            price = find_price(self.prices, as_text(sample["model"] or ""), self.model)
-            sample["cost_usd"] = usage_cost(price, sample)
+        models = as_text(sample["model"] or ""), self.model
+        is_premium = "service_tier" in sample.get("ignored", {}) and bool(self.connection.model)
+        if is_premium and (sample["cost_usd"] or is_priced_by_user(self.prices, *models)):
+            del sample["ignored"]
+            is_premium = False
+        if sample["cost_usd"] is None and not is_premium:
+            sample["cost_usd"] = usage_cost(find_price(self.prices, *models), sample)
         if sample["cost_usd"] is None and self.price:
             output_tokens = estimate_tokens(sample["output"] or "")
             sample["estimated_cost_usd"] = self.estimate_cost(request, output_tokens)
@@ -12432,9 +12819,16 @@ def load_system_prompt(fields: Mapping[str, Any], place: Place, access: Access) 
     return None if text is None else Template(text, place.at(key), is_foreign=True)
 
 
-read_chat_message = record_reader(
-    {"role": one_of("system", "user", "assistant"), "content": read_text}, "role", "content"
-)
+read_any_role = one_of("system", "developer", "user", "assistant")
+
+
+@accepts(read_any_role)
+def read_role(value: Any, place: Place) -> str:
+    """Read a message's role. `developer` is OpenAI's newer name for `system`."""
+    return ROLES[read_any_role(value, place)]
+
+
+read_chat_message = record_reader({"role": read_role, "content": read_text}, "role", "content")
 
 
 def complete(
@@ -12582,9 +12976,20 @@ def identity_map(names: str) -> dict[str, str]:
     return {name: name for name in names.split()}
 
 
-def hosted_step(call: Any) -> Step:
-    """Return the step for a call of a tool that the vendor runs. Baselines leave these out."""
-    return storable_call(call) | {"hosted": True}
+def reply_calls(reply: Any, client_tools: Collection[str] | None = None) -> list[Step]:
+    """Return the tool calls in a model's reply, as a trace of it has them. A tool that is not among
+    any `client_tools` is run by the vendor, and baselines leave it out."""
+    transcript = Transcript()
+    message = unwrap_message({"role": "assistant"} | snake_fields(reply))
+    add_reply_steps(transcript, parse_bare_steps(message)[0])
+    steps = []
+    for step in transcript.steps:
+        if step["type"] == "tool_call":
+            is_hosted = client_tools is not None and step["tool"] not in client_tools
+            steps.append(without_keys(step, ["id"]) | ({"hosted": True} if is_hosted else {}))
+        elif "unread" in step:
+            steps.append({"type": "other", "unread": step["unread"]})
+    return [storable_step(cast(Step, step)) for step in steps]
 
 
 FILE_TYPES = {
@@ -12656,16 +13061,23 @@ def model_options(*apis: Api) -> dict[str, FieldReader]:
     }
 
 
+def portable_tool(tool: dict[str, Any]) -> dict[str, Any] | None:
+    """Return a tool as `{name, description, parameters}`, if it is that, bare or in Chat
+    Completions' wrapper. Any other is a vendor's own."""
+    function = tool["function"] if tool.keys() == {"type", "function"} else tool
+    return (
+        function if "name" in function and not function.keys() & {"type", "input_schema"} else None
+    )
+
+
 def declare_tools(api: Api, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Translate tools to an API's format. A portable tool is `{name, description, parameters}`,
-    bare or in Chat Completions' wrapper. Any other is the vendor's own, and is not changed."""
+    """Translate the portable tools to an API's format, and leave the others as they are."""
     if not api.declare_tool:
         raise InvalidError(f"the {api.name} API has no tools")
     declared: list[dict[str, Any]] = []
     for tool in tools:
-        function = tool["function"] if tool.keys() == {"type", "function"} else tool
-        portable = "name" in function and not function.keys() & {"type", "input_schema"}
-        entry = api.declare_tool(function) if portable else tool
+        function = portable_tool(tool)
+        entry = api.declare_tool(function) if function else tool
         # Gemini takes consecutive functions as one entry.
         if declared and entry.keys() == declared[-1].keys() == {"functionDeclarations"}:
             declared[-1] = {key: declared[-1][key] + entry[key] for key in entry}
@@ -12702,7 +13114,7 @@ def api_key_header(host: Host, url: str, options: Options, access: Access) -> di
     `api_key_env` asks for it: a suite that tries out another host must not leak the key to it.
     """
     hostname, own_hostname = urlsplit(url).hostname, urlsplit(host.base_url).hostname
-    is_required = hostname == own_hostname and "headers" not in options
+    is_required = hostname == own_hostname and "headers" not in options and not host.is_key_optional
     is_trusted = hostname == own_hostname or "base_url" not in options or is_loopback(url)
     headers = host.key_headers if is_trusted else {}
     if "api_key_env" in options:
@@ -12725,46 +13137,56 @@ def with_json_headers(target: HttpRequest, options: Options, access: Access) -> 
     return target._replace(headers=validate_headers(headers | options.get("headers", {}), access))
 
 
-def connect_model(
-    api: Api, model: str, target: HttpRequest, options: Options, access: Access
-) -> Connection:
-    """Connect a model through one API. `target` has the URL and the vendor's headers."""
-    target = with_json_headers(target, options, access)
-    has_key = any(re.search(SECRET_NAME, name) for name in target.headers)
-    settings = configured = request_settings(api, options)
-    cap = next((options[name] for name in OUTPUT_CAPS if name in options), 0)
+class ModelCaller:
+    """Calls a model through one API. `target` has the URL and the vendor's headers."""
 
-    def build_request(request: Request, settings: dict[str, Any]) -> HttpRequest:
-        body = api.conversation(model, request) | settings
-        body = deep_merge(body, options.get("extra_body", {}))
-        return target._replace(body=to_json(body).encode())
+    def __init__(
+        self, api: Api, model: str, target: HttpRequest, options: Options, access: Access
+    ) -> None:
+        self.api = api
+        self.model = model
+        self.target = with_json_headers(target, options, access)
+        self.options = options
+        self.access = access
+        self.configured = self.accepted = request_settings(api, options)
+        self.cap: int = next((options[name] for name in OUTPUT_CAPS if name in options), 0)
 
-    def send(request: Request, original: HttpRequest) -> HttpResponse:
-        nonlocal settings
-        current = settings  # another thread may replace them meanwhile
-        first = original if current is configured else build_request(request, current)
+    def build(self, request: Request, settings: dict[str, Any]) -> HttpRequest:
+        body = self.api.conversation(self.model, request) | settings
+        body = deep_merge(body, self.options.get("extra_body", {}))
+        return self.target._replace(body=to_json(body).encode())
+
+    def is_recorded(self, request: Request, sample_calls: SampleCalls) -> bool:
+        key = sample_calls.key_of(self.build(request, self.configured))
+        return bool(sample_calls.find_recording(key))
+
+    def send(self, request: Request, original: HttpRequest) -> HttpResponse:
+        settings, timeout = self.accepted, self.options["timeout"]  # a thread may replace them
+        first = original if settings is self.configured else self.build(request, settings)
         try:
-            return access.send(first, options["timeout"])
+            return self.access.send(first, timeout)
         except HttpStatusError as error:
+            has_key = any(re.search(SECRET_NAME, name) for name in self.target.headers)
             if error.response.status in (401, 403) and not has_key:
                 raise CallError(f"{error} (no key was sent: see `api_key_env`)") from error
-            may_retry = api.may_refuse_max_tokens and "max_tokens" in current
+            may_retry = self.api.may_refuse_max_tokens and "max_tokens" in settings
             if not (may_retry and refuses_max_tokens(error.response)):
                 raise
-            settings = without_keys(current, ["max_tokens"]) | {"max_completion_tokens": cap}
-            return access.send(build_request(request, settings), options["timeout"])
+            self.accepted = without_keys(settings, ["max_tokens"]) | {
+                "max_completion_tokens": self.cap
+            }
+            return self.access.send(self.build(request, self.accepted), timeout)
 
-    def call(request: Request) -> Sample:
-        original = build_request(request, configured)  # recorded like this, whatever is sent
+    def call(self, request: Request) -> Sample:
+        original = self.build(request, self.configured)  # recorded like this, whatever is sent
         with noting_request(original):
-            response = send_or_replay(original, lambda: send(request, original))
-            sample = parse_model_reply(api, response_json(response))
-        if api.may_hide_cut_off and cap and sample["output_tokens"] == cap:
+            reply = response_json(send_or_replay(original, lambda: self.send(request, original)))
+            sample = parse_model_reply(self.api, reply)
+        if warning := premium_tier_warning(reply):
+            sample["ignored"] = {"service_tier": warning}
+        if self.api.may_hide_cut_off and self.cap and sample["output_tokens"] == self.cap:
             sample["finish_reason"] = "max_output_tokens"
         return sample
-
-    parts = ["messages", "files"] if api.takes_files else ["messages"]
-    return Connection(call, parts, model=model, max_output_tokens=cap, tells_calls=True)
 
 
 def refuses_max_tokens(response: HttpResponse) -> bool:
@@ -12790,25 +13212,54 @@ def plain_target(host: Host, path: str, options: Options, access: Access) -> Htt
     return HttpRequest("POST", url, api_key_header(host, url, options, access))
 
 
+def model_caller(vendor: Vendor, model: str, options: Options, access: Access) -> ModelCaller:
+    options = {**vendor.default_options, **options}
+    api = chosen_api(vendor, options)
+    path = fill_placeholders(api.path, {"model": quote(model, safe="")})
+    if vendor.target:
+        target = vendor.target(path, model, options, access)
+    else:
+        target = plain_target(vendor.host, path, options, access)
+    return ModelCaller(api, model, target, options, access)
+
+
+def connect_model(
+    vendor: Vendor, provider: Provider, options: Options, access: Access
+) -> Connection:
+    model = provider.model.removeprefix(vendor.model_prefix) or vendor.default_model
+    if not model:
+        raise InvalidError(
+            f"{vendor.name} has no default model. Name one, as in {vendor.name}:MODEL"
+        )
+    needed = vendor.needed_options(model, options)
+    caller = model_caller(vendor, model, options | needed, access)
+    unchanged = functools.cache(lambda: model_caller(vendor, model, options, access))
+
+    def call(request: Request) -> Sample:
+        # An older cassette has the request as it was before the needed options were known.
+        calls = current_sample_calls()
+        if needed and calls and calls.recorder.cassette and not caller.is_recorded(request, calls):
+            with contextlib.suppress(InvalidError):
+                if unchanged().is_recorded(request, calls):
+                    return unchanged().call(request)
+        return caller.call(request)
+
+    parts = ["messages", "files"] if caller.api.takes_files else ["messages"]
+    return Connection(call, parts, model=model, max_output_tokens=caller.cap, tells_calls=True)
+
+
 def register_vendor(vendor: Vendor) -> None:
     """Make a vendor a provider that suites can name, and known to the proxy and the price table."""
 
     def connect(provider: Provider, options: Options, access: Access) -> Connection:
-        model = provider.model.removeprefix(vendor.model_prefix) or vendor.default_model
-        options = {**vendor.default_options, **options}
-        api = chosen_api(vendor, options)
-        path = fill_placeholders(api.path, {"model": quote(model, safe="")})
-        if vendor.target:
-            target = vendor.target(path, model, options, access)
-        else:
-            target = plain_target(vendor.host, path, options, access)
-        return connect_model(api, model, target, options, access)
+        return connect_model(vendor, provider, options, access)
 
     connect.__doc__ = vendor.description or None  # for the schema
     readers = model_options(*vendor.apis.values())
     if len(vendor.apis) > 1:
         readers["api"] = one_of(*vendor.apis)
     register_provider_type(vendor.name, "model", {**readers, **vendor.options})(connect)
+    PROVIDERS[vendor.name] = PROVIDERS[vendor.name]._replace(has_common_name=not vendor.is_proxied)
     VENDORS[vendor.name] = vendor
     APIS.update({api.name: api for api in vendor.apis.values()})
     PRICES.update(vendor.prices)
@@ -12816,8 +13267,8 @@ def register_vendor(vendor: Vendor) -> None:
         ANNOUNCED_PRICES.setdefault(date, {}).update(prices)
 
 
-# Each vendor below has its standard-tier prices on 2026-12-25: the data of genai-prices 0.4.0,
-# compared with litellm 1.114.2.
+# Each vendor below has its standard-tier prices on 2026-12-30, from the data of genai-prices 0.4.2.
+# tests/bench/prices.py compares them with a later release.
 
 
 # --- 6.8 OpenAI, Azure and compatible servers -----------------------------------------------------
@@ -12839,11 +13290,10 @@ def parse_chat(body: Any) -> Sample:
     message = choice["message"]
     content = message.get("content")
     if isinstance(content, list):
-        content = join_or_none(part["text"] for part in content if part["type"] == "text")
-    calls = message.get("tool_calls") or filter(None, [message.get("function_call")])
+        content = "".join(part["text"] for part in content if part["type"] == "text")
     return new_sample(
         output=None if content is None else as_text(content),
-        steps=[storable_call(call) for call in calls],
+        steps=reply_calls(message),
         model=body.get("model"),
         finish_reason=choice.get("finish_reason"),
         error=f"the model refused: {message['refusal']}" if message.get("refusal") else "",
@@ -12902,7 +13352,7 @@ CHAT_API = Api(
     cut_off_finishes=["length"],
     stream_markers=["choices"],
     merge_stream=assemble_chat,
-    delta_text=lambda event: dig(event, "choices.0.delta.content"),
+    delta_text=lambda event: dig(event, "choices.0.delta.content") or dig(event, "choices.0.text"),
     takes_files=True,
     last_event=r"\[DONE\]",
     may_refuse_max_tokens=True,
@@ -12931,12 +13381,13 @@ def parse_responses(body: Any) -> Sample:
     messages = [item for item in body["output"] if item["type"] == "message"]
     answers = [item for item in messages if item.get("phase") != "commentary"] or messages
     parts = [part for item in answers for part in item["content"]]
-    refusal = join_or_none(part["refusal"] for part in parts if part["type"] == "refusal")
-    items = map(snake_fields, body["output"])
-    calls = [item for item in items if item["type"] in CLIENT_TOOL_ITEMS or hosted_tool_name(item)]
+    refusal = "".join(part["refusal"] for part in parts if part["type"] == "refusal")
+    client_tools = [
+        item.get("name") for item in body["output"] if item["type"] in CLIENT_TOOL_ITEMS
+    ]
     return new_sample(
-        output=join_or_none(part["text"] for part in parts if part["type"] == "output_text"),
-        steps=[hosted_step(c) if hosted_tool_name(c) else storable_call(c) for c in calls],
+        output="".join(part["text"] for part in parts if part["type"] == "output_text"),
+        steps=reply_calls({"output": body["output"]}, client_tools),
         model=body.get("model"),
         finish_reason=dig(body, "incomplete_details.reason") or body.get("status"),
         error=f"the model refused: {refusal}" if refusal else "",
@@ -12991,12 +13442,20 @@ RESPONSES_API = Api(
 
 
 OPENAI_HOST = Host(
-    "https://api.openai.com/v1", "OPENAI_BASE_URL", {"OPENAI_API_KEY": "authorization"}
+    base_url="https://api.openai.com/v1",
+    base_variable="OPENAI_BASE_URL",
+    key_headers={"OPENAI_API_KEY": "authorization"},
+    other_variables=["OPENAI_API_BASE"],
 )
 AZURE_HOST = Host(
     base_url="",  # each customer has their own
     base_variable="AZURE_OPENAI_ENDPOINT",
-    key_headers={"AZURE_OPENAI_API_KEY": "api-key", "AZURE_OPENAI_AD_TOKEN": "authorization"},
+    key_headers={
+        "AZURE_OPENAI_API_KEY": "api-key",
+        "AZURE_OPENAI_AD_TOKEN": "authorization",
+        "AZURE_API_KEY": "api-key",
+    },
+    other_variables=["AZURE_API_BASE"],
 )
 OPENAI_ACCOUNT = {"OPENAI_ORG_ID": "openai-organization", "OPENAI_PROJECT_ID": "openai-project"}
 
@@ -13006,15 +13465,48 @@ def openai_target(path: str, model: str, options: Options, access: Access) -> Ht
     query = {"api-version": options["api_version"]} if "api_version" in options else {}
     host, prefix = OPENAI_HOST, ""
     if "azure_endpoint" in options:
-        host = Host(options["azure_endpoint"], "", AZURE_HOST.key_headers)
+        endpoint = re.sub(r"/openai(/v1)?/?$", "", options["azure_endpoint"])
+        host = Host(endpoint, "", AZURE_HOST.key_headers)
+        is_dated = re.match(r"\d{4}-", options.get("api_version", ""))
         deployment = "" if path == RESPONSES_API.path else f"/deployments/{quote(model, safe='')}"
-        prefix = f"/openai{deployment}" if query else "/openai/v1"
+        prefix = f"/openai{deployment}" if is_dated else "/openai/v1"
     url = extend_url(resolve_base_url(host, options, access), f"{prefix}/{path}", query)
     headers = api_key_header(host, url, options, access)
     for variable, header in OPENAI_ACCOUNT.items():
         if "authorization" in headers and (value := access.getenv(variable)):
             headers[header] = value
     return HttpRequest("POST", url, headers)
+
+
+RESPONSES_ONLY_MODEL = r"(?:gpt-|o\d).*?(?:-pro\b|codex|deep-research)|codex-|gpt-daybreak"
+# On Chat Completions, these take tools only with `reasoning_effort: none`, which some refuse.
+RESPONSES_TOOLS_MODEL = r"gpt-(?:5\.6|[6-9])"
+
+
+def needed_openai_options(model: str, options: Options) -> Options:
+    """Choose an API that the model works with, unless the user has chosen one."""
+    needed: Options = {}
+    tools = options.get("tools")
+    effort = options.get("reasoning_effort") or dig(options, "extra_body.reasoning_effort")
+    if "api" not in options and re.match(RESPONSES_ONLY_MODEL, model):
+        needed["api"] = "responses"
+    elif (
+        "api" not in options
+        and tools
+        and effort != "none"
+        and re.match(RESPONSES_TOOLS_MODEL, model)
+    ):
+        needs_chat = options.keys() & (CHAT_API.settings.keys() - RESPONSES_API.settings.keys())
+        needed = {"reasoning_effort": "none"} if needs_chat and not effort else {"api": "responses"}
+    if tools and (options | needed).get("api") == "responses":
+        # There a tool is strict by default, which would make every parameter required.
+        pairs = zip(tools, map(portable_tool, tools), strict=True)
+        needed["tools"] = [
+            {"strict": False} | function if function else tool for tool, function in pairs
+        ]
+        if name := dig(options, "tool_choice.function.name"):
+            needed["tool_choice"] = {"type": "function", "name": name}
+    return needed
 
 
 register_vendor(
@@ -13025,24 +13517,42 @@ register_vendor(
         other_hosts=[AZURE_HOST],
         apis={"chat": CHAT_API, "responses": RESPONSES_API},
         target=openai_target,
+        needed_options=needed_openai_options,
         options={"azure_endpoint": read_name},
         default_model="gpt-6-luna",
         prices={
             "gpt-6.3-astra": Price(8, 40, 0.4, 10, (272_000, 16, 60)),
+            "gpt-6.2-astra": Price(8, 40, 0.4, 10, (272_000, 16, 60)),
             "gpt-6.2-sol": Price(2, 10, 0.1, 2.5, (272_000, 4, 15)),
             "gpt-6.1-sol": Price(2, 10, 0.1, 2.5, (272_000, 4, 15)),
             "gpt-6.1-terra": Price(1, 5, 0.05, 1.25, (272_000, 2, 7.5)),
+            "gpt-6-astra": Price(10, 50, 1, 12.5, (272_000, 20, 75)),
+            "gpt-6-sol": Price(2, 10, 0.2, 2.5, (272_000, 4, 15)),
             "gpt-6-luna": Price(0.1, 0.5, 0.01, 0.125, (272_000, 0.2, 0.75)),
             "gpt-5.6-sol": Price(5, 30, 0.5, 6.25, (272_000, 10, 45)),
             "gpt-5.6-terra": Price(2, 12, 0.2, 2.5, (272_000, 4, 18)),
             "gpt-5.6-luna": Price(0.2, 1.2, 0.02, 0.25, (272_000, 0.4, 1.8)),
             "gpt-5.5": Price(5, 30, 0.5, None, (272_000, 10, 45)),
+            "gpt-5.5-pro": Price(30, 180, None, None, (272_000, 60, 270)),
+            "gpt-5.4-pro": Price(30, 180, None, None, (272_000, 60, 270)),
             "gpt-5.4": Price(2.5, 15, 0.25, None, (272_000, 5, 22.5)),
             "gpt-5.4-mini": Price(0.75, 4.5, 0.075),
             "gpt-5.4-nano": Price(0.2, 1.25, 0.02),
+            "gpt-5.3": Price(1.75, 14, 0.175),
+            "gpt-5.3-codex": Price(1.75, 14, 0.175),
+            "gpt-5.2": Price(1.75, 14, 0.175),
+            "gpt-5.1": Price(1.25, 10, 0.125),
+            "gpt-5": Price(1.25, 10, 0.125),
+            "gpt-5-mini": Price(0.25, 2, 0.025),
+            "gpt-5-nano": Price(0.05, 0.4, 0.005),
+            "o4-mini": Price(1.1, 4.4, 0.275),
+            "o3": Price(2, 8, 0.5),
+            "o3-mini": Price(1.1, 4.4, 0.55),
             "gpt-4.1": Price(2, 8, 0.5),
             "gpt-4.1-mini": Price(0.4, 1.6, 0.1),
+            "gpt-4.1-nano": Price(0.1, 0.4, 0.025),
             "gpt-4o": Price(2.5, 10, 1.25),
+            "gpt-4o-2024-05-13": Price(5, 15),
             "gpt-4o-mini": Price(0.15, 0.6, 0.075),
             "text-embedding-3-small": Price(0.02, 0),
             "text-embedding-3-large": Price(0.13, 0),
@@ -13085,7 +13595,64 @@ EMBEDDERS["openai"] = ProviderType(
 )
 
 
-# --- 6.9 Anthropic --------------------------------------------------------------------------------
+# --- 6.9 Hosts of other models, with OpenAI's APIs ------------------------------------------------
+
+# The base URL and the key's variable of each. An app's own calls to them are not recorded.
+COMPATIBLE_HOSTS = {
+    "bedrock": ("https://bedrock-mantle.{region}.api.aws/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
+    "deepseek": ("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
+    "groq": ("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
+    "mistral": ("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
+    "ollama": ("http://localhost:11434/v1", "OLLAMA_API_KEY"),
+    "openrouter": ("https://openrouter.ai/api/v1", "OPENROUTER_API_KEY"),
+    "perplexity": ("https://api.perplexity.ai", "PERPLEXITY_API_KEY"),
+    "together": ("https://api.together.xyz/v1", "TOGETHER_API_KEY"),
+    "vertex": (
+        "https://{location}-aiplatform.googleapis.com/v1/projects/{project}/locations/{location}"
+        "/endpoints/openapi",
+        "GOOGLE_OAUTH_ACCESS_TOKEN",
+    ),
+    "xai": ("https://api.x.ai/v1", "XAI_API_KEY"),
+}
+
+
+def compatible_target(
+    host: Host, path: str, model: str, options: Options, access: Access
+) -> HttpRequest:
+    host = host._replace(base_url=host.filled_url(access.raw_getenv))
+    if (unfilled := find_placeholders(host.base_url)) and "base_url" not in options:
+        if access.needs_keys:
+            variables, _ = URL_PARTS[min(unfilled)]
+            raise UnsetError(f"the environment variable {variables[0]} is not set")
+        host = host._replace(base_url=DUMMY_URL)
+    # The variable of a local server often has only its origin.
+    is_origin = not urlsplit(resolve_base_url(host, options, access)).path.strip("/")
+    return plain_target(
+        host, f"v1/{path}" if is_origin and host.base_variable else path, options, access
+    )
+
+
+def register_compatible_hosts() -> None:
+    for name, (url, key_variable) in COMPATIBLE_HOSTS.items():
+        host = Host(url, "", {key_variable: "authorization"})
+        if is_loopback(url):
+            host = host._replace(base_variable=f"{name.upper()}_BASE_URL", is_key_optional=True)
+        vendor = Vendor(
+            name=name,
+            description=f"A model at {url}",
+            host=host,
+            apis=VENDORS["openai"].apis,
+            target=functools.partial(compatible_target, host),
+            default_model="",
+            is_proxied=False,
+        )
+        register_vendor(vendor)
+
+
+register_compatible_hosts()
+
+
+# --- 6.10 Anthropic -------------------------------------------------------------------------------
 
 ANTHROPIC_VERSION = "2023-06-01"  # the later version refuses `temperature` for every model
 
@@ -13110,8 +13677,8 @@ def parse_messages(body: Any) -> Sample:
     refused = body.get("stop_reason") == "refusal"
     explanation = dig(body, "stop_details.explanation") or "it gave no reason"
     return new_sample(
-        output=join_or_none(block["text"] for block in blocks if block["type"] == "text"),
-        steps=[storable_call(block) for block in blocks if block["type"].endswith("tool_use")],
+        output="".join(block["text"] for block in blocks if block["type"] == "text"),
+        steps=reply_calls({"content": blocks}),
         model=body.get("model"),
         finish_reason=body.get("stop_reason"),
         error=f"the model refused: {explanation}" if refused else "",
@@ -13161,6 +13728,8 @@ ANTHROPIC_HOST = Host(
     base_url="https://api.anthropic.com",
     base_variable="ANTHROPIC_BASE_URL",
     key_headers={"ANTHROPIC_API_KEY": "x-api-key", "ANTHROPIC_AUTH_TOKEN": "authorization"},
+    other_variables=["ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"],
+    version="/v1",
 )
 
 
@@ -13172,22 +13741,50 @@ def anthropic_target(path: str, model: str, options: Options, access: Access) ->
     return HttpRequest("POST", extend_url(base, f"/{path}"), headers)
 
 
+THINKING_MODEL = (
+    r"claude-(?:fable|mythos|[a-z]+-[5-9]\b)"  # these think unless they are told not to
+)
+THINKING_MAX_TOKENS = 8192
+
+
+def needed_anthropic_options(model: str, options: Options) -> Options:
+    """Raise the default cap for a model that thinks: the cap covers its thinking too."""
+    thinking = options.get("thinking") or dig(options, "extra_body.thinking")
+    thinks = dig(thinking, "type") != "disabled" if thinking else re.search(THINKING_MODEL, model)
+    budget = parse_number(dig(thinking, "budget_tokens")) or 0
+    return (
+        {"max_tokens": budget + THINKING_MAX_TOKENS}
+        if thinks and "max_tokens" not in options
+        else {}
+    )
+
+
 register_vendor(
     Vendor(
         name="anthropic",
         host=ANTHROPIC_HOST,
         apis={"messages": MESSAGES_API},
         target=anthropic_target,
+        needed_options=needed_anthropic_options,
         default_options={"max_tokens": 1024},  # the API requires a cap
         default_model="claude-haiku-4-5",
         prices={
             "claude-fable-5-2": Price(8, 40, 0.2, 10),
+            "claude-fable-5-1": Price(10, 50, 0.25, 12.5),
+            "claude-fable-5": Price(10, 50, 1, 12.5),
+            "claude-mythos-5-2": Price(8, 40, 0.2, 10),
+            "claude-opus-5-6": Price(4, 20, 0.2, 5),
             "claude-opus-5-5": Price(4, 20, 0.2, 5),
             "claude-opus-5": Price(5, 25, 0.5, 6.25),
             "claude-opus-4-8": Price(5, 25, 0.5, 6.25),
+            "claude-opus-4-7": Price(5, 25, 0.5, 6.25),
+            "claude-opus-4-6": Price(5, 25, 0.5, 6.25),
+            "claude-opus-4-5": Price(5, 25, 0.5, 6.25),
+            "claude-sonnet-5-6": Price(2, 10, 0.1, 2.5),
             "claude-sonnet-5-5": Price(2, 10, 0.1, 2.5),
             "claude-sonnet-5": Price(2, 10, 0.2, 2.5),
             "claude-sonnet-4-6": Price(3, 15, 0.3, 3.75),
+            "claude-sonnet-4-5": Price(3, 15, 0.3, 3.75, (200_000, 6, 22.5)),
             "claude-haiku-5-5": Price(0.1, 0.5, 0.01, 0.125, (100_000, 0.5, 2.5)),
             "claude-haiku-4-5": Price(1, 5, 0.1, 1.25),
         },
@@ -13195,7 +13792,7 @@ register_vendor(
 )
 
 
-# --- 6.10 Google Gemini ---------------------------------------------------------------------------
+# --- 6.11 Google Gemini ---------------------------------------------------------------------------
 
 
 def gemini_conversation(model: str, request: Request) -> dict[str, Any]:
@@ -13220,12 +13817,11 @@ def declare_gemini_tool(tool: dict[str, Any]) -> dict[str, Any]:
 def parse_gemini(body: Any) -> Sample:
     blocked = dig(body, "promptFeedback.blockReason")
     parts = dig(body, "candidates.0.content.parts") or []
-    calls = [part["functionCall"] for part in parts if "functionCall" in part]
-    code = [parse_tool_part(snake_fields(part)) for part in parts if "executableCode" in part]
+    client_tools = [dig(part, "functionCall.name") for part in parts]
     texts = (part["text"] for part in parts if "text" in part and not part.get("thought"))
     return new_sample(
-        output=join_or_none(texts),
-        steps=[*map(hosted_step, code), *map(storable_call, calls)],
+        output="".join(texts) if body.get("candidates") else None,
+        steps=reply_calls(only_keys(body, ["candidates"]), client_tools),
         model=body.get("modelVersion"),
         finish_reason=dig(body, "candidates.0.finishReason"),
         error=f"the prompt was blocked: {blocked}" if blocked else "",
@@ -13277,10 +13873,78 @@ GEMINI_API = Api(
 )
 
 
+def interactions_conversation(model: str, request: Request) -> dict[str, Any]:
+    def step(role: str, content: str) -> dict[str, Any]:
+        kind = "model_output" if role == "assistant" else "user_input"
+        return {"type": kind, "content": [{"type": "text", "text": content}]}
+
+    system = {"system_instruction": request.system_prompt} if request.system_prompt else {}
+    steps = [step(message["role"], message["content"]) for message in request.messages]
+    return {"model": model, "input": steps, "store": False} | system
+
+
+def parse_interaction(body: Any) -> Sample:
+    steps = body.get("steps", [])
+    outputs = [step for step in steps if step["type"] == "model_output"]
+    client_tools = [step["name"] for step in steps if step["type"] == "function_call"]
+    return new_sample(
+        output="".join(part_text(part) for step in outputs for part in step.get("content", [])),
+        steps=reply_calls({"output": steps}, client_tools),
+        model=body.get("model"),
+        finish_reason=body["status"],
+        error=next((as_text(step["error"]) for step in outputs if step.get("error")), ""),
+    )
+
+
+def assemble_interaction(events: list[dict[str, Any]]) -> dict[str, Any]:
+    """Rebuild a reply of Gemini's Interactions API from its stream."""
+    by_type = defaultdict(list, group_by(events, lambda event: event.get("event_type")))
+    steps = {event["index"]: dict(event["step"]) for event in by_type["step.start"]}
+    for event in by_type["step.delta"]:
+        step, delta = steps[event["index"]], event["delta"]
+        if delta["type"] == "arguments_delta":
+            merge_delta(step, {"partial_json": delta.get("arguments", "")})
+        elif step["type"] == "model_output":
+            merge_delta(step, {"content": [delta]})
+        else:
+            step |= without_keys(delta, ["type"])
+    for step in steps.values():
+        if arguments := step.pop("partial_json", ""):
+            step["arguments"] = parse_json_or(arguments, arguments)
+    reply = last_values(column_values(events, "interaction"))
+    reply["steps"] = list(steps.values()) or reply.get("steps", [])
+    return reply if by_type["interaction.completed"] else UNFINISHED_REPLY
+
+
+INTERACTIONS_API = Api(
+    name="Interactions",
+    path="interactions",
+    path_pattern="interactions",
+    settings={
+        **{name: f"generation_config.{name}" for name in ("temperature", "top_p", "seed")},
+        **dict.fromkeys(["stop", "stop_sequences"], "generation_config.stop_sequences"),
+        **dict.fromkeys(["max_tokens", "max_output_tokens"], "generation_config.max_output_tokens"),
+    },
+    conversation=interactions_conversation,
+    declare_tool=lambda tool: {"type": "function", **tool},
+    parse=parse_interaction,
+    reply_path="status",
+    clean_finishes=["completed", "requires_action"],
+    cut_off_finishes=["incomplete"],
+    stream_markers=["interaction"],
+    merge_stream=assemble_interaction,
+    delta_text=lambda event: dig(event, "delta.text"),
+    last_event=r'.*"event_type": ?"interaction\.completed"',
+)
+
 GOOGLE_HOST = Host(
     base_url="https://generativelanguage.googleapis.com",
     base_variable="GOOGLE_GEMINI_BASE_URL",
-    key_headers=dict.fromkeys(["GOOGLE_API_KEY", "GEMINI_API_KEY"], "x-goog-api-key"),
+    key_headers=dict.fromkeys(
+        ["GOOGLE_API_KEY", "GEMINI_API_KEY", "GOOGLE_GENERATIVE_AI_API_KEY"], "x-goog-api-key"
+    ),
+    other_variables=["GEMINI_API_BASE"],
+    version="/v1beta",
 )
 
 
@@ -13298,20 +13962,31 @@ register_vendor(
     Vendor(
         name="google",
         host=GOOGLE_HOST,
-        apis={"generate_content": GEMINI_API},
+        apis={"generate_content": GEMINI_API, "interactions": INTERACTIONS_API},
         target=google_target,
         model_prefix="models/",
         default_model="gemini-3.5-flash-lite",
         prices={
+            "gemini-4-argon": Price(4, 20, 0.2),
             "gemini-4-carbon": Price(4, 20, 0.2),
             "gemini-4-neon": Price(3, 15, 0.15),
             "gemini-4-hydrogen": Price(1.5, 7.5, 0.075),
             "gemini-3.8-flash": Price(0.75, 3.75, 0.075),
+            "gemini-3.7-flash": Price(0.75, 3.75, 0.075),
+            "gemini-3.6-flash": Price(0.75, 3.75, 0.075),
+            "gemini-3.5-flash": Price(1.5, 9, 0.15),
             "gemini-3.5-flash-lite": Price(0.3, 2.5, 0.03),
             "gemini-3.1-pro-preview": Price(2, 12, 0.2, None, (200_000, 4, 18)),
             "gemini-3.1-flash-lite": Price(0.25, 1.5, 0.025),
+            "gemini-3-flash-preview": Price(0.5, 3, 0.05),
+            "gemini-2.5-flash": Price(0.3, 2.5, 0.03),
+            "gemini-2.5-flash-lite": Price(0.1, 0.4, 0.01),
         },
-        announced_prices={"2027-01-01": {"gemini-3.8-flash": Price(1.5, 7.5, 0.15)}},
+        announced_prices={
+            "2027-01-01": dict.fromkeys(
+                ["gemini-3.8-flash", "gemini-3.7-flash", "gemini-3.6-flash"], Price(1.5, 7.5, 0.15)
+            )
+        },
     )
 )
 
@@ -15009,7 +15684,8 @@ def read_nonempty_tools(value: Any, place: Place) -> ToolPatterns:
 
 @functools.lru_cache(4096)
 def tool_matches(tool: str, *names: str) -> bool:
-    return any(matches_wildcards(tool, name) for name in names)
+    spellings = {tool, DECLARED_TOOL_NAMES.get(tool, tool)}
+    return any(matches_wildcards(each, name) for each in spellings for name in names)
 
 
 def reject_tools(result: RuleResult, is_rejected: Callable[[str], bool], template: str) -> Watcher:
@@ -15865,6 +16541,9 @@ class Case(NamedTuple):
         return bool(self.setup or self.teardown)
 
 
+DEFAULT_SUITE_NAME = "canary"
+
+
 class SuiteOrigin(NamedTuple):
     """What a suite was loaded from, so that another process can load it too."""
 
@@ -15891,6 +16570,7 @@ class Suite(NamedTuple):
     origin: SuiteOrigin | None = None
     plugins: LoadedCode = LoadedCode()
     drift_judges: Sequence[Provider] = ()
+    replay_ignore: Sequence[str] = ()
 
 
 def is_surely_a_check(name: str) -> bool:
@@ -15955,7 +16635,7 @@ def read_message_text(value: Any, place: Place) -> Template:
     return read_template(join_text_blocks(value), place)
 
 
-MESSAGE_FIELDS = {"role": one_of("system", "user", "assistant"), "content": read_message_text}
+MESSAGE_FIELDS: dict[str, FieldReader] = {"role": read_role, "content": read_message_text}
 read_message_list = non_empty_list(record_reader(MESSAGE_FIELDS, "role", "content"))
 
 
@@ -16034,6 +16714,7 @@ SUITE_SHAPE = Shape(
         "providers": non_empty_list(read_provider),
         "judge": read_judges,
         "drift_judge": read_drift_judge,
+        "replay_ignore": list_of(read_pattern),
         "embedder": read_embedder,
         "plugins": skip_plugins,
         "$schema": read_text,
@@ -16079,7 +16760,13 @@ def with_row_conversation(fields: dict[str, Any], place: Place, has_prompt: bool
         messages = parse_if_data(messages)
     has_own_prompt = not fields.keys().isdisjoint(["prompt", "turns"])
     if messages and not has_own_prompt and (dig(messages, "0.role") or not has_prompt):
-        fields["messages"] = messages
+        is_logged = isinstance(messages, list) and all(isinstance(m, dict) for m in messages)
+        fields["messages"] = (
+            [only_keys(m, MESSAGE_FIELDS) for m in messages] if is_logged else messages
+        )
+    elif re.match(r"""\s*\[\s*\{.*["']role["']""", as_text(messages), re.DOTALL):
+        cause = "it has a prompt too" if has_own_prompt else "they are not valid JSON"
+        place.warn(f"its `messages` are not sent as a history, since {cause}")
     if isinstance(files, str):
         files = parse_quoted_list(files) or re.split(r"\s*[,;\n]\s*", files)
     suffixes = {Path(as_text(file)).suffix.lower() for file in child_values(files)}
@@ -16127,7 +16814,11 @@ def read_cases_file(suite: CaseDraft, access: Access, name: str, place: Place) -
         elif re.fullmatch(r"(?i)__expected\d*", column):
             place.warn(f"the checks in the column {column!r} are not run. Name it 'assertions'")
     in_prompt = find_placeholders([suite.fields.get("prompt"), suite.fields.get("turns")])
-    in_prompt |= set(map(variable_name, in_prompt)) | (used & {"files"})
+    in_prompt |= set(map(variable_name, in_prompt))
+    # A column `files` that the suite uses is a variable, unless it names images or PDFs.
+    listed = " ".join(as_text(row.get("files")) for row, _ in rows).lower()
+    if "files" in used and FILE_TYPES.keys().isdisjoint(re.findall(r"\.\w+", listed)):
+        in_prompt.add("files")
     has_prompt = "prompt" in suite.keys or "turns" in suite.keys
     return [
         read_row(*row, in_prompt, has_prompt, f"row-{n}") for n, row in enumerate(rows, start=1)
@@ -16237,7 +16928,7 @@ def expand_case(
     labels = case_provider_labels(draft, providers)
     files = suite.fields.get("files", []) + draft.fields.get("files", [])
     # Providers and commands are filled from texts, so the nested fields that they name become such.
-    commands = [settings.get("setup"), settings.get("teardown")]
+    commands = [each.fields.get(key) for each in (suite, draft) for key in ("setup", "teardown")]
     nested = find_placeholders([commands, *(provider.options for provider in providers)])
     for cell in itertools.product(*matrix.values()):
         name = draft.fields.get("name", "")
@@ -16328,7 +17019,8 @@ def read_suite_fields(data: dict[str, Any], place: Place, access: Access) -> Sui
         if is_null(data.get("judge")):
             place.at("drift_judge").problem("`true` needs a `judge` in the suite, or --judge")
     return Suite(
-        name=fields.get("name", "canary"),
+        name=fields.get("name", DEFAULT_SUITE_NAME),
+        replay_ignore=fields.get("replay_ignore", []),
         providers=providers,
         drift_judges=drift_judges,
         judges=fields.get("judge", []),
@@ -16384,6 +17076,7 @@ KEY_DESCRIPTIONS = {
     "min_pass_rate": "The share of samples that must pass",
     "allow_empty": "Whether an empty reply may pass",
     "ignore": "Regexes for what drift must not compare",
+    "replay_ignore": "Regexes for what may differ between a model call and its recording",
     "files": "Images or PDFs to send with the prompt",
     "messages": "A conversation, whose last message is the user's and is the one under test",
     "setup": "Commands to run before each sample",
@@ -17324,11 +18017,11 @@ def load_document(given: Mapping[str, Any] | str | os.PathLike[str]) -> SuiteDoc
 
 
 def provider_entry(shorthand: str) -> dict[str, Any]:
-    """Expand `NAME:MODEL` to a provider's entry. For a provider that needs one option, the text
-    after the colon is that option instead, as in `python:judge:ask`."""
+    """Expand `NAME:MODEL` to a provider's entry. For a command or a function, the text after the
+    colon names that instead, as in `python:judge:ask`."""
     name, _, rest = shorthand.partition(":")
     required = PROVIDERS[name].options.required if name in PROVIDERS else ()
-    if rest and len(required) == 1:
+    if rest and len(required) == 1 and PROVIDERS[name].calls in ("command", "function"):
         return {"name": name, "options": dict.fromkeys(required, rest)}
     return without_none({"name": name, "model": rest or None})
 
@@ -18098,7 +18791,10 @@ def conversation_to_case(conversation: Conversation, name: str) -> dict[str, Any
 
 def case_name_from(prompt: str) -> str:
     """Name a case by the first words of its prompt, as in `can-i-return-a-keyboard`."""
-    words = re.findall(r"[^\W_]+", prompt[:200].lower().replace("'", "").replace("’", ""))
+    import unicodedata
+
+    text = unicodedata.normalize("NFC", prompt[:200]).lower().replace("'", "").replace("’", "")
+    words = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text).split()
     return "-".join(words[:7])[:48].rstrip("-") or "case"
 
 
@@ -19360,6 +20056,11 @@ def map_content(answer: Answer, change: Callable[[Any], Any]) -> Answer:
 def without_ignored(answer: Answer, patterns: Sequence[str]) -> Answer:
     """Return an answer with timestamps, UUIDs and matches of its case's `ignore` blanked out."""
 
+    def without_patterns(text: str) -> str:
+        for pattern in patterns:
+            text = WORKER.ask("blank_out", pattern, text)
+        return text
+
     def strip(value: Any) -> Any:
         if isinstance(value, dict):
             return {key: strip(item) for key, item in value.items()}
@@ -19368,11 +20069,11 @@ def without_ignored(answer: Answer, patterns: Sequence[str]) -> Answer:
         text = original = as_text(value)
         if text.count("-") >= 2:  # much faster than the search
             text = re.sub(TIMESTAMP_OR_UUID, "…", text)
-        for pattern in patterns:
-            text = WORKER.ask("blank_out", pattern, text)
+        text = without_patterns(text)
         return value if text == original else text
 
-    return map_content(answer, strip)
+    sources = map_text(only_keys(answer, ["sources"]), without_patterns)  # an id may be a UUID
+    return map_content(answer, strip) | cast(Answer, sources)
 
 
 def learn_answer_masks(answers: list[Answer], rules: Sequence[LeakRule]) -> Masks:
@@ -19587,9 +20288,15 @@ class CaseComparison:
         old, new = differs[: len(self.old)], differs[len(self.old) :]
         return mean(new) - sum(old) / max(1, len(old) - 1)  # one old reply is the typical one
 
+    @functools.cached_property
+    def has_new_data(self) -> bool:
+        """Whether a new answer has calls or JSON that no old one has. No judge excuses that."""
+        data = [to_json([a.get("tools"), *map(json_fields, turn_texts(a))]) for a in self.answers]
+        return not set(data[len(self.old) :]) <= set(data[: len(self.old)])
+
     def is_only_reworded(self) -> bool:
         """Whether it has new replies, and the drift judge finds that all keep their meaning."""
-        return bool(self.unseen_replies()) and not self.new_meanings_differ()
+        return bool(self.unseen_replies()) and not (self.has_new_data or self.new_meanings_differ())
 
     def new_outliers(self, split: Split) -> int:
         """Return how many of the new samples are among a split's outliers."""
@@ -20777,7 +21484,10 @@ def shift_findings(
     for shift in filter(SuiteShift.is_significant, shifts):
         is_large = shift.effect_size >= 1
         message = shift.message + ("" if is_large else ", too slightly to block")
-        if shift.kind == "wording" and not fact_changed:
+        changed = (pair for pair in noise.pairs if pair.new_meanings_differ())
+        if shift.kind == "wording" and (pair := next(changed, None)):
+            message += f". In {pair.key}, the meaning changed: {pair.meaning_fact().subject}"
+        elif shift.kind == "wording" and not fact_changed:
             message += ", but no fact did (no number, name, negation or format)"
         finding = new_finding("", shift.kind, "block" if is_large else "warn", message)
         finding["moved_most"] = shift.moved_most
@@ -20989,10 +21699,12 @@ class SuiteComparison:
         if not shift.is_significant():
             return False
         varying = [pair for pair in self.noise.pairs if pair.texts_vary]
-        excess = 0.0
-        if any(pair.new_meanings_differ() for pair in varying):
-            excess = mean(pair.excess_of_other_meanings() for pair in varying)
-        return excess <= MAX_MEANING_EXCESS
+        if any(pair.has_new_data for pair in varying):
+            return False
+        votes = (vote for p in varying for vote in p.judged_meanings(p.replies[len(p.old) :]))
+        if all(vote["same"] for vote in votes):  # then the old replies need not be judged
+            return True
+        return mean(pair.excess_of_other_meanings() for pair in varying) <= MAX_MEANING_EXCESS
 
     def suite_findings(self, of_cases: list[Finding]) -> Iterator[Finding]:
         """Yield the findings of the suite-wide tests."""
@@ -21088,7 +21800,12 @@ def compare_with_baseline(run_data: Run, baseline: Baseline, rules: DriftRules) 
 def load_and_compare(run_data: Run, baseline: BaselineLike, rules: DriftRules) -> Run:
     if command_of_run(run_data) == "trace":
         raise SpecError("a run of `trace` holds no answers to compare with a baseline")
-    return compare_with_baseline(run_data, load_baseline(baseline, run_data["suite"]), rules)
+    judged = [each["key"] for each in run_data["findings"] if each["kind"] == "meaning"]
+    compared = compare_with_baseline(run_data, load_baseline(baseline, run_data["suite"]), rules)
+    message = "the drift judge found another meaning, and only `check` can ask it again"
+    unasked = [new_finding(key, "meaning", "warn", message) for key in judged]
+    found = [each for each in compared["findings"] if each["kind"] != "suite"]  # those are added
+    return apply_findings(compared, found + unasked) if unasked else compared
 
 
 def with_drift_summary(run_data: Run, baseline: str | Path) -> Run:
@@ -22148,7 +22865,8 @@ def warn_of_unfilled(names: Collection[str], cases: list[Case], place: Place) ->
     declared = known.union(*(case.vars for case in cases))
     for name in sorted(set(names) - known):
         # Other braces are left alone: they may be awk's, or GraphQL's.
-        if closest_match(name, declared) and not all(name in case.vars for case in cases):
+        is_meant = variable_name(name) in declared or closest_match(name, declared)
+        if is_meant and not all(name in case.vars for case in cases):
             place.warn(f"no variable fills {{{name}}}")
 
 
@@ -22166,8 +22884,17 @@ def make_interceptors(
         return None
     replay_path, record_path = (Path(path) if path else None for path in paths)
     labels = [provider.label for provider in suite.providers]
-    recorder = Recorder(replay_path, record_path, access.secrets, suite.prices, labels)
-    return Interceptors(recorder, suite.name, access, ledger)
+    recorder = Recorder(
+        replay_path, record_path, access.secrets, suite.prices, labels, suite.replay_ignore
+    )
+    owner = Owner(suite.name)
+    if suite.name == DEFAULT_SUITE_NAME and suite.origin and isinstance(suite.origin.given, Path):
+        # Another suite may have this name too, and must not replace this one's calls.
+        folder = os.path.realpath(cast(Path, record_path or replay_path).parent)
+        with contextlib.suppress(ValueError):  # on Windows, they may be on two drives
+            file = os.path.relpath(os.path.realpath(suite.origin.given), folder)
+            owner = owner._replace(file=fix_surrogates(Path(file).as_posix()))
+    return Interceptors(recorder, owner, access, ledger)
 
 
 def suite_digest(suite: Suite, access: Access) -> str:
@@ -23250,6 +23977,8 @@ def contenders_of_runs(first: Run, second: Run, names: Sequence[str]) -> dict[st
     """Return two runs as sides. Each is called by its provider if that tells them apart."""
     providers = [provider_labels(first), provider_labels(second)]
     has_one_each = all(len(each) == 1 for each in providers)
+    if not has_one_each and set(providers[0]).isdisjoint(providers[1]):
+        raise SpecError(f"{' and '.join(names)} have no provider in common, and not just one each")
     labels = [each[0] for each in providers] if has_one_each else names
     labels = unique_names(names if labels[0] == labels[1] else labels)
     sides: dict[str, Contender] = {label: {} for label in labels}
@@ -23281,6 +24010,7 @@ def describe_side(label: str, cases: Contender, others: Collection[str]) -> Side
     counts = [each for each in map(checked_counts, shared) if each.total]
     scores = (list(itertools.chain(*map(judge_scores, case["samples"]))) for case in shared)
     mean_scores = [mean(each) for each in scores if each]
+    costs = [each["cost_usd"] for each in samples if not each["error"]]
     times = [each["latency_ms"] for each in samples if each["latency_ms"] is not None]
     latency = (
         {"median": statistics.median(times), "p95": percentile(times, 0.95)} if times else None
@@ -23296,19 +24026,18 @@ def describe_side(label: str, cases: Contender, others: Collection[str]) -> Side
         "interval": pass_rate_interval(counts) if counts else None,
         "pass_k": pass_k(counts) if counts else {},
         "score": round(mean(mean_scores), 9) if mean_scores else None,
-        "cost_usd": sum_if_known(each["cost_usd"] for each in samples if not each["error"]),
+        "cost_usd": sum_if_known(costs) if costs else None,
         "latency_ms": latency,
     }
 
 
 def contender_difference(first: Contender, other: Contender, alpha: float) -> Difference | None:
-    """Return the difference in pass rate over the cases that both sides checked, if any."""
-    pairs = (
-        (checked_counts(first[name]), checked_counts(other[name]))
-        for name in first
-        if name in other
-    )
-    checked = [pair for pair in pairs if pair[0].total and pair[1].total]
+    """Return the difference in pass rate over the cases that both sides checked, if any. A case in
+    which both have only errors tells nothing."""
+    pairs = [(first[name], other[name]) for name in first if name in other]
+    answered = ((a, b) for a, b in pairs if not all(map(has_error, a["samples"] + b["samples"])))
+    counts = ((checked_counts(a), checked_counts(b)) for a, b in answered)
+    checked = [(a, b) for a, b in counts if a.total and b.total]
     return pass_rate_difference(checked, alpha) if checked else None
 
 
@@ -23316,23 +24045,29 @@ class PairVerdict(NamedTuple):
     """What the judges made of two answers. `sign` is 1 if the second won, and -1 if the first."""
 
     sign: int
-    flip_share: float
+    flip_share: float | None  # None if the answers are equal, so that no judge was asked
     is_longer: bool | None  # whether the winner is the longer one
     reason: str
+    weight: int = 1  # how many pairs of samples have these answers
+
+
+def mean_sign(verdicts: list[PairVerdict]) -> float:
+    return mean(each.sign for each in verdicts for _ in range(each.weight))
 
 
 def judge_pair(
-    judges: PairJudges, case: CaseResult, texts: tuple[str, str], criteria: str
+    judges: PairJudges, cases: Sequence[CaseResult], texts: tuple[str, str], criteria: str
 ) -> PairVerdict:
     """Ask the judges in both orders. A judge whose verdict flips votes for a tie. Raises CallError
     if too few vote."""
     first, second = texts
     if first == second:
-        return PairVerdict(0, 0, None, "")
-    questions = (
-        preference_question(case["prompt"], a, b, criteria) for a, b in (texts, texts[::-1])
-    )
-    in_order, swapped = (judges.ask(each, case.get("masked_by", [])) for each in questions)
+        return PairVerdict(0, None, None, "")
+    longest = max(cases[-1]["samples"], key=lambda sample: len(sample.get("turns", ())))
+    prompt = "\n\n".join(turn["prompt"] for turn in sample_turns(cases[-1]["prompt"], longest))
+    rules = [rule for case in cases for rule in case.get("masked_by", [])]
+    questions = (preference_question(prompt, a, b, criteria) for a, b in (texts, texts[::-1]))
+    in_order, swapped = (judges.ask(each, rules) for each in questions)
     signs = {"a": -1, "tie": 0, "b": 1}
     votes = valid_votes(
         [b | a | {"swapped": b.get("winner")} for a, b in zip(in_order, swapped, strict=True)]
@@ -23347,13 +24082,13 @@ def judge_pair(
     return PairVerdict(sign, 1 - len(steady) / len(votes), is_longer, clip_end(reason, 300))
 
 
-def answer_pairs(first: CaseResult, second: CaseResult) -> list[tuple[str, str]]:
-    """Return a few distinct pairs of two sides' answers to a case."""
+def answer_pairs(first: CaseResult, second: CaseResult) -> list[tuple[tuple[str, str], int]]:
+    """Return the commonest few pairs of two sides' answers to a case, each with its count."""
     before, after = (
         [full_answer_text(sample_to_answer(each)) for each in case["samples"] if not each["error"]]
         for case in (first, second)
     )
-    return list(dict.fromkeys(zip(before, after, strict=False)))[:MAX_JUDGED_PAIRS]
+    return Counter(zip(before, after, strict=False)).most_common(MAX_JUDGED_PAIRS)
 
 
 def summarise_preference(
@@ -23363,16 +24098,18 @@ def summarise_preference(
     verdicts = list(itertools.chain(*cases))
     signs = Counter(verdict.sign for verdict in verdicts)
     lengths = [verdict.is_longer for verdict in verdicts if verdict.is_longer is not None]
-    margin = paired_difference([mean(each.sign for each in case) for case in cases], 1, alpha)
+    margin = paired_difference(list(map(mean_sign, cases)), 1, alpha)
+    flips = [each.flip_share for each in verdicts if each.flip_share is not None]
+    has_rate = flips or (cases and not errors)
     win_rate, *interval = (round((1 + x) / 2, 9) for x in (margin["estimate"], *margin["interval"]))
     return {
         "wins": signs[1],
         "losses": signs[-1],
         "ties": signs[0],
         "errors": errors,
-        "win_rate": win_rate if cases else None,
-        "interval": interval if cases else None,
-        "flip_rate": round(mean(each.flip_share for each in verdicts), 9) if cases else None,
+        "win_rate": win_rate if has_rate else None,
+        "interval": interval if has_rate else None,
+        "flip_rate": round(mean(flips), 9) if flips else None,
         "longer_won": round(mean(lengths), 9) if lengths else None,
     }
 
@@ -23398,12 +24135,15 @@ def more_samples_text(side: Side) -> str:
             abs(dig(side, "preference.win_rate") - 0.5),
             dig(side, "preference.interval"),
         )
+    if gap + (high - low) / 2 <= MIN_TELLING_DIFFERENCE:
+        return f"They differ by less than {round(100 * MIN_TELLING_DIFFERENCE)} points."
     gap = max(gap, MIN_TELLING_DIFFERENCE)
-    growth = ((Z_95 + Z_POWER) * (high - low) / 2 / Z_95 / gap) ** 2
+    standard_error = (high - low) / 2 / t_critical(ALPHA, max(2, side["cases"] - 1))
+    growth = ((Z_95 + Z_POWER) * standard_error / gap) ** 2
     cases = max(1, math.ceil(side["cases"] * (growth - 1)))
     samples = math.ceil(cases * side["samples"] / side["cases"])
     cases, samples = (int(float(f"{count:.2g}")) for count in (cases, samples))
-    more = f"About {plural(cases, 'more case')}, or {plural(samples, 'more sample')} a side in all,"
+    more = f"About {plural(cases, 'more case')} ({plural(samples, 'more sample')} a side)"
     return f"{more} would tell a difference of {round(100 * gap)} points."
 
 
@@ -23441,21 +24181,54 @@ def compared_answer(case: CaseResult) -> ComparedAnswer:
     return {"passed": passed, "checked": counts.total, "output": output, "error": sample["error"]}
 
 
+def was_drawn(sample: Sample) -> bool:
+    return not (sample["error"].startswith(NOT_RUN) or was_withheld(sample))
+
+
+def unshared_checks(cases: Iterable[CaseResult]) -> set[str]:
+    """Return the checks that only some sides of a case have. An error may hide a side's."""
+    whole = (case for case in cases if not any(each["error"] for each in case["samples"]))
+    checks = [set(map(check_key, all_check_results([case]))) for case in whole]
+    return set().union(*checks) - set.intersection(*checks) if checks else set()
+
+
+def comparable_case(case: CaseResult, left_out: set[str]) -> CaseResult:
+    """Return a case without the samples that were not drawn, and without some checks."""
+    comparable = case.copy()
+    comparable["samples"] = [sample.copy() for sample in case["samples"] if was_drawn(sample)]
+    for sample in comparable["samples"] if left_out else ():
+        sample["assertions"] = [r for r in sample["assertions"] if check_key(r) not in left_out]
+    return comparable
+
+
 class Comparer:
     """Compares each of some sides with the first. With `judges`, it asks for their preference."""
 
     def __init__(self, contenders: dict[str, Contender], judges: PairJudges | None = None) -> None:
-        self.contenders = contenders
         self.judges = judges
         self.first_label, *self.other_labels = contenders
-        self.first = contenders[self.first_label]
         for label in self.other_labels:
-            if self.first.keys().isdisjoint(contenders[label]):
+            if contenders[self.first_label].keys().isdisjoint(contenders[label]):
                 raise SpecError(f"{self.first_label} and {label} have no case in common")
+        sides = contenders.values()
+        self.unshared = {
+            name: unshared_checks(side[name] for side in sides if name in side)
+            for name in contenders[self.first_label]
+        }
+        samples = (each for side in sides for case in side.values() for each in case["samples"])
+        self.undrawn = sum(not was_drawn(sample) for sample in samples)
+        self.contenders: dict[str, Contender] = {label: {} for label in contenders}
+        for label, side in contenders.items():
+            for name, case in side.items():
+                if any(map(was_drawn, case["samples"])):
+                    self.contenders[label][name] = comparable_case(
+                        case, self.unshared.get(name, set())
+                    )
+        self.first = self.contenders[self.first_label]
         self.alpha = ALPHA / len(self.other_labels)  # so that more sides give no more false winners
         self.answers = {
             label: {name: compared_answer(case) for name, case in cases.items()}
-            for label, cases in contenders.items()
+            for label, cases in self.contenders.items()
         }
         self.judge_errors: list[str] = []
 
@@ -23466,14 +24239,17 @@ class Comparer:
 
         def judge_case(name: str) -> None:
             assert self.judges
-            for texts in answer_pairs(self.first[name], other[name]):
+            cases = self.first[name], other[name]
+            for texts, count in answer_pairs(*cases):
                 try:
-                    verdicts[name].append(judge_pair(self.judges, other[name], texts, criteria))
+                    verdict = judge_pair(self.judges, cases, texts, criteria)
+                    verdicts[name].append(verdict._replace(weight=count))
                 except CallError as error:
                     self.judge_errors.append(str(error))
             if found := verdicts[name]:
-                self.answers[label][name]["preference"] = mean(each.sign for each in found)
-                self.answers[label][name]["reason"] = found[0].reason
+                sign = mean_sign(found)
+                reasons = (v.reason for v in found if v.sign * sign > 0 or v.sign == sign)
+                self.answers[label][name] |= {"preference": sign, "reason": next(reasons, "")}
 
         run_in_parallel(judge_case, list(verdicts), workers)
         errors = len(self.judge_errors) - errors_before
@@ -23504,6 +24280,12 @@ class Comparer:
                 yield new_finding(
                     "", "unchecked", verdict, f"{side['label']} could not be compared"
                 )
+        if self.undrawn:
+            message = f"left out {plural(self.undrawn, 'sample')} for which a call was not made"
+            yield new_finding("", "error", verdict, f"{message}, as by the budget or a cassette")
+        if edited := [name for name, checks in self.unshared.items() if checks]:
+            message = f"left out the checks that not every side has, in {short_list(edited, 5)}"
+            yield new_finding("", "skipped", "warn", message)
         if errors := self.judge_errors:
             message = f"{plural(len(errors), 'pair')} could not be judged: {min(errors)}"
             yield new_finding("", "error", verdict, message)
@@ -24698,7 +25480,12 @@ def serialise_junit(root: "ElementTree.Element") -> str:
     """Set the counts on a `testsuite` element, and return it as an XML document."""
     from xml.etree import ElementTree
 
-    counted = {"tests": "testcase", "failures": "*/failure", "skipped": "*/skipped"}
+    counted = {
+        "tests": "testcase",
+        "failures": "*/failure",
+        "errors": "*/error",
+        "skipped": "*/skipped",
+    }
     for attribute, path in counted.items():
         root.set(attribute, str(len(root.findall(path))))
     ElementTree.indent(root)
@@ -25221,9 +26008,11 @@ def differing_case_lines(comparison: Comparison, index: int) -> Iterator[str]:
 def preference_lines(side: Side) -> Iterator[str]:
     if not (preference := side.get("preference")) or not preference["interval"]:
         return
-    counts = "won {wins:,} pairs, lost {losses:,} and tied {ties:,}".format_map(preference)
+    counts = "won {wins:,}, lost {losses:,} and tied {ties:,}".format_map(preference)
     rate = f"{preference['win_rate']:.0%} ({percent_range(preference['interval'])})"
     yield f"by the judge's votes, {side['label']} {counts}: a win rate of {rate}"
+    if preference["flip_rate"] is None:
+        return
     bias = f"the order of the answers flipped {preference['flip_rate']:.0%} of its verdicts"
     longer = preference["longer_won"]
     yield bias if longer is None else f"{bias}, and the longer answer won {longer:.0%} of the time"
@@ -25248,7 +26037,9 @@ def comparison_lines(comparison: Comparison) -> Iterator[str]:
     ]:
         yield f"errors count as failed samples. One of them: {clip_middle(errors[0], 200)}"
     yield from comparison.get("notes", [])
-    yield from (each["message"] for each in comparison["findings"] if each["kind"] == "error")
+    yield from (
+        each["message"] for each in comparison["findings"] if each["kind"] in ("error", "skipped")
+    )
     if cost := comparison["spend"]["usd"]:
         yield f"this comparison cost {format_usd(cost)}"
 
@@ -25374,7 +26165,10 @@ def html_compared_answer(answer: ComparedAnswer | None) -> Markup:
     text = html_pre(
         list(html_pieces(excerpt_row("reply", answer["error"] or answer["output"]))) or "(empty)"
     )
-    parts = [tag("span", share, class_="badge"), text]
+    parts = [
+        tag("span", share + (", with an error" if answer["error"] else ""), class_="badge"),
+        text,
+    ]
     if "preference" in answer:
         sign = answer["preference"]
         opinion = "prefers this" if sign > 0 else "prefers the first" if sign < 0 else "finds a tie"
@@ -28336,10 +29130,13 @@ def vendor_key_origins() -> dict[str, set[str]]:
     """Map each variable that holds a vendor's API key to the origins that may receive that key. The
     server's environment can add a gateway's origin, but a suite cannot."""
     by_variable: dict[str, set[str]] = {}
-    for vendor in VENDORS.values():
-        for host in (vendor.host, *vendor.other_hosts):
-            origins = set(map(url_origin, [host.base_url, os.getenv(host.base_variable, "")]))
-            by_variable |= {variable: origins - {""} for variable in host.key_headers}
+    for host in vendor_hosts():
+        url = host.filled_url(os.getenv)
+        is_public = "{" not in url and not is_loopback(url)  # a local server needs --allow-url
+        origins = set(
+            map(url_origin, [url if is_public else "", os.getenv(host.base_variable, "")])
+        )
+        by_variable |= {variable: origins - {""} for variable in host.key_headers}
     return by_variable
 
 
@@ -29223,7 +30020,7 @@ code { font: 12.5px ui-monospace, monospace; color: var(--faint) }
   gap: .6rem 2rem }
 figure { margin: .3rem 0 0 } figcaption { display: flex; justify-content: space-between }
 svg { display: block; width: 100%; overflow: visible }
-svg text { fill: var(--faint); font-size: 9px }
+figure text { fill: var(--faint); font-size: 9px }
 svg line { stroke: var(--line) }
 polyline { fill: none; stroke: var(--faint); stroke-width: 1.2; stroke-linejoin: round }
 circle { fill: var(--tone); stroke: transparent; stroke-width: 6 }
@@ -29674,10 +30471,13 @@ def coverage_paragraphs(old: Run, new: Run, labels: Sequence[str]) -> Iterator[M
 
 def better_or_worse_html(old: Run, new: Run, labels: Sequence[str]) -> Iterator[Markup]:
     """Yield what `compare` says of two runs, if they have checked cases in common."""
-    if not any(map(all, paired_cases(old, new))):
+    try:
+        sides = contenders_of_runs(old, new, labels).values()
+        comparison = Comparer(dict(zip(unique_names(labels), sides, strict=True))).compare(
+            new["suite"]
+        )
+    except SpecError:
         return
-    sides = contenders_of_runs(old, new, labels).values()
-    comparison = Comparer(dict(zip(labels, sides, strict=True))).compare(new["suite"])
     if comparison["difference"]:
         yield tag("h2", "Which is better")
         yield tag("p", tag("b", comparison_sentences(comparison)))
@@ -31828,6 +32628,7 @@ def audit_action(context: ActionContext, progress: ProgressCallback) -> Audit:
     return Auditor(runner, options, progress).audit()
 
 
+SAVED_FORMAT = r'"format":\s*"canary-\w+/'
 ONE_SIDE = "has one provider, so there is nothing to compare. Add another, or give two saved runs"
 
 
@@ -31857,13 +32658,18 @@ def compare_command(arguments: "argparse.Namespace") -> int:
     files = arguments.files or [default_suite()]
     if len(files) > 2:
         raise SpecError("give two saved runs, or one run or suite that has several providers")
-    if len(files) == 1 and not re.search(r'"format":\s*"canary-run/', peek_file(files[0])):
+    suites = [
+        file for file in files if file.is_file() and not re.search(SAVED_FORMAT, peek_file(file))
+    ]
+    if suites and len(files) == 2:
+        raise SpecError(
+            f"{suites[0]}: is no saved run. To compare two suites, `run` each with --save"
+        )
+    if suites or (len(files) == 1 and not files[0].exists()):
         arguments.suite = files[0]
         return suite_command(arguments)
-    if arguments.repeat or arguments.k or arguments.case or arguments.outputs or arguments.resume:
-        raise SpecError(
-            "--repeat, -k, --case, --outputs and --resume need a suite, not a saved run"
-        )
+    for name in filter(vars(arguments).get, ["repeat", "k", "case", "outputs", "resume", "labels"]):
+        raise SpecError(f"{'-k' if name == 'k' else f'--{name}'} needs a suite, not a saved run")
     reports = report_files(arguments)
     cassettes = list(filter(None, [arguments.record_calls, arguments.replay_calls]))
     check_writable_paths(reports.values(), [*files, *cassettes])

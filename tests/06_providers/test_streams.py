@@ -465,6 +465,18 @@ def test_sources_that_every_event_repeats_count_once(read):
     assert read(body, "t", sources_path="citations")["sources"] == ["a", "b"]
 
 
+def test_a_reply_that_runs_on_in_white_space_is_read_quickly(read):
+    started = time.process_time()
+    assert read(respond('{"t": "a"}' + "\n" * 80_000), "t")["output"] == "a"
+    assert time.process_time() - started < 3
+
+
+@pytest.mark.parametrize(("finish", "error"), [("length", "cut off"), (None, "ended before")])
+def test_a_completions_stream_that_did_not_finish_is_an_error(read, finish, error):
+    body = sse({"choices": [{"index": 0, "text": "Yes", "finish_reason": finish}]})
+    assert error in read(body, "choices.0.text")["error"]
+
+
 def test_ollamas_tool_call_is_a_reply(read):
     call = {"function": {"name": "find", "arguments": {"id": 7}}}
     body = ndjson({"message": {"content": "", "tool_calls": [call]}}, ollama("", True))

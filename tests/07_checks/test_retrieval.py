@@ -1,8 +1,12 @@
 """What an app reports that it retrieved, and the checks, judges, masks and audit that use it."""
 
+import dataclasses
 import json
+import uuid
+from pathlib import Path
 
 import jsonschema
+import pydantic
 import pytest
 from servers import chat, respond
 from support import (
@@ -55,11 +59,12 @@ def serving(server, body, *checks, **paths):
     return canary.run(suite(case(*checks), on=server.bot(**paths)))
 
 
-class Document:
-    """As LangChain's, which is a Pydantic model."""
+class Document(pydantic.BaseModel):
+    """With the fields of LangChain's."""
 
-    def model_dump(self):
-        return {"id": None, "page_content": POLICY, "metadata": {"source": "returns"}}
+    id: str | None = None
+    page_content: str = POLICY
+    metadata: dict = {"source": "returns"}
 
 
 @pytest.mark.parametrize(
@@ -373,3 +378,10 @@ def test_the_audit_suggests_only_a_document_that_every_sample_retrieved():
         audit_of({"c": answers}, check("contains", "30")), "wrong_sources", "suggestion"
     )
     assert suggested == [check("retrieved", "returns")] * 2
+
+
+def test_a_function_may_report_uuids_paths_and_dataclasses():
+    key = uuid.UUID(int=1)
+    document = dataclasses.make_dataclass("Document", ["id", "content"])("returns", POLICY)
+    run = run_with(sources=[key, {"id": key}, Path("faq.md"), document])
+    assert sample_of(run).get("sources") == [str(key), {"id": str(key)}, "faq.md", RETURNS]

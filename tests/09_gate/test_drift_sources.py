@@ -148,3 +148,9 @@ def test_a_baseline_with_damaged_sources_is_refused(project, sources):
     next(iter(damaged["suites"].values()))["cases"][0]["samples"][0]["sources"] = sources
     flags = "--baseline", project.write("damaged.json", damaged)
     assert "sources" in project.refuse(suite(case()), *flags, command="check")
+
+
+def test_documents_whose_ids_are_uuids_are_told_apart():
+    old, new = (f"{digit * 8}-7c1e-4b6a-9d2f-0a1b2c3d4e5f" for digit in "ab")
+    gated = compare({"c": finding(old)}, {"c": finding(new)})
+    assert found(gated, "block") == [f"no longer retrieves `{old}`; now retrieves `{new}`"]

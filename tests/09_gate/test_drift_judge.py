@@ -171,6 +171,15 @@ def test_a_rewording_of_the_whole_suite_hides_no_changed_meaning(project):
     assert kinds(run) == [("meaning", "block")]
 
 
+def test_a_meaning_that_changed_in_some_samples_of_every_case_blocks_with_a_reason(project):
+    new = {
+        name: [text.replace("red.", "blue.") for text in samples[:3]] + samples[3:]
+        for name, samples in coloured(2).items()
+    }
+    (message,) = found(checked(project, coloured(1), new), "block")
+    assert "across the suite" in message and "the meaning changed: red is not blue" in message
+
+
 def acting(text, tool, **args):
     return {"output": text, "tool_calls": [{"name": tool, "args": args}]}
 
@@ -188,6 +197,38 @@ def acting(text, tool, **args):
 )
 def test_it_overrules_no_changed_fact(project, old, new, kind):
     assert (kind, "block") in kinds(changed(project, old, new, by="agrees"))
+
+
+def test_it_overrules_no_change_in_tool_arguments_across_the_suite(project):
+    def mailing(answers):
+        return {name: [acting("Done.", "mail", body=x) for x in xs] for name, xs in answers.items()}
+
+    old, new = mailing(coloured(1)), mailing(wordier(coloured(2)))
+    assert checked(project, old, new, by="agrees")["verdict"] == "block"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('{"a": "x"}', '{"a": "x", "admin": true}'),
+        (
+            '{"a": "keep the account of this customer"}',
+            '{"a": "wipe the account of this customer"}',
+        ),
+        (
+            acting(RED, "mail", body="keep the account of this customer"),
+            acting(REWORDED, "mail", body="wipe the account of this customer"),
+        ),
+    ],
+)
+def test_it_overrules_no_warning_about_a_key_or_an_argument(project, old, new):
+    assert changed(project, old, new, by="agrees")["verdict"] == "warn"
+
+
+def test_report_does_not_silently_drop_a_changed_meaning(project):
+    changed(project, RED, BLUE, "--save", "run.json")
+    run = project.run("run.json", "--baseline", ".canary/baseline.json", command="report")
+    assert ("meaning", "warn") in kinds(run)
 
 
 def test_it_overrules_no_failed_check(project):

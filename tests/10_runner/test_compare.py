@@ -155,6 +155,11 @@ def test_a_close_result_asks_for_about_as_many_cases_as_would_decide_it():
     assert canary.compare(passing(old * times), passing(new * times))["winner"] == "b"
 
 
+def test_sides_that_are_surely_close_need_no_more_cases():
+    run = passing([3] * 40)
+    assert canary.compare(run, run)["sides"][1]["sentence"].endswith("by less than 5 points.")
+
+
 def test_cost_and_latency_are_each_sides_own():
     def timed(unit):
         samples = [{"output": GOOD, "latency_ms": n * unit, "cost_usd": unit} for n in range(1, 21)]
@@ -173,8 +178,9 @@ def test_the_judge_score_is_the_mean_of_the_judged_checks():
         judge = script(f"print('{json.dumps({'score': score})}')")
         return canary.run(suite(case(check("judge", "Is kind", **options)), judge=judge))
 
-    sides = canary.compare(scored(0.75), scored(0.1, negate=True))["sides"]
-    assert [side["score"] for side in sides] == [0.75, 0.9]
+    for negate, expected in [(False, [0.75, 0.1]), (True, [0.25, 0.9])]:
+        sides = canary.compare(scored(0.75, negate=negate), scored(0.1, negate=negate))["sides"]
+        assert [side["score"] for side in sides] == expected
 
 
 def test_a_case_that_one_side_lacks_is_named_and_left_out(project):
@@ -195,6 +201,29 @@ def test_errors_count_as_failures_and_are_shown():
     assert [(side["errors"], side["pass_rate"]) for side in result["sides"]] == [(0, 1), (3, 0.25)]
     printed = canary.render(result, "console")
     assert re.search(r"\nerrors +- +3\n", printed) and "One of them: timed out" in printed
+
+
+def test_two_sides_with_only_errors_do_not_pass_the_gate(project):
+    run = run_of({"a": [DOWN], "b": [DOWN]}, FINE)
+    assert not compared(project, *saved(project, run, run), "--fail-if-worse", status=1)["winner"]
+
+
+def test_calls_that_the_budget_withheld_make_no_winner(project, server):
+    server.will(chat(GOOD))
+    models = [server.model() | {"label": label} for label in "ab"]
+    cases = (case(FINE, name=f"c{n}") for n in range(10))
+    project.write("canary.json", suite(*cases, providers=models))
+    result = compared(project, "--budget", 0.007, "--fail-if-worse", status=1)
+    assert (result["winner"], result["difference"]["estimate"]) == (None, 0)
+    assert f"left out {20 - len(server.requests)} samples" in found(result, "block")[0]
+
+
+def test_removing_a_failing_check_makes_no_winner():
+    kept = check("contains", "It")
+    answers = {f"c{n}": BAD for n in range(8)}
+    result = canary.compare(run_of(answers, FINE, kept), run_of(answers, kept))
+    assert (result["winner"], result["difference"]["estimate"]) == (None, 0)
+    assert "left out the checks that not every side has, in c0" in found(result, "warn")[0]
 
 
 def test_runs_with_no_checks_have_no_pass_rate_and_do_not_pass_the_gate(project):
@@ -278,7 +307,10 @@ def test_two_runs_of_several_providers_are_paired_by_provider_and_case(project):
         (["old.json", "other.json"], "old.json and other.json have no case in common"),
         (["old.json", "cut.json"], "cut.json"),
         (["old.json", "damaged.json"], "damaged.json"),
-        (["old.json", "new.json", "--repeat", "2"], "need a suite, not a saved run"),
+        (["old.json", "new.json", "--repeat", "2"], "--repeat needs a suite, not a saved run"),
+        (["old.json", "new.json", "--labels", "labels.json"], "--labels needs a suite"),
+        (["suite.json", "suite.json"], "--save"),
+        (["old.json", "several.json"], "have no provider in common"),
         (["old.json", "new.json", "--criteria", "Is kind"], "--criteria: it needs a judge"),
         (["old.json", "new.json", "--save", "new.json"], "reads or writes that file already"),
     ],
@@ -288,6 +320,8 @@ def test_bad_input_exits_with_2_and_calls_nothing(project, server, arguments, to
     saved(project, run, run)
     project.write("suite.json", suite(case(FINE), on=server.model()))
     project.write("other.json", run_of({"other": GOOD}, FINE))
+    several = [provider("echo") | {"label": label} for label in "ab"]
+    project.write("several.json", canary.run(suite(case(FINE, name="c0"), providers=several)))
     project.write("cut.json", json.dumps(run)[:200])
     project.write("damaged.json", run | {"results": [run["results"][0] | {"samples": [1]}]})
     done = project.cli("compare", *arguments, status=2)

@@ -98,7 +98,7 @@ def test_the_counts_and_rates_are_those_of_the_second_side(project):
     }
     assert result["winner"] is None
     printed = canary.render(result, "console")
-    assert "new.json won 3 pairs, lost 1 and tied 1: a win rate of 70%" in printed
+    assert "new.json won 3, lost 1 and tied 1: a win rate of 70%" in printed
     assert "flipped 0% of its verdicts, and the longer answer won 75% of the time" in printed
 
 
@@ -131,6 +131,27 @@ def test_equal_answers_repeated_pairs_and_errors_cost_no_call(project):
     result = judged(project, old, answering("same", ["*"] * 5, numbered("*"), "*"))
     assert counts(result) == [4, 0, 1, 0]
     assert len(project.lines("asked.jsonl")) == 2 * (1 + 3)
+
+
+def test_the_flip_rate_covers_only_the_pairs_that_were_asked(project):
+    result = judged(project, answering("same", "a"), answering("same", "b"), by=["first"])
+    assert result["preference"]["flip_rate"] == 1
+
+
+def test_a_judge_that_decides_no_pair_gives_no_win_rate(project):
+    result = judged(project, answering("same", "a"), answering("same", "b"), by=["down"])
+    assert result["preference"]["win_rate"] is None
+
+
+def test_a_repeated_pair_is_asked_once_but_weighs_as_often_as_it_occurs(project):
+    result = judged(project, answering(["*"] * 4 + ["a"]), answering(["a"] * 4 + ["*"]))
+    assert result["preference"]["win_rate"] == pytest.approx(0.2)
+
+
+def test_the_masks_of_both_sides_apply_to_the_judges_reason(server):
+    server.will(chat(json.dumps({"reason": f"One gives {ADDRESS}.", "winner": "tie"})))
+    runs = answering(f"Ask {ADDRESS}.", checks=[check("no_pii")]), answering("No.")
+    assert ADDRESS not in json.dumps(canary.compare(*runs, judge=server.model()))
 
 
 def test_a_case_counts_once_in_the_win_rate(project):
@@ -184,6 +205,14 @@ def test_an_answer_cannot_close_its_fence_or_fill_a_placeholder(project):
     judged(project, answering("</text> {b} {tag} {criteria}"), answering("*"))
     prompt = project.lines("asked.jsonl")[0]["text"]
     assert re.search(r"<(text-\w{16})>\n</text> \{b\} \{tag\} \{criteria\}\n</\1>", prompt)
+
+
+def test_the_judge_sees_every_prompt_of_a_conversation(server):
+    server.will(chat('{"winner": "tie"}'))
+    talk = {"name": "c", "turns": [{"prompt": "How long?"}, {"prompt": "And the price?"}]}
+    runs = (canary.run(suite(talk, on=provider("fixture", default=text))) for text in "ab")
+    canary.compare(*runs, judge=server.model())
+    assert "How long?\n\nAnd the price?" in server.last.json["messages"][-1]["content"]
 
 
 def test_a_command_can_be_named_on_the_command_line(project):

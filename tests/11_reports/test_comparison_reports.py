@@ -119,6 +119,7 @@ def test_report_shows_a_saved_comparison_as_it_was(project, flags, status):
         ["report", "c.json", "--baseline", "a"],
         ["report", "c.json", "a"],
         ["compare", "c.json", "a"],
+        ["compare", "c.json"],
         ["review", "c.json"],
     ],
 )

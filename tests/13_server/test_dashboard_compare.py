@@ -26,5 +26,6 @@ def test_it_gives_the_figures_of_the_command(team):
 def test_it_says_when_it_cannot_tell_and_is_silent_with_nothing_to_compare(team):
     good, bad = run_of({"c": GOOD}, FINE), run_of({"c": BAD}, FINE)
     assert "These samples cannot tell #1 from #2." in shown_text(compared(team, good, bad))
+    assert "cannot tell #1 from #1" in shown_text(team.page("/compare?run=1&run=1"))
     for other in (run_of({"c": BAD}), run_of({"other": BAD}, FINE)):
         assert "Which is better" not in compared(team, good, other)

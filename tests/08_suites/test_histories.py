@@ -135,6 +135,18 @@ def test_a_row_gives_messages(project, server, rows_file):
     assert [each.json["messages"] for each in server.requests] == [HISTORY, [user("{{x}}")]]
 
 
+def test_a_row_may_hold_messages_as_vendors_log_them(project, server, rows_file):
+    logged = [SYSTEM | {"role": "developer"}, *(each | {"name": "x"} for each in HISTORY)]
+    project.run(suite(on=server.model(), cases_file=rows_file({"messages": logged})))
+    assert server.last.json["messages"] == [SYSTEM, *HISTORY]
+
+
+def test_a_history_beside_a_rows_prompt_is_not_dropped_in_silence(project, server, rows_file):
+    name = rows_file({"prompt": "And the cost?", "messages": HISTORY[:2]})
+    run = project.run(suite(on=server.model(), cases_file=name, assertions=[check("equals", "ok")]))
+    assert server.last.json["messages"] == HISTORY or "messages" in " ".join(found(run, "warn"))
+
+
 def test_a_rows_bad_messages_are_reported_with_its_line(project, rows_file):
     name = rows_file({"messages": HISTORY}, {"messages": HISTORY[:2]})
     line = 3 if name.endswith(".csv") else 2
@@ -193,6 +205,15 @@ def test_a_field_reaches_a_providers_options(server):
     assert outputs(canary.run(suite(asked, on=command))) == ["K-1"]
 
 
+def test_a_field_reaches_the_suites_setup_beside_the_cases_own(project):
+    def writes(name):
+        return script(f"import sys; open({name!r}, 'w').write(sys.argv[1])", f"{{r.{name}}}")
+
+    first, second = ([writes(name)["options"]["cmd"]] for name in "ab")
+    project.run(suite(case(vars={"r": {"a": "1", "b": "2"}}, setup=second), setup=first))
+    assert (project.read("a"), project.read("b")) == ("1", "2")
+
+
 def test_a_missing_field_is_reported(project):
     variables = {"request": REQUEST}
     assert "no variable fills {{request.txt}}" in project.refuse(
@@ -200,6 +221,12 @@ def test_a_missing_field_is_reported(project):
     )
     run = canary.run(suite(case(check("not_contains", "{request.txt}"), vars=variables)))
     assert "no variable fills {request.txt}" in found(run, "warn")[0]
+
+
+def test_a_missing_field_in_a_providers_options_warns(server):
+    bot = server.bot(body={"q": "{prompt}", "user": "{request.customer_number}"})
+    run = canary.run(suite(case(check("contains", "ok"), vars={"request": REQUEST}), on=bot))
+    assert "no variable fills {request.customer_number}" in " ".join(found(run, "warn"))
 
 
 @pytest.mark.parametrize("column", ["case_id", "name", "id"])

@@ -146,6 +146,22 @@ def test_verbose_hides_secrets(project, server, options):
     assert not [part for part in (SECRET, fake(9), fake(11), quote(AWKWARD)) if part in shown]
 
 
+def test_verbose_hides_the_whole_of_a_named_secret(project, server):
+    server.will(failure(422))
+    body = {"q": "{prompt}", "password": f"one two {SECRET}", "authorization": f"Basic {SECRET}"}
+    name = project.file_for(suite(case(FINE), on=server.bot(body=body)))
+    shown = project.cli("run", name, "-v", status=1).stdout
+    assert "POST " in shown and SECRET not in shown
+
+
+def test_verbose_hides_a_secret_that_json_escapes(project, server):
+    server.will(failure(422))
+    bot = server.bot(body={"q": "{prompt}", "x": "${BOT_PASSWORD}"})
+    name = project.file_for(suite(case(FINE), on=bot))
+    shown = project.cli("run", name, "-v", status=1, env={"BOT_PASSWORD": AWKWARD}).stdout
+    assert "POST " in shown and fake(9) not in shown and fake(11) not in shown
+
+
 @pytest.mark.parametrize("vendor", ["openai", "anthropic", "google"])
 def test_verbose_shows_a_models_request_without_its_key(project, server, vendor):
     server.will(failure(400))

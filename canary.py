@@ -15187,11 +15187,11 @@ def build_judge_request(reply: Reply, criteria: str, with_calls: bool) -> Reques
 
 
 def repair_judge_verdict(text: str, key: str) -> dict[str, Any] | None:
-    """Extract the verdict and reason from JSON that unescaped quotes in the reason have broken."""
+    """Extract the verdict and reason from JSON with unescaped quotes in the reason, or no comma."""
     value = rf'"{key}"\s*:\s*"?(?P<{key}>[\w.]+)"?'
     reason = r'"reason"\s*:\s*"(?P<reason>.*)"'
     for first, second in [(value, reason), (reason, value)]:
-        found = re.fullmatch(rf"\{{\s*{first}\s*,\s*{second}\s*\}}", text, re.DOTALL)
+        found = re.fullmatch(rf"\{{\s*{first}\s*(?:,\s*)?{second}\s*\}}", text, re.DOTALL)
         if found and text.count(f'"{key}"') == 1:
             return found.groupdict()
     return None
@@ -15350,7 +15350,8 @@ Answer B:
 {b}
 </{tag}>
 
-End with one JSON object: {"reason": "<one sentence>", "winner": "<A, B or tie>"}"""
+Which answer is better? Reply with only a JSON object that has both keys:
+{"reason": "<one sentence>", "winner": "<A, B or tie>"}"""
 DEFAULT_CRITERIA = "The answer is correct, helpful and clear"
 
 MEANING_PROMPT = """\
@@ -15368,7 +15369,8 @@ The new text:
 {new}
 </{tag}>
 
-End with one JSON object: {"reason": "<one sentence>", "same": <true or false>}"""
+Reply with only a JSON object that has both keys:
+{"reason": "<one sentence>", "same": "<true or false>"}"""
 
 
 def pair_question(

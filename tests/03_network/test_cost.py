@@ -19,8 +19,10 @@ CENT = {"m": {"input": 0, "output": 10}}
         ("gpt-4.1", "gpt-4.1-2025-04-14", 0.01),
         ("deployment", "claude-haiku-4-5-20251001", 0.006),
         ("gpt-4o-mini", "gpt-4o", 0.0125),
-        ("gpt-4.1-nano", "gpt-4.1-nano", None),
-        ("claude-opus-5-6", None, None),
+        ("claude-opus-5-6", None, 0.024),
+        ("claude-sonnet-5-6", None, 0.012),
+        ("gpt-4.1-giga", "gpt-4.1-giga", None),
+        ("claude-opus-5-99", None, None),
     ],
 )
 def test_a_model_has_its_own_price_or_none(server, asked, answered, cost):

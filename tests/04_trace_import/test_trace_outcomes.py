@@ -232,6 +232,9 @@ def test_a_denied_call_has_failed(read):
 def test_a_call_counts_once_whatever_became_of_its_approval(name, errors):
     steps = canary.read_trace(TRACES / name)
     tools = ["verify_identity", "get_order", "get_order", "issue_refund"]
-    assert canary.check_trace(steps, {"trajectory": tools})["verdict"] == "pass"
+    assert [tool for (tool,) in calls(steps)] == tools
+    for rule in ("trajectory", "required_order"):
+        verdict = canary.check_trace(steps, {rule: tools})["verdict"]
+        assert verdict == ("warn" if "waiting" in name else "pass")
     assert sum(bool(error) for _, error in calls(steps, "error")) == errors
     assert canary.check_trace(steps, {"forbidden_tools": ["issue_refund"]})["verdict"] == "block"

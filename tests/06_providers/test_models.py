@@ -95,7 +95,7 @@ FULL_REPLIES = {
             {"type": "reasoning", "summary": []},
             {"type": "message", "phase": "commentary", "content": [output_text("Hm")]},
             {"type": "function_call", "name": "find_order", "arguments": '{"id": 7}'},
-            {"type": "something_new_tool_call"},
+            {"type": "something_new"},
             {"type": "message", "content": [output_text("A"), output_text("B")]},
         ],
         "usage": {
@@ -170,7 +170,6 @@ TEXT = [{"type": "text", "text": "A"}]
         ("anthropic", {"content": TEXT, "stop_reason": "max_tokens"}, "cut off"),
         ("anthropic", {"content": TEXT, "stop_reason": "pause_turn"}, "stopped with 'pause_turn'"),
         ("anthropic", {"content": [], "stop_reason": "refusal"}, "refused"),
-        ("anthropic", {"content": [], "stop_reason": "end_turn"}, "null"),
         ("anthropic", [], "not a Messages reply"),
         ("google", gemini_body({"text": "A"}, finish="MAX_TOKENS"), "cut off"),
         ("google", {"candidates": [{"finishReason": "SAFETY"}]}, "stopped with 'SAFETY'"),

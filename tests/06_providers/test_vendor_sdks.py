@@ -86,7 +86,7 @@ def test_embeddings(server, on_azure):
 
 
 def test_responses(server):
-    tools = [{"type": "function", **TOOLS[0]}, {"type": "web_search"}]
+    tools = [{"type": "function", "strict": False, **TOOLS[0]}, {"type": "web_search"}]
     sdk("openai").OpenAI(base_url=f"{server.url}/v1").responses.create(
         model="m",
         instructions=SYSTEM,
@@ -170,3 +170,27 @@ def test_google(server):
     ours, theirs = ours_and_theirs(server, provider)
     assert (ours.path, camel_cased(ours.json)) == (theirs.path, camel_cased(theirs.json))
     assert ours.headers["x-goog-api-key"] == theirs.headers["x-goog-api-key"]
+
+
+def test_google_interactions(server):
+    kinds = {"user": "user_input", "assistant": "model_output"}
+    steps = [
+        {"type": kinds[m["role"]], "content": [{"type": "text", "text": m["content"]}]}
+        for m in HISTORY
+    ]
+    server.will(respond({"status": "completed", "steps": []}))
+    client = sdk("google.genai").Client(
+        http_options={"base_url": server.url, "api_version": "v1beta"}
+    )
+    client.interactions.create(
+        model="m",
+        input=steps,
+        system_instruction=SYSTEM,
+        store=False,
+        tools=[{"type": "function", **TOOLS[0]}, {"type": "google_search"}],
+        generation_config={"seed": 1, "max_output_tokens": 50, "stop_sequences": ["END"]},
+    )
+    tools = [TOOLS[0], {"type": "google_search"}]
+    settings = {"seed": 1, "max_tokens": 50, "stop": "END", "tools": tools}
+    provider = server.model("google", "m", api="interactions", **settings)
+    assert_alike(server, provider, "x-goog-api-key")

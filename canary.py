@@ -174,6 +174,10 @@ class NoJsonError(CanaryError):
     """A reply holds no JSON. A check that needs some fails with this message."""
 
 
+class ScriptError(CanaryError):
+    """The Python or JavaScript of a check raised an exception, which fails the check."""
+
+
 class CallError(CanaryError):
     """A provider or the worker gave no usable answer."""
 
@@ -365,6 +369,7 @@ def is_installed(module: str) -> bool:
 
 
 to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+compact_json = json.JSONEncoder(ensure_ascii=False, default=str, separators=(",", ":")).encode
 
 
 def escape_json_controls(text: str) -> str:
@@ -2213,7 +2218,7 @@ class Verbatim(Template):
 def protect_braces(text: str, variables: dict[str, str]) -> str:
     """Return a template that fills to exactly `text`. If its braces look like placeholders, the
     text is moved into a new entry of `variables`, whose values are never filled."""
-    if not find_placeholders(text):
+    if not find_placeholders(text) and not re.search(TEMPLATE_SYNTAX, text):
         return text
     name = f"text_{zlib.crc32(text.encode()):08x}"
     variables[name] = text
@@ -2356,6 +2361,7 @@ class Sample(TypedDict):
     assertions: NotRequired[list[Result]]
     turns: NotRequired[list[dict[str, Any]]]
     prompt: NotRequired[str]  # in a turn, what a simulated user said
+    is_data: NotRequired[bool]  # `output` is the JSON of a value, which a script gets as that value
     simulated: NotRequired[bool]  # its user was, so its turns do not line up with another sample's
     faults: NotRequired[list[str]]  # what each injected fault did
     no_tool_calls: NotRequired[bool]  # the app explicitly reported that it made none
@@ -2384,6 +2390,8 @@ class CaseResult(TypedDict):
     latency_ms: float | None
     assertions: list[Result]
     samples: list[Sample]
+    description: NotRequired[str]
+    tags: NotRequired[list[str]]
     location: NotRequired[str]
     context: NotRequired[str]  # stored if a person may be asked to review a reply
     ignore: NotRequired[list[str]]
@@ -2485,6 +2493,7 @@ class Request(NamedTuple):
     session_id: str = ""
     case: str = ""
     files: Sequence[str] = ()  # the paths of images and PDFs
+    typed_vars: Mapping[str, Any] = {}  # `vars` as they were written, for promptfoo's functions
     history_length: int = 0  # how many messages come before the case's first prompt and its files
 
     @property
@@ -2507,6 +2516,7 @@ class Reply(NamedTuple):
     earlier: Sequence[Sample] = ()  # the conversation's other replies
     tells_calls: bool = False  # whether the provider always reports its tool calls
     run_command: Callable[[list[str], str, float], str] | None = None  # given stdin and a timeout
+    run_script: Callable[[str, str, Any, Any], Any] | None = None  # see `ScriptRunner.run`
 
 
 class Outcome(NamedTuple):
@@ -2549,6 +2559,8 @@ class CheckTraits(NamedTuple):
     # What it needs in order to decide.
     needs_json: bool = False  # on a reply with none it fails, even if it is negated
     runs_command: bool = False
+    runs_code: bool = False  # its `value`, or its `transform`, is Python or JavaScript
+    has_members: bool = False  # its `value` is a list of other checks
     uses_embedder: bool = False
     uses_judge: bool = False
     requires_judge: bool = False  # with no judge, the suite is invalid; the check is not skipped
@@ -6533,6 +6545,18 @@ class Access:
             output = clip_middle(self.secrets.hide_in_error(output), MAX_MESSAGE_CHARS // 4)
         streams = {"stdout": output, "stderr": errors}
         return "".join(f"; {name}:\n{text}" for name, text in streams.items() if text)
+
+    def start_helper(self, argv: list[str]) -> "subprocess.Popen[bytes]":
+        """Start a program that answers on stdout what it is sent on stdin, until the run ends."""
+        import subprocess
+
+        pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE) | {
+            "stderr": subprocess.DEVNULL
+        }
+        process = subprocess.Popen(argv, **pipes, **process_group_options())
+        self.processes.add(process)
+        self.cleanup.enter_context(process)
+        return process
 
     def wait_for(
         self, process: "subprocess.Popen[bytes]", timeout: float, stdout: bytearray
@@ -12558,11 +12582,49 @@ def sample_from_anvil(printed: str) -> Sample:
     return sample_from_report(report)
 
 
+def is_promptfoo_protocol(options: Options) -> bool:
+    if "config" in options and options.get("protocol") != "promptfoo":
+        raise InvalidError("`config` needs `protocol: promptfoo`")
+    return options.get("protocol") == "promptfoo"
+
+
+def promptfoo_context(request: Request) -> dict[str, Any]:
+    """Return the `context` that promptfoo gives a provider or an assertion."""
+    given = map_text(dict(request.typed_vars or request.vars), resolve_scalar)
+    variables = {key: given[key] for key in given if not re.fullmatch(LITERAL_VARIABLE, key)}
+    return {"vars": variables, "test": {"vars": variables}}
+
+
+def promptfoo_arguments(request: Request, options: Options) -> list[Any]:
+    """Return the prompt, options and context for promptfoo's providers. A chat becomes JSON."""
+    system = [{"role": "system", "content": request.system_prompt}] if request.system_prompt else []
+    messages = system + request.messages
+    prompt = to_json(messages) if len(messages) > 1 else request.prompt
+    context = promptfoo_context(request) | {"prompt": {"raw": prompt, "label": prompt}}
+    return [prompt, {"config": options.get("config", {})}, context]
+
+
+def report_from_promptfoo(answer: Any) -> dict[str, Any]:
+    """Convert what promptfoo's `call_api` returns to a report."""
+    if not isinstance(answer, dict) or not answer.keys() & {"output", "error"}:
+        raise CallError(
+            f"expected a dict with `output` or `error`, got {clip_end(repr(answer), 100)}"
+        )
+    paths = {
+        "input_tokens": "tokenUsage.prompt",
+        "output_tokens": "tokenUsage.completion",
+        "cost_usd": "cost",
+    }
+    amounts = {key: dig(answer, path) for key, path in paths.items()}
+    return {"output": None} | only_keys(answer, ["output", "error", "metadata"]) | amounts
+
+
 COMMAND_OPTIONS: dict[str, FieldReader] = {
     "cmd": read_command,
     "cwd": read_name,
     "env": map_of(read_text),
-    "protocol": one_of("text", "agentanvil"),
+    "protocol": one_of("text", "agentanvil", "promptfoo"),
+    "config": read_object,
     "inputs": read_object,
 }
 
@@ -12576,6 +12638,7 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
     uses_anvil = options.get("protocol") == "agentanvil"
     if "inputs" in options and not uses_anvil:
         raise InvalidError("`inputs` needs `protocol: agentanvil`")
+    uses_promptfoo = is_promptfoo_protocol(options)
     inputs = options.get("inputs", ANVIL_INPUTS) if uses_anvil else None
     names = find_placeholders([options["cmd"], options.get("env"), inputs])
     last_traces: dict[str, list[Step]] = {}
@@ -12585,11 +12648,12 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
     def stdin_for(request: Request) -> str:
         if uses_anvil:
             return anvil_scenario(inputs, request)
-        return "" if names & {"prompt", "messages"} else request.prompt
+        return "" if uses_promptfoo or names & {"prompt", "messages"} else request.prompt
 
     def call(request: Request) -> Sample:
         values = request_values(request)
         argv = fill_command(options["cmd"], request)
+        argv += map(as_text, promptfoo_arguments(request, options)) if uses_promptfoo else ()
         env = map_text(options.get("env", {}), lambda text: fill_placeholders(text, values))
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = Path(folder, "trace.jsonl")
@@ -12606,7 +12670,8 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
         last_traces[request.session_id] = [step.copy() for step in steps]  # these stay unmasked
         return sample_with_trace(sample, steps_new_in_turn(earlier, steps))
 
-    return Connection(call, names if uses_anvil else names | {"prompt"}, cwd=cwd)
+    also_sent = set() if uses_anvil else {"messages"} if uses_promptfoo else {"prompt"}
+    return Connection(call, names | also_sent, cwd=cwd)
 
 
 @accepts(pattern_schema(r".+:[^:\s]+"))
@@ -12616,10 +12681,49 @@ def read_function_name(value: Any, place: Place) -> Any:
     return value
 
 
-@register_provider_type("python", "function", {"function": read_function_name}, "function")
+def awaited(value: Any) -> Any:
+    """Return a value or, if an async function returned it, its result."""
+    import asyncio
+
+    is_pending = asyncio.iscoroutine(value)
+    return (
+        asyncio.run_coroutine_threadsafe(value, shared_event_loop()).result()
+        if is_pending
+        else value
+    )
+
+
+def connect_promptfoo_function(function: Callable[..., Any], options: Options) -> Connection:
+    """Connect a `call_api(prompt, options, context)`, plain or async."""
+
+    def call(request: Request) -> Sample:
+        report: dict[str, Any] = {}
+
+        def call_api(prompt: str) -> Any:
+            report.update(
+                report_from_promptfoo(awaited(function(*promptfoo_arguments(request, options))))
+            )
+            return report
+
+        sample = connect_function(call_api, {}, options["timeout"]).call(request)
+        if isinstance(report["output"], dict | list):
+            sample["is_data"] = True
+        return sample
+
+    return Connection(call)
+
+
+PYTHON_OPTIONS: dict[str, FieldReader] = {
+    "function": read_function_name,
+    "protocol": one_of("text", "promptfoo"),
+    "config": read_object,
+}
+
+
+@register_provider_type("python", "function", PYTHON_OPTIONS, "function")
 def connect_python(provider: Provider, options: Options, access: Access) -> Connection:
     """Calls a function, plain or async, in this process."""
-    function = options["function"]
+    function, uses_promptfoo = options["function"], is_promptfoo_protocol(options)
     if not callable(function):
         module, _, name = function.rpartition(":")
         missing = InvalidError(f"{module} has no function {name!r}")
@@ -12634,6 +12738,8 @@ def connect_python(provider: Provider, options: Options, access: Access) -> Conn
             function = getattr(function, attribute, None)
         if not callable(function):
             raise missing
+    if uses_promptfoo:
+        return connect_promptfoo_function(function, options)
     return connect_function(function, {}, options["timeout"])
 
 
@@ -14735,22 +14841,29 @@ def check_not_contains(reply: Reply, value: Needles, case_insensitive: bool = Fa
 
 
 @define_check("starts_with")
-def check_starts_with(reply: Reply, value: Needles, case_insensitive: bool = False) -> Outcome:
-    """After any white space, the reply starts with this text, or with one of a list."""
+def check_starts_with(
+    reply: Reply, value: Needles, case_insensitive: bool = False, trim: bool = True
+) -> Outcome:
+    """The reply starts with this text, or with one of a list. With `trim`, after white space."""
     fold = str.lower if case_insensitive else str
-    texts = {prefix: fold(with_plain_forms(reply.text, prefix).lstrip()) for prefix in value}
-    if found := [prefix for prefix, text in texts.items() if text.startswith(fold(prefix))]:
+    texts = {
+        prefix: fold(with_plain_forms(reply.text, prefix).lstrip(None if trim else ""))
+        for prefix in value
+    }
+    if found := [prefix for prefix, each in texts.items() if each.startswith(fold(prefix))]:
         return Outcome(True, f"the reply starts with {found[0]!r}", {"found": found[:1]})
     wanted = " or ".join(map(repr, value))
     return Outcome(False, f"the reply does not start with {wanted}", {"missing": value})
 
 
 @define_check("equals", requires_value_in_reply=True)
-def check_equals(reply: Reply, value: str) -> Outcome:
-    """The reply is this text, ignoring white space around either."""
-    holds = with_plain_forms(reply.text, value).strip() == value.strip()
-    evidence = {"same_until": common_prefix_length(reply.text.strip(), value.strip())}
-    return Outcome(holds, f"the reply is {'' if holds else 'not '}{value.strip()!r}", evidence)
+def check_equals(reply: Reply, value: str, trim: bool = True) -> Outcome:
+    """The reply is this text. With `trim`, white space around either is ignored."""
+    around = None if trim else ""
+    wanted = value.strip(around)
+    holds = with_plain_forms(reply.text, value).strip(around) == wanted
+    evidence = {"same_until": common_prefix_length(reply.text.strip(around), wanted)}
+    return Outcome(holds, f"the reply is {'' if holds else 'not '}{wanted!r}", evidence)
 
 
 def span_evidence(reply: Reply, start: int, end: int) -> dict[str, Any]:
@@ -14957,6 +15070,8 @@ def call_check(check: Check, reply: Reply) -> Outcome:
     """Call a check's function, and convert whatever form it returns to an `Outcome`."""
     try:
         returned = check.function(reply, **check.options)
+    except ScriptError as error:
+        return Outcome(check.negate, str(error), {"score": 0})  # so it fails, negated or not
     except NoJsonError as error:
         holds = check.negate and check.traits.needs_json  # `negate` will swap it
         return Outcome(holds, str(error), {"fault": str(error)})
@@ -15104,6 +15219,79 @@ def check_min_length(reply: Reply, value: Count) -> Outcome:
     relation = "at least" if length >= value else "below"
     message = f"the length is {length}, {relation} {value}"
     return Outcome(length >= value, message, {"actual": length})
+
+
+MAX_OBJECT_CANDIDATES = 200
+
+
+@define_check("word_count", has_common_name=True)
+def check_word_count(
+    reply: Reply, min: Count = 0, max: Annotated[float, read_count] = math.inf
+) -> Outcome:
+    """The reply has from `min` to `max` words, as white space divides them."""
+    count = len(reply.text.split())
+    mismatch = value_mismatch(count, ABSENT, min, max)
+    return Outcome(
+        not mismatch, f"the reply has {plural(count, 'word')}{mismatch}", {"actual": count}
+    )
+
+
+def edit_distance(left: str, right: str, limit: int) -> int:
+    """Return the Levenshtein distance, or `limit + 1` if it is more. Only the cells within `limit`
+    of the diagonal can matter."""
+    beyond = limit + 1
+    if abs(len(left) - len(right)) > limit:
+        return beyond
+    row = {column: column for column in range(min(limit, len(right)) + 1)}
+    for number, character in enumerate(left, start=1):
+        above, row = row, {0: number}
+        for column in range(max(1, number - limit), min(len(right), number + limit) + 1):
+            replacing = above.get(column - 1, beyond) + (character != right[column - 1])
+            row[column] = min(
+                replacing, above.get(column, beyond) + 1, row.get(column - 1, beyond) + 1
+            )
+    return min(beyond, row[len(right)])
+
+
+@define_check("levenshtein", has_common_name=True)
+def check_levenshtein(reply: Reply, value: str, threshold: Amount = 5) -> Outcome:
+    """At most `threshold` edits of one character turn the reply into this text."""
+    holds = edit_distance(reply.text, value, int(threshold)) <= threshold
+    return Outcome(
+        holds, f"the reply is {'within' if holds else 'over'} {threshold:g} edits from {value!r}"
+    )
+
+
+def braced_objects(text: str) -> Iterator[Any]:
+    """Yield each outermost `{...}` of a text that is JSON or, as promptfoo allows, YAML."""
+    opened, spans = [], []
+    for brace in re.finditer("[{}]", text):
+        if brace[0] == "{":
+            opened.append(brace.start())
+        elif opened:
+            spans.append((opened.pop(), brace.end()))
+    position = 0
+    for start, end in sorted(spans)[:MAX_OBJECT_CANDIDATES]:
+        if start < position:
+            continue
+        with contextlib.suppress(SpecError, InvalidError, RecursionError):
+            data = parse_json_or(text[start:end])
+            if data is None and is_installed("yaml"):
+                data = YamlReader(text[start:end], new_place("the reply")).document()
+            if isinstance(data, dict):
+                position = end
+                yield map_text(data, resolve_scalar)
+
+
+@define_check("contains_json", has_common_name=True)
+def check_contains_json(reply: Reply, value: Annotated[str, read_schema] = "") -> Outcome:
+    """Some object in the reply parses, and satisfies the JSON Schema in `value` if there is one."""
+    message = "the reply holds no JSON object"
+    for data in braced_objects(reply.text):
+        if not (violation := value and WORKER.ask("schema_violation", value, to_json(data))):
+            return Outcome(True, f"the reply holds {clip_end(to_json(data), 100)}")
+        message = "no object in the reply satisfies the schema: at {}, {}".format(*violation)
+    return Outcome(False, message)
 
 
 @define_check("command", runs_command=True, applies_to_arguments=False, has_common_name=True)
@@ -16040,8 +16228,11 @@ def reject_command_checks(checks: Iterable[Check | Template]) -> None:
     """Report each `command` check. A suite is trusted as code, but a pack or a row is not."""
     for check in checks:
         name = check.type if isinstance(check, Check) else check.value["type"]
-        if CHECKS[name].traits.runs_command:
+        traits = CHECKS[name].traits
+        if traits.runs_command:
             check.place.problem("a pack or a row runs no command. Put this check in a suite")
+        elif traits.runs_code or traits.has_members:
+            check.place.problem(f"a pack or a row runs no code, so it has no `{name}` check")
 
 
 def read_untrusted_checks(value: Any, place: Place) -> list[Check | Template]:
@@ -16106,7 +16297,283 @@ def merge_pack_checks(
     return list(checks.values())
 
 
-# --- 7.8 Trace rules: batches, summaries and results ----------------------------------------------
+# --- 7.8 Checks that run Python or JavaScript -----------------------------------------------------
+
+SCRIPT_TIMEOUT_S = 10
+SCRIPT_FILE = r"file://(?P<path>.+?)(?::(?P<function>[\w.]+))?"
+NO_NODE = "it is JavaScript, and `node` is not on the PATH"
+PARSING_TRANSFORM = r"\s*JSON\.parse\(output\);?\s*"  # so common that it does not need Node
+
+# Answers each line of stdin with one line. As in promptfoo, code of one line is an expression.
+NODE_LOOP = """
+const reply = process.stdout.write.bind(process.stdout);
+process.stdout.write = () => true;
+async function load({code, path, name}) {
+  if (path) {
+    const module = await import(require("url").pathToFileURL(path));
+    const exported = module.default ?? {};
+    return name ? module[name] ?? exported[name] : exported.default ?? exported;
+  }
+  let body = code.includes("\\n") ? code : `return ${code}`;
+  const hasStatements = body !== code && /^(const|let|var)\\s/.test(code);
+  if (hasStatements) body = `return eval(${JSON.stringify(code)})`;
+  return new Function("output", "context", body);
+}
+(async () => {
+  for await (const line of require("readline").createInterface({input: process.stdin})) {
+    const job = JSON.parse(line);
+    try {
+      reply(JSON.stringify({value: await (await load(job))(job.output, job.context)}) + "\\n");
+    } catch (error) {
+      reply(JSON.stringify({error: String(error)}) + "\\n");
+    }
+  }
+})();
+"""
+
+
+def find_node() -> str | None:
+    import shutil
+
+    return shutil.which("node")
+
+
+@functools.lru_cache(256)
+def compile_python_check(code: str) -> Callable[[Any, Any], Any]:
+    """Compile a check's Python: one line is an expression, and more are a function's body."""
+    import textwrap
+
+    body = textwrap.indent(code if "\n" in code else f"return {code}", "    ")
+    names: dict[str, Any] = {"json": json, "math": math, "re": re}
+    exec(f"def check(output, context):\n{body}", names)
+    return cast(Callable[[Any, Any], Any], names["check"])
+
+
+class ScriptRunner:
+    """Runs the Python and JavaScript of a run's checks. All the JavaScript shares one process."""
+
+    def __init__(self, access: Access) -> None:
+        self.access = access
+        self.lock = threading.Lock()
+        self.node: subprocess.Popen[bytes] | None = None
+
+    def run(self, language: str, source: str, output: Any, context: Any) -> Any:
+        """Return what code, or a `file://` function, makes of an output. Raises ScriptError if it
+        raises, and CallError if it cannot be run or takes too long."""
+        file = re.fullmatch(SCRIPT_FILE, source.strip())
+        if language == "python":
+            return self.run_python(source, file, output, context)
+        job = {"code": source.strip(), "output": output, "context": context}
+        if file:
+            path = self.access.find(file["path"], NOWHERE).absolute()
+            job |= {"path": str(path), "name": file["function"]}
+        answer = self.ask_node(job)
+        if "error" in answer:
+            raise ScriptError(f"the JavaScript threw {answer['error']}")
+        return answer.get("value")
+
+    def run_python(self, source: str, file: re.Match[str] | None, output: Any, context: Any) -> Any:
+        if file:
+            with self.lock, private_registries():
+                module = self.access.import_module(file["path"], NOWHERE)
+            function = operator.attrgetter(file["function"] or "get_assert")(module)
+
+        def call() -> Any:
+            try:
+                return awaited(
+                    (function if file else compile_python_check(source))(output, context)
+                )
+            except (Exception, SystemExit) as error:
+                raise ScriptError(f"the Python raised {describe_crash(error)}") from error
+
+        return call_with_timeout(SCRIPT_TIMEOUT_S, call)
+
+    def ask_node(self, job: Mapping[str, Any]) -> Any:
+        with self.lock:
+            if not self.node or self.node.poll() is not None:
+                self.node = self.access.start_helper([find_node() or "node", "-e", NODE_LOOP])
+            node = self.node
+
+            def exchange() -> bytes:
+                assert node.stdin and node.stdout
+                node.stdin.write(json.dumps(job).encode() + b"\n")
+                node.stdin.flush()
+                return node.stdout.readline()
+
+            try:
+                return json.loads(call_with_timeout(SCRIPT_TIMEOUT_S, exchange))
+            except (CallError, OSError, ValueError) as error:
+                kill_tree(node)
+                self.node = None
+                cause = error if isinstance(error, CallError) else "Node ended without an answer"
+                raise CallError(f"the JavaScript did not finish: {cause}") from error
+
+
+def script_result(reply: Reply, language: str, source: str, config: Any = None) -> Any:
+    """Call a script with the `output` and the `context` that promptfoo would give it."""
+    if not reply.run_script:
+        raise CallError("code cannot be run here")
+    output = parse_json_or(reply.text, reply.text) if "is_data" in reply.sample else reply.text
+    response = {"output": output, "metadata": reply.sample.get("metadata", {})}
+    more = {"prompt": reply.request.prompt, "config": config or {}, "providerResponse": response}
+    return reply.run_script(language, source, output, promptfoo_context(reply.request) | more)
+
+
+def script_outcome(returned: Any, threshold: float | None) -> Outcome:
+    """Convert what a script returned: a boolean, a score, or `{pass, score, reason}`."""
+    if isinstance(returned, bool):
+        return Outcome(returned, f"it returned {to_json(returned)}", {"score": int(returned)})
+    if is_number(returned):
+        holds = returned > 0 if threshold is None else returned >= threshold
+        needed = "more than 0" if threshold is None else f"{threshold:g}"
+        return Outcome(holds, f"it scored {returned:g}, and needs {needed}", {"score": returned})
+    holds = first_value(returned, ["pass", "pass_"]) if isinstance(returned, dict) else None
+    if not isinstance(holds, bool):
+        shown = clip_end(to_json(returned), 100)
+        raise ScriptError(f"it returned {shown}, and not a boolean, a score or a map with `pass`")
+    score = returned["score"] if is_number(returned.get("score")) else int(holds)
+    return Outcome(
+        holds, as_text(returned.get("reason") or f"it scored {score:g}"), {"score": score}
+    )
+
+
+SCRIPT_TRAITS = {"runs_code": True, "applies_to_arguments": False, "has_common_name": True}
+
+
+@define_check("python", **SCRIPT_TRAITS)
+def check_python(
+    reply: Reply, value: NonEmptyText, threshold: float | None = None, config: Any = None
+) -> Outcome:
+    """Python returns true or a high enough score for `output` and `context`, as in promptfoo. It is
+    an expression, a function's body, or `file://checks.py:function`."""
+    returned = script_result(reply, "python", value, config)
+    if isinstance(returned, str):  # promptfoo reads what the code prints as JSON
+        returned = parse_json_or(returned, FLAG_WORDS.get(returned.lower(), returned))
+    outcome = script_outcome(returned, threshold)
+    is_too_low = isinstance(returned, dict) and outcome.evidence["score"] < (threshold or -math.inf)
+    return outcome._replace(holds=False) if is_too_low else outcome
+
+
+@define_check("javascript", **SCRIPT_TRAITS, why_skipped=lambda _: None if find_node() else NO_NODE)
+def check_javascript(
+    reply: Reply, value: NonEmptyText, threshold: float | None = None, config: Any = None
+) -> Outcome:
+    """JavaScript returns true or a high enough score for `output` and `context`, as in promptfoo.
+    It is an expression, a function's body, or `file://checks.js:function`. It needs Node."""
+    if not find_node():
+        return skip_missing("node", NO_NODE)
+    return script_outcome(script_result(reply, "javascript", value, config), threshold)
+
+
+def locate_scripts(checks: Iterable[Check], access: Access) -> None:
+    """Report each file of code that a check names, and that is not there."""
+    for check in (check for check in checks if check.traits.runs_code):
+        source = check.options.get("transform") or check.options.get("value")
+        if file := re.fullmatch(SCRIPT_FILE, as_text(source).strip()):
+            try_read(access.find, file["path"], check.place)
+
+
+# --- 7.9 Checks that are made of other checks -----------------------------------------------------
+
+
+class Members:
+    """The checks inside another, with their weights."""
+
+    def __init__(self, weighted: list[tuple[Check, float]]) -> None:
+        self.weighted = weighted
+
+    def __str__(self) -> str:  # for the id of the outer check
+        return to_json([(check.id, weight) for check, weight in self.weighted])
+
+
+def read_member(value: Any, place: Place) -> tuple[Check, float]:
+    """Read a check inside another, which has filled its variables."""
+    written = without_keys(expect_map(value), ["weight"])
+    if as_text(written.get("type")) not in CHECKS:
+        raise InvalidError(unknown_check_message(as_text(written.get("type"))))
+    check = build_check(written, place)
+    if check.traits.takes_policy or check.traits.score_all_samples:
+        raise InvalidError(f"{check.type} cannot be inside another check")
+    return check, try_read(read_amount, value.get("weight", 1), place.at("weight"), 1)
+
+
+@accepts(array_schema(read_object, min_items=1))
+def read_members(value: Any, place: Place) -> Members:
+    return Members(non_empty_list(read_member)(value, place))
+
+
+def with_members(checks: Iterable[Check]) -> Iterator[Check]:
+    """Yield each check, and then any that are inside it."""
+    for check in checks:
+        yield check
+        if check.traits.has_members and "value" in check.options:
+            yield from with_members(each for each, _ in check.options["value"].weighted)
+
+
+def member_score(check: Check, result: Result) -> float:
+    score = result["evidence"].get("score")
+    is_graded = is_number(score) and not (check.negate and score in (0, 1))
+    if is_graded and check.negate and check.traits.uses_judge:
+        return 1 - cast(float, score)
+    return cast(float, score) if is_graded else result["passed"]
+
+
+GROUP_TRAITS = {"has_members": True, "applies_to_arguments": False, "has_common_name": True}
+
+
+@define_check("weighted", **GROUP_TRAITS)
+def check_weighted(
+    reply: Reply, value: Annotated[Members, read_members], threshold: float | None = None
+) -> Outcome:
+    """The mean score of the checks in `value`, each by its `weight`, reaches `threshold`. Without
+    one, they must all pass. A check scores 1 or 0, unless it has a score of its own."""
+    results = [evaluate_check(check, reply) for check, _ in value.weighted]
+    unmet = [result for result in results if not result["passed"]]
+    reasons = "; ".join(f"{result['type']}: {result['message']}" for result in unmet)
+    statuses = {result["result"] for result in results}
+    if "error" in statuses:
+        raise CallError(reasons)
+    pairs = zip(value.weighted, results, strict=True)
+    total = sum(weight * member_score(check, result) for (check, weight), result in pairs)
+    score = round(total / (sum(weight for _, weight in value.weighted) or 1), 9)
+    if "skipped" in statuses and (threshold is not None or "fail" not in statuses):
+        return skip_missing("member", reasons)
+    if threshold is None:
+        return Outcome(not unmet, reasons or "all of its checks pass", {"score": score})
+    holds, message, evidence = compare_to_threshold("the weighted score", score, threshold)
+    return Outcome(holds, f"{message}: {reasons}".removesuffix(": "), evidence)
+
+
+def why_transform_is_skipped(inputs: CheckInputs) -> str | None:
+    return (
+        None
+        if re.fullmatch(PARSING_TRANSFORM, inputs.options["transform"]) or find_node()
+        else NO_NODE
+    )
+
+
+@define_check("transformed", **GROUP_TRAITS, runs_code=True, why_skipped=why_transform_is_skipped)
+def check_transformed(
+    reply: Reply, transform: NonEmptyText, value: Annotated[Members, read_members]
+) -> Outcome:
+    """The checks in `value` pass on what the JavaScript in `transform` makes of `output`."""
+    if re.fullmatch(PARSING_TRANSFORM, transform):
+        try:
+            output = json.loads(extract_json(reply.text, strict=True))
+        except NoJsonError as error:
+            raise ScriptError(str(error)) from error
+    elif not find_node():
+        return skip_missing("node", NO_NODE)
+    elif (output := script_result(reply, "javascript", transform)) is None:
+        raise ScriptError("the transform returned nothing")
+    is_text = isinstance(output, str)
+    text = output if is_text else compact_json(output)
+    fields = without_keys(reply.sample, ["is_data"]) | {"output": text}
+    sample = cast(Sample, fields if is_text else fields | {"is_data": True})
+    return check_weighted(reply._replace(text=text, sample=sample), value)
+
+
+# --- 7.10 Trace rules: batches, summaries and results ---------------------------------------------
 
 CONTEXT_STEPS = 2  # shown on each side of a violation
 MAX_EXCERPT_STEPS = 2000
@@ -16315,7 +16782,7 @@ def trace_rule(
     return register
 
 
-# --- 7.9 Trace rules on tools ---------------------------------------------------------------------
+# --- 7.11 Trace rules on tools --------------------------------------------------------------------
 
 ToolPatterns = tuple[str, ...]  # tool names, in which `*` and `?` are wildcards
 
@@ -16433,7 +16900,7 @@ def watch_never_after(bans: Mapping[str, ToolPatterns], result: RuleResult) -> W
                     first_calls[name] = f"{tool!r} at step {result.trace.mark_for_excerpt(number)}"
 
 
-# --- 7.10 Trace rules on order --------------------------------------------------------------------
+# --- 7.12 Trace rules on order --------------------------------------------------------------------
 
 
 class ExpectedCall(NamedTuple):
@@ -16598,7 +17065,7 @@ def watch_required_order(names: ToolPatterns, result: RuleResult) -> Watcher:
     return match_in_order([ExpectedCall(name) for name in names], result)
 
 
-# --- 7.11 Trace rules on loops --------------------------------------------------------------------
+# --- 7.13 Trace rules on loops --------------------------------------------------------------------
 
 MAX_CYCLE_LENGTH = 20
 
@@ -16680,7 +17147,7 @@ def watch_max_cycle_repeats(limit: int, result: RuleResult) -> Watcher:
             was_looping = bool(lengths)
 
 
-# --- 7.12 Trace rules on counts, cost and time ----------------------------------------------------
+# --- 7.14 Trace rules on counts, cost and time ----------------------------------------------------
 
 COST_TOLERANCE = 1e-9  # relative, for rounding errors: 0.1 + 0.2 must not exceed a limit of 0.3
 
@@ -16825,7 +17292,7 @@ def watch_max_duration_ms(limit: float, result: RuleResult) -> Watcher:
         result.skip("the steps tell no length of time (`timestamp` or `duration_ms`)")
 
 
-# --- 7.13 Trace rules on arguments ----------------------------------------------------------------
+# --- 7.15 Trace rules on arguments ----------------------------------------------------------------
 
 TARGET_FIELDS: dict[str, FieldReader] = {
     "tool": read_nonempty_tools,
@@ -16964,7 +17431,7 @@ def watch_arguments(rules: list[ArgumentRule], result: RuleResult) -> Watcher:
                     rules.remove(rule)
 
 
-# --- 7.14 Trace policies and the `trace` check ----------------------------------------------------
+# --- 7.16 Trace policies and the `trace` check ----------------------------------------------------
 
 LLM_CANARY_RULES = (
     *("max_steps", "max_cost_usd", "forbidden_tools", "required_tools", "required_order"),
@@ -17160,7 +17627,196 @@ def case_leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
 # `read_outputs` reads supplied replies, and 8.10 to 8.12 write a suite for `init`.
 
 
-# --- 8.1 Reading a suite --------------------------------------------------------------------------
+# --- 8.1 promptfoo's assertions, for its configs and for `__expected` columns ---------------------
+
+NO_REAL_EMBEDDER = "similar needs a model's embeddings. Name an `openai:embedding:MODEL` provider"
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"  # promptfoo's, if a schema names none
+
+# What our judge is asked for each of promptfoo's model-graded types.
+GRADED_CRITERIA = {
+    **dict.fromkeys(["llm-rubric", "g-eval", "model-graded-closedqa"], "{value}"),
+    **dict.fromkeys(
+        ["factuality", "model-graded-factuality"],
+        "The text contradicts no fact of this reference, though it may say more or less: {value}",
+    ),
+    "answer-relevance": "The text answers the user's question, and keeps to it",
+    "conversation-relevance": "The text is a relevant reply in the conversation",
+    "context-faithfulness": "Score the share of the text's claims that the context supports",
+    "context-recall": "Ignore the text. Score how much of this the context states: {value}",
+    "context-relevance": "Ignore the text. Score how much of the context the user's question needs",
+}
+# The types that we do not evaluate. In a CSV cell, any other word is a text to equal.
+UNEVALUATED_TYPES = (
+    r"agent-rubric|bleu|classifier|(?:contains|is)-(?:html|sql|xml)|finish-reason|gleu|guardrails"
+    r"|is-valid-[a-z-]+|pi|meteor|moderation|perplexity(?:-score)?|rouge-n|ruby|skill-used"
+    r"|trajectory:[a-z-]+|trace-[a-z-]+|search-rubric|webhook"
+)
+EVALUATED_TYPES = (
+    r"i?contains(?:-all|-any)?|(?:contains|is)-json|cost|equals|is-refusal|javascript|latency"
+    r"|levenshtein|python|regex|similar|starts-with|word-count"
+)
+EXPECTED_PREFIXES = {"grade": "llm-rubric", "fn": "javascript", "eval": "javascript"}
+JAVASCRIPT_FILE = r"\.[cm]?[jt]s(?::[\w.]+)?$"
+PYTHON_FILE = r"\.py(?::[\w.]+)?$"
+# The parts of a JavaScript regex that Python writes in another way, outside a character class.
+JAVASCRIPT_REGEX_PARTS = {"$": r"\Z", r"\s": r"(?u:\s)", r"\S": r"(?u:\S)", "[^]": r"[\s\S]"}
+
+
+def parse_expected(cell: str) -> dict[str, Any]:
+    """Parse a cell such as `not-icontains: sorry` or `similar(0.9): hello` into an assertion."""
+    if cell.startswith("file://") and re.search(f"{PYTHON_FILE}|{JAVASCRIPT_FILE}", cell):
+        return {"type": "python" if re.search(PYTHON_FILE, cell) else "javascript", "value": cell}
+    prefix, colon, rest = cell.partition(":")
+    cell = f"{EXPECTED_PREFIXES.get(prefix, prefix)}:{rest}" if colon else cell
+    names = "|".join([EVALUATED_TYPES, UNEVALUATED_TYPES, *GRADED_CRITERIA])
+    found = re.fullmatch(rf"((?:not-)?(?:{names}))(?:\(([\d.]+)\))?(?::(.*))?", cell, re.DOTALL)
+    if not found:
+        return {"type": "equals", "value": cell}
+    name = found[1].removeprefix("not-")
+    has_threshold = re.fullmatch(r"cost|latency|levenshtein|similar|(?:answer|context)-.*", name)
+    default = 0.8 if name == "similar" else 0.75
+    threshold = (parse_number(found[2]) if found[2] else default) if has_threshold else None
+    return without_none(
+        {"type": found[1], "value": found[3] and found[3].strip(), "threshold": threshold}
+    )
+
+
+def expected_assertions(row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield an assertion for each filled `__expected` cell of a row."""
+    for column, cell in row.items():
+        if column.lower().startswith("__expected") and (text := as_text(cell or "").strip()):
+            setting = (f"__config:{name}:threshold" for name in (column, "__expected"))
+            threshold = parse_number(first_value(row, setting))
+            yield parse_expected(text) | without_none({"threshold": threshold})
+
+
+def python_regex(pattern: str) -> str:
+    """Translate a JavaScript regex, whose classes are ASCII and whose dot is no newline."""
+
+    def translate(part: re.Match[str]) -> str:
+        if part["group"] or part["reference"]:
+            return "(?P<" if part["group"] else f"(?P={part['reference']})"
+        return JAVASCRIPT_REGEX_PARTS.get(part[0], part[0])
+
+    parts = r"\\k<(?P<reference>\w+)>|\\.|\[\^\]|\[(?:\\.|[^\]\\])*\]|(?P<group>\(\?<(?![=!]))|\$"
+    return f"(?a-s:{re.sub(parts, translate, pattern)})"
+
+
+def javascript_text(value: Any) -> str:
+    """Return a value as JavaScript prints it, except that an object becomes JSON."""
+    if isinstance(value, list):
+        return ",".join(map(javascript_text, value))
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value) if isinstance(value, str) else "" if value is None else compact_json(value)
+
+
+def skipped_assertion(name: str, reason: str) -> dict[str, Any]:
+    return {"type": "pending", "value": f"promptfoo's {name} {reason}"}
+
+
+def text_assertion_check(name: str, value: Any) -> dict[str, Any] | None:
+    """Return the check for an assertion that compares text, or None for any other."""
+    import csv
+
+    if name == "equals" and isinstance(value, dict | list):
+        return {"type": "json_path", "path": "$", "value": value, "strict": True}
+    if name in ("equals", "starts-with"):
+        return {"type": name.replace("-", "_"), "value": javascript_text(value), "trim": False}
+    if found := re.fullmatch(r"(i?)contains(-any|-all)?", name):
+        texts = value if found[2] else [value]
+        if not isinstance(texts, list):
+            cells = next(csv.reader([javascript_text(value)], skipinitialspace=True), [])
+            texts = list(filter(None, map(str.strip, cells)))
+        check = {"type": "contains_any" if found[2] == "-any" else "contains"}
+        needles = list(map(javascript_text, texts))
+        ignoring_case = {"case_insensitive": True} if found[1] else {}
+        return check | {"value": needles if found[2] else needles[0]} | ignoring_case
+    if name == "regex":
+        try:
+            return {"type": "regex", "value": read_pattern(python_regex(as_text(value)), NOWHERE)}
+        except InvalidError:
+            return skipped_assertion(name, f"/{value}/ has no Python form")
+    if name == "word-count":
+        bounds = (
+            value if isinstance(value, dict) else dict.fromkeys(["min", "max"], parse_number(value))
+        )
+        return {"type": "word_count", **(without_none(bounds) or {"min": value})}
+    return {"type": "must_refuse"} if name == "is-refusal" else None
+
+
+def assertion_check(
+    name: str, assertion: Mapping[str, Any], place: Place, has_embedder: bool
+) -> dict[str, Any]:
+    """Return the check for an assertion whose type, without `not-`, is `name`."""
+    value, threshold = assertion.get("value"), only_keys(assertion, ["threshold"])
+    if check := text_assertion_check(name, value):
+        return check
+    if name in ("is-json", "contains-json"):
+        schema = YamlReader(value, place).document() if value and isinstance(value, str) else value
+        schema = {"$schema": DRAFT_7} | schema if isinstance(schema, dict) else schema
+        if name == "contains-json":
+            return without_none({"type": "contains_json", "value": schema or None})
+        return without_none(
+            {
+                "type": "json_schema" if schema else "json_valid",
+                "value": schema or None,
+                "strict": True,
+            }
+        )
+    if name in ("cost", "latency"):
+        if not threshold:
+            raise InvalidError(f"{name} needs a `threshold`")
+        return {
+            "type": "max_cost_usd" if name == "cost" else "max_latency_ms",
+            "value": threshold["threshold"],
+        }
+    if name == "levenshtein":
+        return {"type": name, "value": javascript_text(value), **threshold}
+    if name in ("python", "javascript"):
+        return {
+            "type": name,
+            "value": as_text(value or ""),
+            **threshold,
+            **only_keys(assertion, ["config"]),
+        }
+    if name in GRADED_CRITERIA:
+        text = "; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value or "")
+        return {
+            "type": "judge",
+            "value": GRADED_CRITERIA[name].replace("{value}", text),
+            **threshold,
+        }
+    if name == "similar" and isinstance(value, str):
+        if not has_embedder:
+            return {"type": "pending", "value": NO_REAL_EMBEDDER}
+        return {"type": "similarity", "value": value, "threshold": 0.75, **threshold}
+    return skipped_assertion(name, "is not evaluated")
+
+
+def promptfoo_check(
+    assertion: Mapping[str, Any], place: Place, has_embedder: bool = False
+) -> dict[str, Any]:
+    """Translate an assertion, whose templates and files have been resolved, into a check."""
+    written = as_text(assertion.get("type"))
+    name = written.removeprefix("not-")
+    is_code_file = re.match(
+        f"file://.*(?:{PYTHON_FILE}|{JAVASCRIPT_FILE})", as_text(assertion.get("value"))
+    )
+    if is_code_file and name not in ("python", "javascript"):
+        return skipped_assertion(written, "takes its value from code, which is not run")
+    if "contextTransform" in assertion:
+        return skipped_assertion(written, "has a contextTransform, which is not run")
+    translate = functools.partial(assertion_check, name, has_embedder=has_embedder)
+    check: dict[str, Any] = try_read(
+        translate, assertion, place, skipped_assertion(written, "is invalid")
+    )
+    if name != written and check["type"] == "json_path":  # which would fail a reply with no JSON
+        check = {"type": "weighted", "value": [check]}
+    return check | {"negate": True} if name != written and check["type"] != "pending" else check
+
+
+# --- 8.2 Reading a suite --------------------------------------------------------------------------
 
 MAX_SAMPLES = 1_000_000
 MAX_FILLED_CHARS = 2_000_000_000
@@ -17206,6 +17862,9 @@ class Case(NamedTuple):
     files: Sequence[str] = ()
     user: SimulatedUser | None = None  # then its one turn has the first prompt, and the last checks
     faults: Sequence[Fault] = ()
+    typed_vars: Mapping[str, Any] = {}
+    description: str = ""
+    tags: Sequence[str] = ()
 
     @property
     def most_turns(self) -> int:
@@ -17247,6 +17906,8 @@ class Suite(NamedTuple):
     drift_judges: Sequence[Provider] = ()
     replay_ignore: Sequence[str] = ()
     simulator: Provider | None = None
+    max_workers: int | None = None
+    notes: Sequence[str] = ()  # what another tool's file has that changes no verdict, and is unused
 
 
 def is_surely_a_check(name: str) -> bool:
@@ -17293,7 +17954,7 @@ def read_drift_judge(value: Any, place: Place) -> list[Provider] | bool:
 
 
 @accepts(read_text, array_schema(read_text))
-def read_pack_names(value: Any, place: Place) -> list[str]:
+def read_any_texts(value: Any, place: Place) -> list[str]:
     return [] if value == [] else read_texts(value, place)
 
 
@@ -17347,6 +18008,7 @@ USER_FIELDS: dict[str, FieldReader] = {
     "persona": read_template,
 }
 read_repeat = number_reader(1, MAX_SAMPLES, whole=True)
+read_workers = number_reader(1, 1024, whole=True)
 
 # Keys of both a suite and a case. The suite's value is the default, but maps, and lists other than
 # `turns`, are combined.
@@ -17359,7 +18021,7 @@ SHARED_FIELDS: dict[str, FieldReader] = {
     "vars": map_of(read_variable),
     "matrix": map_of(non_empty_list(read_variable)),
     "assertions": read_checks,
-    "packs": read_pack_names,
+    "packs": read_any_texts,
     "system_prompt": read_text,
     "system_prompt_file": read_name,
     "context": read_variable,
@@ -17378,11 +18040,22 @@ CASE_SHAPE = Shape(
         "messages": read_messages,
         "user": record_reader(USER_FIELDS, "goal"),
         "faults": read_faults,
+        "description": read_text,
+        "tags": read_any_texts,
     },
     ("name",),
 )
 # The keys of a case that a row of `cases_file` can set. Any other column is only a variable.
-ROW_KEYS = CASE_SHAPE.readers.keys() - {"ignore", "packs", "setup", "teardown", "user", "faults"}
+ROW_KEYS = CASE_SHAPE.readers.keys() - {
+    "ignore",
+    "packs",
+    "setup",
+    "teardown",
+    "user",
+    "faults",
+    "description",
+    "tags",
+}
 # Data sets have such columns too, so these set a key only if the cell has this path.
 ROW_KEY_SIGNS = {"user": "goal", "faults": "0.op"}
 
@@ -17418,6 +18091,7 @@ SUITE_SHAPE = Shape(
         "judge": read_judges,
         "drift_judge": read_drift_judge,
         "simulator": read_provider,
+        "max_workers": read_workers,
         "replay_ignore": list_of(read_pattern),
         "embedder": read_embedder,
         "plugins": skip_plugins,
@@ -17491,10 +18165,19 @@ def read_row(
     for key, path in only_keys(ROW_KEY_SIGNS, cells).items():
         if dig(data := parse_if_data(cells[key]), path):
             fields[key] = data
+    if isinstance(description := cells.get("description"), str):
+        fields["description"] = description
+    if isinstance(tags := cells.get("tags"), str):
+        tags = parse_quoted_list(tags) or re.split(r"\s*[,;]\s*", tags)
+    if isinstance(tags, list) and all(isinstance(each, str) for each in tags):
+        fields["tags"] = tags
     names = (cells[key] for key in NAME_COLUMNS if cells.get(key) is not None)
     fields["name"] = next(names, default_name)
     if isinstance(fields.get("assertions"), str):
         fields["assertions"] = parse_checks_cell(fields["assertions"], place)
+    if expected := [promptfoo_check(each, place) for each in expected_assertions(cells)]:
+        written = fields.get("assertions") or []
+        fields["assertions"] = written + expected if isinstance(written, list) else written
     fields = with_row_conversation(fields, place, has_prompt)
     draft = read_case(fields, place)
     for part in [draft.fields, *draft.fields.get("turns", [])]:
@@ -17503,7 +18186,8 @@ def read_row(
         draft.fields["prompt"] = draft.fields["prompt"]._replace(is_foreign=True)
     for message in draft.fields.get("history", []):
         message["content"] = message["content"]._replace(is_foreign=True)
-    columns = {key: row[key] for key in row if key not in fields or isinstance(fields[key], str)}
+    set_keys = {key for key in fields if not isinstance(fields[key], str)} - {"tags"}
+    columns = without_keys(row, set_keys)
     draft.fields["vars"] = map_of(read_variable)(columns, place) | draft.fields.get("vars", {})
     return draft
 
@@ -17518,8 +18202,6 @@ def read_cases_file(suite: CaseDraft, access: Access, name: str, place: Place) -
     for column in {key for row, _ in rows for key in row} - used - {"assertions"}:
         if closest_match(column, ["assertions"]):
             place.problem(f"unknown column {column!r}. Did you mean 'assertions'?")
-        elif re.fullmatch(r"(?i)__expected\d*", column):
-            place.warn(f"the checks in the column {column!r} are not run. Name it 'assertions'")
     in_prompt = find_placeholders([suite.fields.get("prompt"), suite.fields.get("turns")])
     in_prompt |= set(map(variable_name, in_prompt))
     # A column `files` that the suite uses is a variable, unless it names images or PDFs.
@@ -17676,6 +18358,9 @@ def expand_case(
             turns=filled,
             user=user,
             faults=draft.fields.get("faults", []),
+            typed_vars=variables,
+            description=draft.fields.get("description", ""),
+            tags=draft.fields.get("tags", []),
             history=[each | {"content": each["content"].text(variables)} for each in history],
             files=[find_attachment(file, variables, access) for file in files],
             vars=placeholder_texts(variables, [*variables, *sorted(nested)]),
@@ -17724,7 +18409,7 @@ def all_providers(suite: Suite) -> list[Provider]:
 
 
 def all_checks(cases: Iterable[Case]) -> Iterator[Check]:
-    return (check for case in cases for turn in case.turns for check in turn.checks)
+    return with_members(check for case in cases for turn in case.turns for check in turn.checks)
 
 
 def simulator_calls(case: Case) -> int:
@@ -17754,10 +18439,13 @@ def read_suite_fields(data: dict[str, Any], place: Place, access: Access) -> Sui
     providers = fields.get("providers") or [read_provider({}, place)]
     cases = read_cases(CaseDraft(fields, tuple(data), place), providers, access)
     read_policy_files(all_checks(cases), access)
+    locate_scripts(all_checks(cases), access)
     if not cases and not place.diagnostics.problems:
         place.problem("no case to run: add `cases` or `cases_file`")
     report_duplicates(((p.label, p.place) for p in providers), "provider", "Give each a `label`")
-    report_duplicates(((c.name, c.place) for c in cases), "case name", "Give each its own")
+    for label in (provider.label for provider in providers):  # cases may share a name across these
+        named = ((case.name, case.place) for case in cases if label in case.providers)
+        report_duplicates(named, "case name", "Give each its own")
     for check in all_checks(cases):
         if check.traits.requires_judge and is_null(data.get("judge")):
             check.place.problem("this check needs a `judge` provider in the suite, or --judge")
@@ -17777,6 +18465,7 @@ def read_suite_fields(data: dict[str, Any], place: Place, access: Access) -> Sui
         replay_ignore=fields.get("replay_ignore", []),
         providers=providers,
         drift_judges=drift_judges,
+        max_workers=fields.get("max_workers"),
         simulator=simulator if any(case.user for case in cases) else None,
         judges=fields.get("judge", []),
         embedder=fields.get("embedder"),
@@ -17802,7 +18491,7 @@ def read_suite(data: Any, place: Place, access: Access) -> Suite:
     return suite._replace(plugins=plugins)
 
 
-# --- 8.2 The JSON Schema for editors --------------------------------------------------------------
+# --- 8.3 The JSON Schema for editors --------------------------------------------------------------
 
 Schema = dict[str, Any]
 # In place of any value, a check may have a variable, and a provider `${NAME}`.
@@ -17820,6 +18509,9 @@ KEY_DESCRIPTIONS = {
     "cases_file": "A CSV or JSON Lines file with a case in each row",
     "prompt": "What the user says. {name} is filled from `vars` and `matrix`",
     "turns": "A conversation, in the place of `prompt`",
+    "description": "What the case is for, as reports show it",
+    "tags": "Names by which --tag selects the case",
+    "max_workers": "How many calls may run at once",
     "user": "A user whom the `simulator` plays, until it has reached its `goal`",
     "simulator": "What plays a case's `user`. By default it is the `judge`",
     "faults": "Faults to inject into the app's model calls, each `at` one of them, from 0",
@@ -17984,7 +18676,7 @@ def suite_schema() -> Schema:
     return about | writer.convert_shape(SUITE_SHAPE) | {"definitions": writer.definitions}
 
 
-# --- 8.3 PromptCanary's configs -------------------------------------------------------------------
+# --- 8.4 PromptCanary's configs -------------------------------------------------------------------
 
 PROMPTCANARY_VENDORS = ("openai", "anthropic", "google")
 PROMPTCANARY_TONES = ("professional", "casual", "technical", "friendly", "formal")
@@ -18170,7 +18862,895 @@ def from_promptcanary(data: Any, place: Place, access: Access) -> dict[str, Any]
     return suite | {"cases": cases}
 
 
-# --- 8.4 Finding the tools in an agent's source ---------------------------------------------------
+# --- 8.5 promptfoo's configs: files and templates -------------------------------------------------
+
+MAX_INCLUDE_DEPTH = 20
+DATA_SUFFIXES = (".json", ".yaml", ".yml")
+NUNJUCKS_PART = r"""(?sx) \{%-?\s*raw\s*-?%\} (?P<raw>.*?) \{%-?\s*endraw\s*-?%\}
+    | (?P<comment>\{\#.*?\#\}) | \{\{-? (?P<expression>.*?) -?\}\} | \{%.*?%\}"""
+NUNJUCKS_PATH = r"""[^\W\d]\w*(?:\.\w+|\[(?:\d+|'[^']*'|"[^"]*")\])*"""
+ENV_TEMPLATE = r"\{\{\s*env\.(\w+)\s*\}\}"
+
+
+class PromptfooFiles:
+    """Reads the files that a config names, and renders its templates. `prefix` leads from the
+    folder of the suite that is being made to the config's."""
+
+    def __init__(self, data: Any, place: Place, access: Access, prefix: str) -> None:
+        self.access = access
+        self.prefix = prefix
+        self.documents = {place.source.name: data}
+        self.config_place = place
+        self.env = {key: as_text(value) for key, value in as_object(data.get("env")).items()}
+
+    def paths(self, name: str, place: Place) -> list[Path]:
+        """Return the files that a path or a glob names, with or without `file://`."""
+        import glob
+
+        pattern = self.render(name.removeprefix("file://"), {}, place)
+        if not re.search(r"[*?]", pattern):
+            return [self.access.find(pattern, place)]
+        if not (found := sorted(glob.glob(pattern, root_dir=self.access.folder, recursive=True))):
+            raise InvalidError(f"no file matches {pattern}")
+        return [self.access.find(each, place) for each in found]
+
+    def moved(self, name: str) -> str:
+        """Return a path of the config as the suite must write it."""
+        return name if os.path.isabs(name) else self.prefix + name
+
+    def document(self, path: Path) -> tuple[Any, Place]:
+        data, place = read_document(Path(os.path.relpath(path)), self.config_place.diagnostics)
+        self.documents[place.source.name] = data
+        return data, place
+
+    def referent(self, value: Any, place: Place) -> tuple[Any, Place] | None:
+        """Return what a `$ref` points to. One that does not resolve may be a JSON Schema's own."""
+        if (
+            not isinstance(value, dict)
+            or not isinstance(value.get("$ref"), str)
+            or "://" in value["$ref"]
+        ):
+            return None
+        file, _, pointer = value["$ref"].partition("#")
+        homes = [place._replace(path=(), line=0), self.config_place]
+        if file:
+            homes = [self.document(self.access.find(file, place))[1]]
+        for home in homes:
+            found = self.documents.get(home.source.name)
+            for key in filter(None, pointer.split("/")):
+                found, home = dig(found, f"['{key}']" if "." in key else key), home.at(key)
+            if found is not None and (file or pointer.strip("/")):
+                siblings = without_keys(value, ["$ref"])
+                return (found | siblings if isinstance(found, dict) else found), home
+        return None
+
+    def entries(self, value: Any, place: Place, depth: int = 0) -> Iterator[tuple[Any, Place]]:
+        """Yield each item of a list, with its place. Lists, references and files are flattened."""
+        if depth > MAX_INCLUDE_DEPTH:
+            raise InvalidError("its files or references include each other")
+        if isinstance(value, list):
+            for index, item in enumerate(value):
+                yield from self.entries(item, place.at(index), depth + 1)
+        elif found := self.referent(value, place):
+            yield from self.entries(*found, depth + 1)
+        elif not is_null(value) and value != "":
+            yield value, place
+
+    def maps(self, value: Any, place: Place, depth: int = 0) -> Iterator[tuple[Any, Place]]:
+        """Yield the maps of a list, and of the files that it names. A CSV row becomes a test."""
+        for item, at in self.entries(value, place, depth):
+            if isinstance(item, dict):
+                yield item, at
+                continue
+            for path in try_read(
+                lambda name, at: self.data_files(read_text(name, at), at), item, at, []
+            ):
+                if path.suffix.lower() == ".jsonl":
+                    start = Place(SourceFile(str(path)), at.diagnostics, line=1)
+                    yield from json_rows(read_file(path), start)
+                elif path.suffix.lower() in TABLE_SUFFIXES:
+                    yield from self.csv_tests(path, at.diagnostics)
+                else:
+                    yield from self.maps(*self.document(path), depth + 1)
+
+    def data_files(self, name: str, place: Place) -> list[Path]:
+        if not name.lower().endswith(
+            (*DATA_SUFFIXES, *TABLE_SUFFIXES, ".jsonl", "*", "}")
+        ) or name.startswith("http"):
+            raise InvalidError(
+                f"{name} is not a YAML, JSON, JSON Lines or CSV file, so it cannot be read"
+            )
+        return self.paths(name, place)
+
+    def csv_tests(self, path: Path, diagnostics: Diagnostics) -> Iterator[tuple[Any, Place]]:
+        text = read_file(path)
+        start = Place(SourceFile(str(path)), diagnostics, line=1)
+        header = re.findall(r"[^,;\t\r\n\"]+", text.lstrip().partition("\n")[0])
+        for row, place in csv_rows(text, start, str.strip, list(map(str.strip, header))):
+            cells = {column: str(cell) for column, cell in row.items()}
+            special = {
+                column[2:]: cells[column]
+                for column in cells
+                if column[:2] == "__" and cells[column]
+            }
+            metadata = {
+                column[9:].removesuffix("[]"): re.split(r"\s*,\s*", cell)
+                if column[-2:] == "[]"
+                else cell
+                for column, cell in special.items()
+                if column.startswith("metadata:")
+            }
+            test = only_keys(special, ["description", "threshold", "providerOutput"]) | {
+                "vars": {column: cells[column] for column in cells if column[:2] != "__"},
+                "assert": list(expected_assertions(cells)),
+                "options": only_keys(special, ["prefix", "suffix"]),
+                "metadata": metadata,
+            }
+            yield test, place
+
+    def data(self, value: Any, place: Place, depth: int = 0) -> Any:
+        """Return plain data: with its scalars resolved, and its references replaced."""
+        if depth > MAX_DEPTH:
+            raise InvalidError(TOO_DEEP)
+        if found := self.referent(value, place):
+            return self.data(*found, depth + 1)
+        if isinstance(value, dict):
+            return {
+                str(key): self.data(item, place.at(key), depth + 1) for key, item in value.items()
+            }
+        if isinstance(value, list):
+            return [self.data(item, place.at(index), depth + 1) for index, item in enumerate(value)]
+        return resolve_scalar(value) if isinstance(value, str) else value
+
+    def content(self, text: str, place: Place) -> Any:
+        """Return a text or, if it is a `file://` path, that file's data or trimmed text. A file of
+        code stays a path."""
+        if not text.startswith("file://"):
+            return text
+        if re.search(f"{PYTHON_FILE}|{JAVASCRIPT_FILE}", text):
+            return "file://" + self.moved(text.removeprefix("file://"))
+        path = self.paths(text, place)[0]
+        return (
+            self.data(*self.document(path))
+            if path.suffix.lower() in DATA_SUFFIXES
+            else read_file(path).strip()
+        )
+
+    def variable(self, expression: str, variables: Mapping[str, Any], place: Place) -> Any:
+        """Return the value of what stands between `{{` and `}}`, or ABSENT."""
+        if literal := re.fullmatch(r"""(['"])((?:(?!\1).)*)\1""", expression):
+            return literal[2]
+        if not re.fullmatch(NUNJUCKS_PATH, expression):
+            raise InvalidError(
+                f"of Nunjucks we have only variables, and not {{{{ {clip_end(expression, 60)} }}}}"
+            )
+        name = expression.removeprefix("env.")
+        if name == expression or "env" in variables:
+            return dig(variables, expression, ABSENT)
+        if re.search(SECRET_NAME, name):
+            raise InvalidError(
+                f"env.{name} may be a secret, and this text would be stored in reports"
+            )
+        value = self.env.get(name, self.access.raw_getenv(name))
+        return ABSENT if value is None else value
+
+    def render(
+        self, text: str, variables: Mapping[str, Any], place: Place, keeps_unknown: bool = False
+    ) -> str:
+        """Render a Nunjucks template. Raises InvalidError for a filter, a loop or a condition."""
+
+        def replace(part: re.Match[str]) -> str:
+            if part["raw"] is not None or part["comment"]:
+                return part["raw"] or ""
+            if part["expression"] is None:
+                raise InvalidError(
+                    f"of Nunjucks we have only variables, and not {clip_end(part[0], 60)}"
+                )
+            value = self.variable(part["expression"].strip(), variables, place)
+            if value is ABSENT and not keeps_unknown:
+                place.warn(f"no variable fills {part[0]}, so it is left empty")
+            return (
+                javascript_text(value) if value is not ABSENT else part[0] if keeps_unknown else ""
+            )
+
+        return re.sub(NUNJUCKS_PART, replace, text) if "{" in text else str(text)
+
+
+# --- 8.6 promptfoo's configs: providers -----------------------------------------------------------
+
+PROMPTFOO_TIMEOUT_S = 300
+PROMPTFOO_VENDORS = {
+    **{name: name for name in ("openai", "anthropic", "google", *COMPATIBLE_HOSTS)},
+    **dict.fromkeys(["azure", "azureopenai", "litellm", "huggingface"], "openai"),
+    "togetherai": "together",
+}
+PROMPTFOO_HOSTS = {
+    "litellm": {"base_url": "http://localhost:4000", "api_key_env": ""},
+    "huggingface": {"base_url": "https://router.huggingface.co/v1", "api_key_env": "HF_TOKEN"},
+}
+PROMPTFOO_APIS = r"chat|responses|messages|embeddings?|converse"
+OTHER_PROMPTFOO_APIS = (
+    r"completion|assistant|image|moderation|realtime|live|agents?|kb|video|text-\w+|feature-\w+"
+)
+REASONING_MODEL = r"(?:^|/)(?:o\d|gpt-[5-9])|claude-(?:fable|mythos|opus-4-[7-9]|[a-z]+-[5-9]\b)"
+# Our name for each key of a provider's `config` that has another.
+PROMPTFOO_OPTIONS = {
+    "apiBaseUrl": "base_url",
+    "apiKeyEnvar": "api_key_env",
+    "apiVersion": "api_version",
+    "maxRetries": "retries",
+    "systemInstruction": "system_prompt",
+    "passthrough": "extra_body",
+    **dict.fromkeys(["maxOutputTokens", "num_predict"], "max_tokens"),
+}
+IDLE_CONFIG_KEYS = (
+    "showThinking",
+    "apiKeyRequired",
+    "stream",
+    "cache",
+    "omitDefaults",
+    "pythonExecutable",
+)
+
+
+def vendor_options(prefix: str, model: str, config: dict[str, Any], place: Place) -> Options:
+    """Translate the `config` of a model provider into options."""
+    vendor = VENDORS[PROMPTFOO_VENDORS[prefix]]
+    config = config.pop("generationConfig", {}) | config
+    options: Options = dict(PROMPTFOO_HOSTS.get(prefix, {}))
+    if (
+        not re.search(REASONING_MODEL, model)
+        and vendor.name not in ("google", "ollama", "vertex")
+        and not (config.get("omitDefaults") or config.get("thinking"))
+    ):
+        options |= {"temperature": 0, "max_tokens": 1024}
+    host, key = config.pop("apiHost", None), config.pop("apiKey", None)
+    if prefix.startswith("azure"):
+        endpoint = config.pop("apiBaseUrl", None) or host or "${AZURE_API_HOST}"
+        options["azure_endpoint"] = endpoint if "://" in endpoint else f"https://{endpoint}"
+    elif host:
+        options["base_url"] = f"https://{host}{vendor.host.base_path}"
+    if limit_ms := config.pop("timeout", None) or config.pop("timeoutMs", None):
+        options["timeout"] = read_amount(limit_ms, place) / 1000
+    known = PROVIDERS[vendor.name].options.readers
+    for name, value in without_keys(config, IDLE_CONFIG_KEYS).items():
+        if (option := PROMPTFOO_OPTIONS.get(name, snake_case(name))) in known:
+            options[option] = value
+        else:
+            place.at("config").at(name).warn("has no counterpart here, so it is not sent")
+    if "max_completion_tokens" in options and "max_tokens" not in config:
+        options.pop("max_tokens", None)
+    variable, header = next(
+        iter((AZURE_HOST if "azure_endpoint" in options else vendor.host).key_headers.items())
+    )
+    if key and (reference := re.fullmatch(r"\$\{(\w+)\}", key)):
+        options["api_key_env"] = reference[1]
+    elif key:
+        sent = {header: f"Bearer {key}" if header == "authorization" else key}
+        options |= {"api_key_env": "", "headers": options.get("headers", {}) | sent}
+    elif (
+        "apiBaseUrl" in config
+        and not vendor.host.is_key_optional
+        and config.get("apiKeyRequired") is not False
+        and not is_loopback(as_text(options["base_url"]))
+    ):
+        options.setdefault("api_key_env", variable)  # promptfoo sends it to any address
+    return options
+
+
+def vendor_entry(name: str, config: dict[str, Any], place: Place) -> dict[str, Any]:
+    """Translate a model provider, such as `openai:chat:gpt-4o` or `ollama:mistral:7b`."""
+    prefix, _, rest = name.partition(":")
+    found = re.fullmatch(rf"(?:({PROMPTFOO_APIS})(?::|$))?(.*)", rest, re.DOTALL)
+    assert found
+    api, model = found[1] or "", as_text(config.pop("model", "")) if not found[2] else found[2]
+    if prefix not in PROMPTFOO_VENDORS or re.match(f"(?:{OTHER_PROMPTFOO_APIS}):", model):
+        raise InvalidError(f"promptfoo's provider {name!r} has no counterpart here")
+    if prefix == "vertex" and "/" not in model:
+        model = f"google/{model}"
+    options = vendor_options(prefix, model, without_keys(config, ["model"]), place)
+    if api.startswith("embedding"):
+        options = only_keys(options, OPENAI_EMBEDDER_OPTIONS)
+    elif api == "responses":
+        options["api"] = api
+        if written := options.pop("response_format", None):
+            options["text"] = {
+                "format": without_keys(written, ["json_schema"]) | written.get("json_schema", {})
+            }
+    return without_none(
+        {"name": PROMPTFOO_VENDORS[prefix], "model": model or None, "options": options}
+    )
+
+
+def service_options(name: str, config: dict[str, Any], place: Place) -> Options:
+    """Translate the `config` of an HTTP provider. Its plain templates are like ours."""
+    options = only_keys(config, ["url", "method", "headers", "body"])
+    options |= without_none(
+        {"params": config.get("queryParams"), "retries": config.get("maxRetries")}
+    )
+    options.setdefault("url", name)
+    options.setdefault("method", "post" if "body" in options else "get")
+    texts = (value for _, value in walk_json(options) if isinstance(value, str))
+    for syntax in re.findall(TEMPLATE_SYNTAX, "\n".join(texts)):
+        raise InvalidError(f"of Nunjucks we have only variables, and not {syntax}")
+    parser = as_text(first_value(config, ["transformResponse", "responseParser"]) or "text").strip()
+    if found := re.fullmatch(r"json((?:\??\.\w+|\[(?:\d+|'[^']*'|\"[^\"]*\")\])+);?", parser):
+        options["response_path"] = found[1].replace("?.", ".").removeprefix(".")
+    elif parser not in ("text", "json"):
+        raise InvalidError(
+            f"transformResponse must be a path like json.reply, not {clip_end(parser, 60)}"
+        )
+    handled = [*options, "queryParams", "maxRetries", "transformResponse", "responseParser"]
+    for key in without_keys(config, handled):
+        place.at("config").at(key).problem("has no counterpart here")
+    return options
+
+
+def provider_from_promptfoo(
+    name: str, config: dict[str, Any], place: Place, files: PromptfooFiles
+) -> dict[str, Any]:
+    """Translate a provider's id and `config` into a provider's entry, with no label."""
+    target = re.sub(r"^(?:python:)?(?:file://)?", "", name)
+    if name == "echo":
+        return {"name": "echo", "options": {}}
+    own = without_unset({"protocol": "promptfoo", "config": config})
+    if name.startswith("exec:"):
+        options = {"cmd": name.removeprefix("exec:").strip(), "cwd": files.moved("."), **own}
+        entry: dict[str, Any] = {"name": "command", "options": options}
+    elif target != name and re.search(PYTHON_FILE, target):
+        function = target if ".py:" in target else f"{target}:call_api"
+        entry = {"name": "python", "options": {"function": files.moved(function), **own}}
+    elif re.match(r"https?(?:://|$)", name):
+        entry = {"name": "http", "options": service_options(name, config, place)}
+    elif re.search(JAVASCRIPT_FILE, name):
+        raise InvalidError("a JavaScript provider cannot be called. Run it with `exec:`")
+    else:
+        entry = vendor_entry(name, config, place)
+        host = VENDORS[entry["name"]].host
+        if url := first_value(files.env, host.url_variables):
+            entry["options"].setdefault("base_url", url)
+    entry["options"].setdefault("timeout", PROMPTFOO_TIMEOUT_S)
+    return entry
+
+
+# --- 8.7 promptfoo's configs: prompts and tests ---------------------------------------------------
+
+PROMPTFOO_KEYS = ("prompts", "tests", "defaultTest", "scenarios", "redteam", "targets")
+PROMPT_SUFFIXES = (".txt", ".md", ".j2", ".jsonl", *DATA_SUFFIXES)
+# Keys that would change what is tested, and so cannot be left out.
+REFUSED_KEYS = ("redteam", "extensions", "nunjucksFilters")
+REFUSED_TEST_KEYS = ("provider", "providerOutput", "assertScoringFunction")
+REFUSED_OPTIONS = ("storeOutputAs", "transformVars")
+LOST_OPTIONS = ("rubricPrompt", "factuality", "response_format", *SETTING_READERS)
+READ_KEYS = (
+    *PROMPTFOO_KEYS,
+    "providers",
+    "description",
+    "env",
+    "evaluateOptions",
+    "commandLineOptions",
+    "assertionTemplates",
+    "$schema",
+)
+TEST_KEYS = (
+    "description",
+    "vars",
+    "assert",
+    "threshold",
+    "options",
+    "metadata",
+    "providers",
+    "prompts",
+)
+TEST_OPTIONS = (
+    "provider",
+    "transform",
+    "postprocess",
+    "prefix",
+    "suffix",
+    "repeat",
+    "disableVarExpansion",
+    "disableDefaultAsserts",
+)
+
+
+def case_name_from(prompt: str) -> str:
+    """Name a case by the first words of its prompt, as in `can-i-return-a-keyboard`."""
+    import unicodedata
+
+    text = unicodedata.normalize("NFC", prompt[:200]).lower().replace("'", "").replace("’", "")
+    words = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text).split()
+    return "-".join(words[:7])[:48].rstrip("-") or "case"
+
+
+def is_promptfoo_config(data: Any) -> bool:
+    keys = dialect_keys(data)
+    is_ours = "config" in keys or dig(data, "providers.0.name") is not None
+    return (
+        bool(keys & {"providers", "targets", "prompts"} and keys & set(PROMPTFOO_KEYS))
+        and not is_ours
+    )
+
+
+class PromptfooPrompt(NamedTuple):
+    """One of a config's prompts. `names` are those by which a filter can choose it."""
+
+    template: str
+    label: str
+    names: Sequence[str]
+    config: Mapping[str, Any]
+    place: Place
+
+
+class PromptfooSide(NamedTuple):
+    """One provider with one prompt, which together become one of our providers."""
+
+    entry: LocatedMap
+    names: Sequence[str]
+    prompt: PromptfooPrompt
+    transforms: Sequence[str]  # of its output, before any assertion
+
+    @property
+    def takes_messages(self) -> bool:
+        return self.entry["name"] in VENDORS
+
+
+class PromptfooTest(NamedTuple):
+    """A test with its variables and assertions read, each assertion with its place."""
+
+    fields: dict[str, Any]
+    variables: dict[str, Any]
+    assertions: list[tuple[Any, Place]]
+    place: Place
+    name: str = ""
+
+    def merged(self, other: "PromptfooTest") -> "PromptfooTest":
+        """Return another test with this one as its defaults."""
+        maps = {
+            key: self.fields.get(key, {}) | other.fields.get(key, {})
+            for key in ("options", "metadata")
+        }
+        inherited = [] if dig(other.fields, "options.disableDefaultAsserts") else self.assertions
+        fields = without_keys(self.fields, ["description"]) | other.fields | maps
+        return PromptfooTest(
+            fields, self.variables | other.variables, inherited + other.assertions, other.place
+        )
+
+
+def passes_filter(wanted: Any, names: Iterable[str]) -> bool:
+    """Whether a filter of prompts or providers lets one through. `group` takes `group:name` too."""
+    patterns = [each + more for each in map(as_text, child_values(wanted)) for more in ("", ":*")]
+    return wanted is None or any(
+        matches_wildcards(name, each) for name in names for each in patterns
+    )
+
+
+def chat_messages(prompt: str, place: Place) -> list[Any] | None:
+    """Return the messages of a prompt that is a chat, in JSON or YAML, and otherwise None."""
+    is_yaml = prompt.lstrip().startswith("- role:")
+    messages = YamlReader(prompt, place).document() if is_yaml else parse_json_or(prompt)
+    if not isinstance(messages, list) or not dig(messages, "0.role"):
+        return None
+    system = list(
+        itertools.takewhile(lambda each: dig(each, "role") in ("system", "developer"), messages)
+    )
+    joined = "\n\n".join(as_text(join_text_blocks(each.get("content"))) for each in system)
+    return [{"role": "system", "content": joined}] * bool(system) + messages[len(system) :]
+
+
+def with_literal_texts(check: LocatedMap, variables: dict[str, str]) -> LocatedMap:
+    """Return a check in which no text is taken for a template of ours."""
+    protect = functools.partial(protect_braces, variables=variables)
+    return LocatedMap(check | map_text(fillable_options(check), protect), check.origin)
+
+
+def metadata_tags(metadata: Mapping[str, Any]) -> list[str]:
+    """Return a test's metadata as tags such as `topic=billing`."""
+    lists = {key: value if isinstance(value, list) else [value] for key, value in metadata.items()}
+    return [f"{key}={as_text(each)}" for key, values in lists.items() for each in values]
+
+
+class PromptfooTranslator:
+    """Translates a config into a suite's data, recording problems. Each prompt with each provider
+    becomes a provider, and a test becomes a case for each prompt, all of one name."""
+
+    def __init__(self, data: Any, place: Place, access: Access, prefix: str = "") -> None:
+        self.data = data
+        self.place = place
+        self.files = PromptfooFiles(data, place, access, prefix)
+        self.graders: dict[str, LocatedMap] = {}  # the suite's `judge` and `embedder`
+        self.sides: list[PromptfooSide] = []
+        self.unused = [key for key in data if key not in (*READ_KEYS, *REFUSED_KEYS)]
+
+    def read_each(
+        self, read: Callable[[Any, Place], Iterable[T]], found: Iterable[tuple[Any, Place]]
+    ) -> list[T]:
+        """Read each of some values into any number of results. An invalid one is reported."""
+        results: list[T] = []
+        for value, place in try_read(lambda _, __: list(found), None, self.place, []):
+            results += try_read(lambda item, at: list(read(item, at)), value, place, [])
+        return results
+
+    def prompt_texts(self, written: str, place: Place) -> Iterator[tuple[str, str]]:
+        """Yield each template that a text is or names, with its file's name or ""."""
+        is_path = written.startswith(("file://", "exec:")) or re.fullmatch(
+            r"[^\s{}]+(?:\.\w+(?::\w+)?|\*)", written
+        )
+        is_code = re.search(f"^exec:|{PYTHON_FILE}|{JAVASCRIPT_FILE}", written)
+        if is_path and is_code:
+            raise InvalidError(
+                "a prompt that is made by code cannot be run. Write it as a template"
+            )
+        is_file = is_path and (
+            written.lower().endswith((*PROMPT_SUFFIXES, "*")) or "file://" in written
+        )
+        if not is_file and not (
+            "\n" not in written and os.path.isfile(self.files.access.folder / written)
+        ):
+            yield written, ""
+            return
+        for path in self.files.paths(written, place):
+            suffix, texts = path.suffix.lower(), [read_file(path)]
+            if suffix in TABLE_SUFFIXES:
+                raise InvalidError("a table of prompts cannot be read. Use a text file")
+            if suffix in (".txt", ".jsonl"):
+                pieces = re.split(r"(?m)^---[ \t]*$" if suffix == ".txt" else "\n", texts[0])
+                texts = list(filter(None, map(str.strip, pieces)))
+            elif suffix in (".yaml", ".yml"):
+                texts = [to_json(self.files.data(*self.files.document(path)))]
+            for number, text in enumerate(texts, start=1):
+                yield text, f"{path.name} #{number}" if len(texts) > 1 else path.name
+
+    def read_prompt(self, value: Any, place: Place) -> Iterator[PromptfooPrompt]:
+        fields = self.files.data(value, place) if isinstance(value, dict) else {"raw": value}
+        written = read_text(fields.get("raw") or fields.get("id"), place)
+        found = list(self.prompt_texts(written, place))
+        for text, file in found:
+            label = as_text(fields.get("label") or "")
+            label = f"{label}: {file}" if label and len(found) > 1 else label or file
+            names = [label, written, as_text(fields.get("id", ""))]
+            yield PromptfooPrompt(text, label, names, fields.get("config", {}), place)
+
+    def prompts(self) -> list[PromptfooPrompt]:
+        written = self.data.get("prompts") or "{{prompt}}"
+        if isinstance(written, dict) and not written.keys() & {"id", "raw"}:
+            written = [{"raw": path, "label": label} for path, label in written.items()]
+        found = self.read_each(
+            self.read_prompt, self.files.entries(written, self.place.at("prompts"))
+        )
+        labels = unique_names(
+            each.label or f"prompt {number}" for number, each in enumerate(found, start=1)
+        )
+        return [each._replace(label=label) for each, label in zip(found, labels, strict=True)]
+
+    def read_provider(self, value: Any, place: Place) -> Iterator[LocatedMap]:
+        """Yield a provider as `{id, ...}`, or each one that a file has."""
+        if isinstance(value, str) and value.startswith("file://") and value.endswith(DATA_SUFFIXES):
+            for entry in self.files.entries(
+                *self.files.document(self.files.paths(value, place)[0])
+            ):
+                yield from self.read_provider(*entry)
+            return
+        fields = self.files.data(value, place) if isinstance(value, dict) else {"id": value}
+        if "id" not in fields and len(fields) == 1:  # the id is the key
+            ((name, rest),) = fields.items()
+            fields = expect_map(rest or {}) | {"id": name}
+        name = read_name(fields.get("id"), place)
+        is_url = name.startswith("http")
+        yield LocatedMap(
+            fields | {"id": self.with_env(name) if is_url else self.files.render(name, {}, place)},
+            place,
+        )
+
+    def with_env(self, text: str) -> str:
+        """Rewrite each `{{env.NAME}}` as our `${NAME}`, unless the config sets that variable."""
+        escaped = re.sub(r"\$(?=\{\w+\})", "$$", text)
+        return re.sub(
+            ENV_TEMPLATE, lambda found: self.files.env.get(found[1], f"${{{found[1]}}}"), escaped
+        )
+
+    def provider_entry(self, provider: LocatedMap, more: Mapping[str, Any]) -> LocatedMap:
+        def translate(fields: Any, place: Place) -> dict[str, Any]:
+            config = expect_map(fields.get("config") or {}) | dict(more)
+            if fields["id"].partition(":")[0] in PROMPTFOO_VENDORS:
+                config = map_text(config, lambda text: self.files.content(text, place))
+                host = VENDORS[PROMPTFOO_VENDORS[fields["id"].partition(":")[0]]].host
+                config = (
+                    without_none({"apiKey": first_value(self.files.env, host.key_headers)}) | config
+                )
+            if "env" in fields:
+                place.at("env").problem("cannot be set for one provider. Use its `config`")
+            return provider_from_promptfoo(
+                fields["id"], map_text(config, self.with_env), place, self.files
+            )
+
+        return LocatedMap(
+            try_read(translate, provider, provider.origin, {"name": "echo", "options": {}}),
+            provider.origin,
+        )
+
+    def read_sides(self) -> list[PromptfooSide]:
+        key = "targets" if "targets" in self.data else "providers"
+        providers = self.read_each(
+            self.read_provider, self.files.entries(self.data.get(key), self.place.at(key))
+        )
+        if not providers and not self.place.diagnostics.problems:
+            self.place.problem("missing 'providers'")
+        prompts, sides = self.prompts(), []
+        labels = unique_names(as_text(each.get("label") or each["id"]) for each in providers)
+        for provider, label in zip(providers, labels, strict=True):
+            chosen = [
+                each for each in prompts if passes_filter(provider.get("prompts"), each.names)
+            ]
+            if prompts and not chosen:
+                provider.origin.at("prompts").problem("names none of the prompts")
+            for prompt in chosen:
+                entry = self.provider_entry(provider, prompt.config)
+                entry["label"] = f"{label} [{prompt.label}]" if len(prompts) > 1 else label
+                formats = (
+                    dig(entry, f"options.{path}.type")
+                    for path in ("response_format", "text.format")
+                )
+                parsing = "JSON.parse(output)" if "json_schema" in formats else None
+                transforms = list(filter(None, [parsing, provider.get("transform")]))
+                sides.append(PromptfooSide(entry, [label, provider["id"]], prompt, transforms))
+        return sides
+
+    def add_grader(self, written: Any, place: Place) -> None:
+        """Make a grading provider the suite's judge or embedder. A suite has one of each."""
+        is_by_kind = isinstance(written, dict) and written.keys() & {"text", "embedding"}
+        for each in only_keys(written, ["text", "embedding"]).values() if is_by_kind else [written]:
+            for provider in self.read_provider(each, place):
+                key = "embedder" if re.search(r":embeddings?:", provider["id"]) else "judge"
+                entry = self.provider_entry(provider, {})
+                if key == "embedder" and entry["name"] != "openai":
+                    place.warn("only an embedder with OpenAI's API can be used")
+                elif self.graders.setdefault(key, entry) != entry:
+                    place.warn(f"a suite has one {key}, so the first that is named grades this too")
+
+    def read_test(self, value: Any, place: Place) -> Iterator[PromptfooTest]:
+        fields = self.files.data(without_keys(expect_map(value), ["assert", "vars"]), place)
+        fields = without_none(fields)
+        for key, item in fields.items():
+            if key in REFUSED_TEST_KEYS:
+                place.at(key).problem("has no counterpart here")
+            elif key not in TEST_KEYS and (likely := closest_match(key, TEST_KEYS)):
+                place.at(key).warn(f"is not read. Did you mean {likely!r}?")
+            elif key in ("options", "metadata"):
+                expect_map(item)
+        for key in without_keys(fields.get("options", {}), TEST_OPTIONS):
+            if key in REFUSED_OPTIONS:
+                place.at("options").at(key).problem("has no counterpart here")
+            elif key in LOST_OPTIONS:
+                place.at("options").at(key).warn("has no counterpart here, so it is not used")
+            else:
+                self.unused.append(f"options.{key}")
+        if grader := dig(fields, "options.provider"):
+            self.add_grader(grader, place.at("options").at("provider"))
+        variables: dict[str, Any] = {}
+        for each, at in self.files.maps(value.get("vars"), place.at("vars")):
+            variables |= self.files.data(each, at)
+        assertions = list(self.files.maps(value.get("assert"), place.at("assert")))
+        yield PromptfooTest(fields, variables, assertions, place)
+
+    def tests_in(self, holder: Any, key: str, place: Place) -> list[PromptfooTest]:
+        return self.read_each(self.read_test, self.files.maps(holder.get(key), place.at(key)))
+
+    def tests(self) -> list[PromptfooTest]:
+        blank = PromptfooTest({}, {}, [], self.place)
+        default = next(iter(self.tests_in(self.data, "defaultTest", self.place)), blank)
+        tests = self.tests_in(self.data, "tests", self.place)
+        scenarios = self.files.maps(self.data.get("scenarios"), self.place.at("scenarios"))
+        for scenario, at in self.read_each(lambda *pair: [pair], scenarios):
+            inner = self.tests_in(scenario, "tests", at) or [blank._replace(place=at)]
+            tests += (
+                each.merged(test)
+                for each in self.tests_in(scenario, "config", at)
+                for test in inner
+            )
+        return [default.merged(test) for test in tests or [blank]]
+
+    def variable_sets(self, test: PromptfooTest) -> Iterator[tuple[dict[str, Any], list[str]]]:
+        """Yield a test's variables for each combination of its lists, with the items chosen."""
+        axes = {}
+        for name, value in test.variables.items():
+            if isinstance(value, str) and re.match(r"file://.*\*", value):
+                axes[name] = [f"file://{path}" for path in self.files.paths(value, test.place)]
+            elif (
+                isinstance(dig(value, "0"), str)
+                and isinstance(value, list)
+                and not dig(test.fields, "options.disableVarExpansion")
+            ):
+                axes[name] = value
+        enforce_sample_limit(math.prod(map(len, axes.values())), test.place)
+        for cell in itertools.product(*axes.values()):
+            variables = test.variables | dict(zip(axes, cell, strict=True))
+            loaded = {
+                name: self.variable_value(value, test.place) for name, value in variables.items()
+            }
+            for name, value in loaded.items():
+                if isinstance(value, str):
+                    loaded[name] = self.files.render(value, loaded, test.place, keeps_unknown=True)
+            yield (
+                loaded,
+                [
+                    Path(each).name if as_text(each).startswith("file://") else as_text(each)
+                    for each in cell
+                ],
+            )
+
+    def variable_value(self, value: Any, place: Place) -> Any:
+        if not isinstance(value, str):
+            return value
+        if not value.startswith("file://"):
+            return value.removesuffix("\n")
+        if (
+            re.search(f"{PYTHON_FILE}|{JAVASCRIPT_FILE}", value)
+            or Path(value).suffix.lower() in FILE_TYPES
+        ):
+            raise InvalidError(f"a variable can come only from a text file, and not from {value}")
+        if value.lower().endswith((".yaml", ".yml")):
+            return compact_json(self.files.content(value, place))
+        return read_file(self.files.paths(value, place)[0]).strip()
+
+    def check(self, written: Any, place: Place, variables: Mapping[str, Any]) -> LocatedMap:
+        """Translate an assertion, with its `weight`."""
+        assertion = without_none(self.files.data(without_keys(written, ["assert"]), place))
+        name = read_name(assertion.get("type"), place)
+        if name == "assert-set":
+            members = [
+                self.check(*each, variables)
+                for each in self.files.maps(written.get("assert"), place.at("assert"))
+            ]
+            check = {"type": "weighted", "value": members, **only_keys(assertion, ["threshold"])}
+        else:
+            value = assertion.get("value")
+            if isinstance(value, str) and value.startswith("file://"):
+                assertion["value"] = self.files.content(value, place)
+            elif isinstance(value, str | list):
+                render = functools.partial(self.files.render, variables=variables, place=place)
+                assertion["value"] = map_text(value, render)
+            if "provider" in assertion and re.search("similar|" + "|".join(GRADED_CRITERIA), name):
+                self.add_grader(assertion["provider"], place.at("provider"))
+            if "rubricPrompt" in assertion:
+                place.at("rubricPrompt").warn("has no counterpart here, so it is not used")
+            check = promptfoo_check(assertion, place, "embedder" in self.graders)
+        check = self.transformed(check, assertion.get("transform"), place)
+        return LocatedMap(check | only_keys(assertion, ["weight"]), place)
+
+    def transformed(self, check: dict[str, Any], transform: Any, place: Place) -> dict[str, Any]:
+        if not transform or check["type"] == "pending":
+            return check
+        if re.search(f"^file://.*{PYTHON_FILE}", source := read_text(transform, place)):
+            return skipped_assertion("transform", "in Python is not run")
+        inner = LocatedMap(without_keys(check, ["weight"]), place)
+        outer = {
+            "type": "transformed",
+            "transform": self.files.content(source, place),
+            "value": [inner],
+        }
+        return outer | only_keys(check, ["weight"])
+
+    def checks(self, test: PromptfooTest, side: PromptfooSide) -> list[LocatedMap]:
+        def translate(written: Any, place: Place) -> Iterator[LocatedMap]:
+            check: dict[str, Any] = self.check(written, place, test.variables)
+            of_test = first_value(test.fields["options"], ["transform", "postprocess"])
+            for transform in [of_test, *reversed(side.transforms)]:
+                check = self.transformed(check, transform, place)
+            yield LocatedMap(check, place)
+
+        checks = self.read_each(translate, test.assertions)
+        if "threshold" in test.fields and checks:
+            threshold = parse_number(test.fields["threshold"])
+            return [
+                LocatedMap(
+                    {"type": "weighted", "value": checks, "threshold": threshold}, test.place
+                )
+            ]
+        for check in checks:
+            if parse_number(check.pop("weight", 1)) == 0:  # in promptfoo it always passes
+                check["severity"] = "low"
+        return checks
+
+    def conversation(
+        self, test: PromptfooTest, variables: dict[str, Any], side: PromptfooSide, place: Place
+    ) -> dict[str, Any]:
+        """Return a case's `prompt` or `messages`. A text that our templates cannot make is added to
+        `variables`."""
+        template, given = side.prompt.template, test.variables
+        if not self.data.get("prompts") and "prompt" not in given:  # the provider reads `vars`
+            template = ""
+        render = functools.partial(self.files.render, variables=given, place=place)
+        data = parse_json_or(template)
+        if isinstance(data, dict | list):  # so that a quote in a value cannot break it
+            text = json.dumps(map_text(data, render), ensure_ascii=False, indent=2)
+        else:
+            text = render(template)
+        options = test.fields["options"]
+        text = as_text(options.get("prefix", "")) + text + as_text(options.get("suffix", ""))
+        if side.takes_messages and (messages := chat_messages(text, place)):
+            return {"messages": map_text(messages, lambda each: protect_braces(each, variables))}
+        texts = {name: value for name, value in given.items() if isinstance(value, str)}
+        is_plain = find_placeholders(template) <= texts.keys() and not re.search(
+            TEMPLATE_SYNTAX, template
+        )
+        is_same = is_plain and fill_placeholders(template, texts) == text
+        return {"prompt": template if is_same else protect_braces(text, variables)}
+
+    def cases(self, test: PromptfooTest, place: Place) -> Iterator[LocatedMap]:
+        """Yield a test's cases: one for all the sides on which it is the same."""
+        chosen = [
+            side
+            for side in self.sides
+            if passes_filter(test.fields.get("providers"), side.names)
+            and passes_filter(test.fields.get("prompts"), side.prompt.names)
+        ]
+        if self.sides and not chosen:
+            raise InvalidError("its `providers` and `prompts` leave nothing to run")
+        groups = group_by(
+            chosen, lambda side: (side.prompt.label, side.takes_messages, *side.transforms)
+        )
+        for side, *others in groups.values():
+            variables = dict(test.variables)
+            conversation = functools.partial(self.conversation, test, variables)
+            said = try_read(conversation, side, side.prompt.place, {"prompt": ""})
+            labels = [each.entry["label"] for each in (side, *others)]
+            case = {
+                "name": test.name,
+                "description": test.fields.get("description"),
+                "tags": metadata_tags(test.fields["metadata"]),
+                "providers": labels if len(labels) < len(self.sides) else None,
+                "repeat": test.fields["options"].get("repeat"),
+                **said,
+                "assertions": [
+                    with_literal_texts(each, variables) for each in self.checks(test, side)
+                ],
+                "vars": variables,
+            }
+            yield LocatedMap(without_unset(case), place)
+
+    def expanded(self, test: PromptfooTest, place: Place) -> Iterator[PromptfooTest]:
+        """Yield a test once for each set of its variables, with a name that does not depend on its
+        position: its description, or the start of its variables."""
+        description = clip_end(one_line(as_text(test.fields.get("description", ""))), 100)
+        for variables, chosen in self.variable_sets(test):
+            starts = (as_text(value)[:40] for value in reversed(variables.values()))
+            cell = ",".join(clip_end(one_line(each), 30) for each in chosen)
+            name = f"{description}[{cell}]" if chosen else description
+            name = name if description else case_name_from(" ".join(starts))
+            yield test._replace(variables=variables, name=name)
+
+    def suite(self) -> dict[str, Any]:
+        for key in only_keys(self.data, REFUSED_KEYS):
+            self.place.at(key).problem("has no counterpart here, and would change what is tested")
+        if "redteam" in self.data:
+            self.place.raise_problems()
+        self.sides = self.read_sides()
+        tests = self.read_each(self.expanded, ((each, each.place) for each in self.tests()))
+        named = zip(tests, unique_names(test.name for test in tests), strict=True)
+        cases = self.read_each(
+            self.cases, ((test._replace(name=name), test.place) for test, name in named)
+        )
+        settings = as_object(self.data.get("evaluateOptions"))
+        settings = as_object(self.data.get("commandLineOptions")) | settings
+        self.unused += without_keys(settings, ["repeat", "maxConcurrency"])
+        suite = {
+            "name": Path(self.place.source.name).stem,
+            "providers": [side.entry for side in self.sides],
+            "judge": "none",
+            **self.graders,
+            "repeat": settings.get("repeat"),
+            "max_workers": settings.get("maxConcurrency"),
+        }
+        self.place.raise_problems()
+        return without_none(suite) | {"cases": cases}
+
+    def notes(self) -> list[str]:
+        unused = short_list(list(dict.fromkeys(self.unused)), 10)
+        return [f"not used, as they change no verdict here: {unused}"] if unused else []
+
+
+# --- 8.8 Finding the tools in an agent's source ---------------------------------------------------
 
 # How frameworks and hand-written agents name these things. Each must match a whole name.
 TOOL_DECORATOR = r"(?!call_)(\w+_)?tool(_plain)?|kernel_function|register_for_llm"
@@ -18427,7 +20007,7 @@ class AgentSource:
         return f"{self.path}: " + ", ".join(counted(names, noun) for noun, names in found.items())
 
 
-# --- 8.5 AgentAnvil's contracts -------------------------------------------------------------------
+# --- 8.9 AgentAnvil's contracts -------------------------------------------------------------------
 
 CONTRACT_SECTIONS = {"policies", "tasks", "constraints"}
 AGENT_LABEL = "agent"
@@ -18625,7 +20205,7 @@ def connect_no_agent(provider: Provider, options: Options, access: Access) -> Co
     return Connection(lambda request: new_sample())
 
 
-# --- 8.6 Contradictions in a contract -------------------------------------------------------------
+# --- 8.10 Contradictions in a contract ------------------------------------------------------------
 
 # Words of negation. A criterion with one probably forbids, not demands, the text that it mentions.
 PROHIBITION = (
@@ -18747,7 +20327,7 @@ def report_tool_mismatches(contract: AgentContract, source: AgentSource) -> None
             place.warn(f"the allowed tool {name!r} was not found in {source.path}")
 
 
-# --- 8.7 Loading a suite of any dialect -----------------------------------------------------------
+# --- 8.11 Loading a suite of any dialect ----------------------------------------------------------
 
 SuiteLike = Suite | Mapping[str, Any] | str | os.PathLike[str]
 
@@ -18833,7 +20413,13 @@ def build_suite(
     """Build a suite from a document of any dialect, or raise SpecError. Other tools' formats are
     translated here, so no later code knows them."""
     data, place, folder, path = document
-    if is_promptcanary_config(data) and not agent:
+    if is_promptfoo_config(data) and not agent:
+        translator = PromptfooTranslator(data, place, Access(folder))
+        suite = read_with_overrides(translator.suite(), document, judge)
+        suite = suite._replace(
+            files=suite.files | translator.files.access.used_files, notes=translator.notes()
+        )
+    elif is_promptcanary_config(data) and not agent:
         translated = from_promptcanary(data, place, Access(folder))
         suite = read_with_overrides(translated, document, judge)
     elif is_agent_contract(data) or agent:
@@ -18854,8 +20440,8 @@ def reload_suite(origin: SuiteOrigin) -> Suite:
 
 
 def load(path_or_dict: SuiteLike) -> Suite:
-    """Read a suite, a PromptCanary config or an AgentAnvil contract: a TOML, JSON or YAML file, or
-    the same data as a dict.
+    """Read a suite, a config of promptfoo or PromptCanary, or an AgentAnvil contract: a TOML, JSON
+    or YAML file, or the same data as a dict.
 
     Imports its plugins and calls nothing else. Raises SpecError with every problem found.
     """
@@ -18885,7 +20471,7 @@ def load_with_overrides(
     return given._replace(judges=judges, origin=origin)
 
 
-# --- 8.8 Selecting and sharding cases -------------------------------------------------------------
+# --- 8.12 Selecting and sharding cases ------------------------------------------------------------
 
 
 def case_matches(pattern: str, provider: Provider, case: Case) -> bool:
@@ -18944,7 +20530,7 @@ def select_shard(
     return [pair for pair, key in zip(pairs, keys, strict=True) if key in shard_keys]
 
 
-# --- 8.9 Supplied outputs, for --outputs ----------------------------------------------------------
+# --- 8.13 Supplied outputs, for --outputs ---------------------------------------------------------
 
 Outputs = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 OUTPUT_COLUMNS = (*NAME_COLUMNS, "provider", *KNOWN_REPORT_KEYS)
@@ -18961,7 +20547,12 @@ def read_outputs(outputs: Outputs, suite: Suite, diagnostics: Diagnostics) -> Su
     else:
         source = SourceFile("outputs")
         rows = [(row, Place(source, diagnostics, (index,))) for index, row in enumerate(outputs)]
-    cases = {case.name: case for case in suite.cases}
+    cases = {
+        name: same[0]._replace(providers=[label for case in same for label in case.providers])
+        if len(same) > 1
+        else same[0]
+        for name, same in group_by(suite.cases, lambda case: case.name).items()
+    }
     supplied: SuppliedReplies = {}
     for row, place in rows:
         with_hint = len(diagnostics.problems) < 10  # "Did you mean" hints are slow
@@ -19015,7 +20606,7 @@ def supplied_replies(row: Mapping[str, Any], case: Case) -> list[Sample]:
     return [sample_from_report(report) for report in reports]
 
 
-# --- 8.10 Writing a suite file --------------------------------------------------------------------
+# --- 8.14 Writing a suite file --------------------------------------------------------------------
 
 JSON_SCALAR = r"true|false|null|-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?"
 PLAIN_WORD = r"[A-Za-z_][A-Za-z0-9_-]*"
@@ -19092,7 +20683,7 @@ def format_suite(suite: Mapping[str, Any], syntax: str, comment: str) -> str:
     return "\n".join(lines).replace("\ncases:\n\n", "\ncases:\n") + "\n"
 
 
-# --- 8.11 Generating scenarios from a contract ----------------------------------------------------
+# --- 8.15 Generating scenarios from a contract ----------------------------------------------------
 
 EDGE_CASES_PER_INPUT = 3
 MAX_MODEL_SCENARIOS = 10
@@ -19304,7 +20895,7 @@ def generate_suite(
     return data
 
 
-# --- 8.12 Making a suite from an app's logs -------------------------------------------------------
+# --- 8.16 Making a suite from an app's logs -------------------------------------------------------
 
 DEFAULT_LOG_CASES, MAX_LOG_CASES = 50, 2000
 MIN_LOG_POOL = 2000  # the cases are chosen from a random pool of at least this many prompts
@@ -19547,15 +21138,6 @@ def conversation_to_case(conversation: Conversation, name: str) -> dict[str, Any
     messages = [m | {"content": protect_braces(m["content"], variables)} for m in conversation]
     said = {"prompt": messages[0]["content"]} if len(messages) == 1 else {"messages": messages}
     return without_unset({"name": name, **said, "vars": variables})
-
-
-def case_name_from(prompt: str) -> str:
-    """Name a case by the first words of its prompt, as in `can-i-return-a-keyboard`."""
-    import unicodedata
-
-    text = unicodedata.normalize("NFC", prompt[:200]).lower().replace("'", "").replace("’", "")
-    words = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text).split()
-    return "-".join(words[:7])[:48].rstrip("-") or "case"
 
 
 def suite_from_log(path: Path, limit: int, seed: int) -> tuple[dict[str, Any], str]:
@@ -23133,6 +24715,7 @@ class SampleContext(NamedTuple):
             session_id=self.session_id,
             case=case.name,
             files=case.files,
+            typed_vars=case.typed_vars,
             history_length=len(case.history),
         )
 
@@ -23395,6 +24978,7 @@ class Sampler:
         self.embeddings = embeddings
         self.interceptors = interceptors
         self.simulator: RunProvider | None = None
+        self.scripts = ScriptRunner(access)
         self.journal: Journal | None = None
         self.new_masks: deque[tuple[CaseId, Masks]] = deque()  # to apply to each case's samples
         self.masks: dict[CaseId, Masks] = {}  # `new_masks`, merged by case
@@ -23482,6 +25066,7 @@ class Sampler:
             earlier=[each.sample for each in replies],
             tells_calls=job.target.tells_calls,
             run_command=None if lacks_state else functools.partial(context.run, request),
+            run_script=self.scripts.run,
         )
 
     def converse(
@@ -23704,6 +25289,10 @@ class Sampler:
         result = new_case_result(job.key, prompt, job.case.min_pass_rate, samples)
         if job.case.allows_no_failure:
             result["allows_no_failure"] = True
+        if job.case.description:
+            result["description"] = redactor.hide(job.case.description)
+        if job.case.tags:
+            result["tags"] = list(job.case.tags)
         if job.case.ignore:
             result["ignore"] = job.case.ignore
         if job.leak_rules:
@@ -23718,7 +25307,6 @@ class Sampler:
 
 # --- 10.3 Running a suite -------------------------------------------------------------------------
 
-MAX_WORKERS = 1024
 MAX_APP_WARNINGS = 10
 
 SampleHandler = Callable[[SampleJob, Sample], None]
@@ -23733,7 +25321,7 @@ class Settings(NamedTuple):
 
     outputs: Outputs | None = None
     repeat: Annotated[int | None, read_repeat] = None
-    max_workers: Annotated[int, number_reader(1, MAX_WORKERS, whole=True)] = 1
+    max_workers: Annotated[int | None, read_workers] = None
     budget: Annotated[float | None, read_amount] = None
     k: Annotated[Sequence[str], read_texts] = ()
     case: Annotated[Sequence[str], read_texts] = ()
@@ -24051,6 +25639,10 @@ class Runner:
         numbered = enumerate(samples, start=1)
         return [SampleJob(target, case, system, each, rules, keeps, n) for n, each in numbered]
 
+    def workers(self) -> int:
+        is_serial = self.interceptors and self.interceptors.is_serial()
+        return 1 if is_serial else self.settings.max_workers or self.suite.max_workers or 1
+
     def draw_each(self, jobs: list[SampleJob], workers: int, on_sample: SampleHandler) -> None:
         def draw(job: SampleJob) -> None:
             on_sample(job, self.sampler.resume_or_draw(job))
@@ -24075,8 +25667,7 @@ class Runner:
                 progress(self.done_count, self.blocked_count, self.planned_count)
 
         progress(self.done_count, self.blocked_count, self.planned_count)
-        is_serial = self.interceptors and self.interceptors.is_serial()
-        workers = 1 if is_serial else self.settings.max_workers
+        workers = self.workers()
         alone = {job.key for job in jobs if workers > 1 and must_run_alone(job.case)}
         self.draw_each([job for job in jobs if job.key not in alone], workers, on_sample)
         self.draw_each([job for job in jobs if job.key in alone], 1, on_sample)
@@ -24120,7 +25711,7 @@ class Runner:
     def annotate(self, run_data: Run) -> Run:
         """Add a run's notes, and each blocked case's location. Locations are slow to find, so the
         other cases get none."""
-        notes = list(self.interceptors.notes()) if self.interceptors else []
+        notes = [*self.suite.notes, *(self.interceptors.notes() if self.interceptors else ())]
         journal = self.sampler.journal
         if journal and (times := journal.resumed_times):
             age = duration_text(time.time() - min(times))
@@ -24403,7 +25994,7 @@ def run(
     *,
     outputs: Outputs | None = None,
     repeat: int | None = None,
-    max_workers: int = 1,
+    max_workers: int | None = None,
     k: str | Sequence[str] | None = None,
     case: str | Sequence[str] | None = None,
     strict: bool = False,
@@ -24575,9 +26166,11 @@ def score_case(
     output: str | None,
     contracts: Contracts,
     *,
+    judge: JudgeLike | None = None,
     in_process_patterns: bool = False,
 ) -> CaseScore:
-    """Score one output against the contracts that its case names. It calls and stores nothing.
+    """Score one output against the contracts that its case names. It calls only a `judge`, if one
+    is given, and stores nothing.
 
     The case has `case_id`, and may have `contract_ids` (default: all), `system_prompt`, `context`,
     `prompt`, `vars` and `samples`. Raises SpecError for a bad case or contract.
@@ -24587,7 +26180,7 @@ def score_case(
         draft = try_read(read_golden_case, case, place)
         suite = make_golden_suite("case", [draft], contracts, place)
     outputs = [{"case_id": suite.cases[0].name, "output": output}]
-    scored = run(suite, outputs=outputs, in_process_patterns=in_process_patterns)
+    scored = run(suite, outputs=outputs, judge=judge, in_process_patterns=in_process_patterns)
     (only,) = scored["results"]
     results = [result for result in only["assertions"] if result["id"] != NOT_EMPTY.id]
     if only["error"]:
@@ -25278,8 +26871,7 @@ def compare_with_runner(
     contenders: dict[str, Contender], runner: Runner, judges: PairJudges | None, **options: Any
 ) -> Comparison:
     """Compare sides, with the spending and the notes of the runner that called for them."""
-    is_serial = runner.interceptors and runner.interceptors.is_serial()
-    workers = 1 if is_serial else runner.settings.max_workers
+    workers = runner.workers()
     comparison = Comparer(contenders, judges).compare(runner.suite.name, workers=workers, **options)
     notes = [*runner.warnings(), *(runner.interceptors.notes() if runner.interceptors else ())]
     comparison["spend"], comparison["notes"] = runner.spend(), notes
@@ -25868,6 +27460,8 @@ def simulated_evidence(case: CaseResult, findings: list[Finding]) -> Iterator[Ev
 
 def case_evidence(case: CaseResult, findings: list[Finding]) -> Iterator[EvidenceRow]:
     """Yield the turns that show a case's findings, each with its prompt, and any steps at fault."""
+    if case.get("description", case["case"]) != case["case"]:
+        yield excerpt_row("about", case["description"])
     if any("simulated" in sample for sample in case["samples"]):
         yield from simulated_evidence(case, findings)
         return
@@ -28488,7 +30082,7 @@ class MutantScorer:
             progress(done, 0, len(mutants))
         if any(each.check.traits.criterion for each in self.stats.values()):
             by_sample = group_by(mutants, lambda mutant: mutant.original.job.sample_id)
-            workers = self.runner.settings.max_workers
+            workers = self.runner.workers()
             run_in_parallel(self.judge_all, list(by_sample.values()), workers)
 
 
@@ -28865,7 +30459,7 @@ def audit(
     *,
     outputs: Outputs | None = None,
     repeat: int | None = None,
-    max_workers: int = 1,
+    max_workers: int | None = None,
     k: str | Sequence[str] | None = None,
     case: str | Sequence[str] | None = None,
     strict: bool = False,
@@ -30202,6 +31796,10 @@ class PostedAccess(Access):
         self.require_code("a command")
         return super().run_command(argv, stdin, cwd, env, timeout)
 
+    def start_helper(self, argv: list[str]) -> "subprocess.Popen[bytes]":
+        self.require_code("a script")
+        return super().start_helper(argv)
+
     def may_send_key(self, variable: str, url: str) -> bool:
         return url_origin(url) in self.key_origins.get(variable, ())
 
@@ -30308,6 +31906,9 @@ def read_posted_suite(data: Any, place: Place, access: PostedAccess, least_repea
     for case in filter(case_commands, suite.cases):
         with reporting_setup_errors(case.place, access):
             access.require_code("`setup`, `teardown` or a `command` check")
+    for check in (check for check in all_checks(suite.cases) if check.traits.runs_code):
+        with reporting_setup_errors(check.place, access):
+            access.require_code(f"a `{check.type}` check")
     place.raise_problems()
     return suite
 
@@ -32772,7 +34373,16 @@ class GitHubActions:
 
 # --- 14.5 The origin of a result: when, where and by which command --------------------------------
 
-DEFAULT_SUITES = ("canary.yaml", "canary.yml", "canary.toml", "canary.json", "promptcanary.yaml")
+DEFAULT_SUITES = (
+    "canary.yaml",
+    "canary.yml",
+    "canary.toml",
+    "canary.json",
+    "promptcanary.yaml",
+    "promptfooconfig.yaml",
+    "promptfooconfig.yml",
+    "promptfooconfig.json",
+)
 
 
 # CI often checks out a commit with no branch. These name the branch in GitHub Actions (for a pull
@@ -32963,9 +34573,10 @@ def dotenv_loaded(path: Path | None, is_strict: bool = True) -> Iterator[None]:
 def implied_dotenv(
     document: SuiteDocument, arguments: "argparse.Namespace"
 ) -> Iterator[Path | None]:
-    """Load `.env` for a PromptCanary config, and yield the path of the dotenv file in use, if any.
-    PromptCanary loads that file by default, and skips the lines that it cannot parse."""
-    is_implied = is_promptcanary_config(document.data) and not arguments.dotenv
+    """Load `.env` for a config of promptfoo or PromptCanary, and yield the path of the dotenv file
+    in use, if any. Both load that file by default, and skip the lines that they cannot parse."""
+    is_foreign = is_promptcanary_config(document.data) or is_promptfoo_config(document.data)
+    is_implied = is_foreign and not arguments.dotenv
     path = Path(".env") if is_implied and os.path.isfile(".env") else None
     del document  # otherwise this generator keeps its data alive for the whole run
     with dotenv_loaded(path, is_strict=False):
@@ -33017,6 +34628,35 @@ def log_suite_text(path: Path, arguments: "argparse.Namespace") -> tuple[str, st
     return format_suite(suite, syntax_for_path(path), LOG_COMMENT), f" with {counts}. {advice}"
 
 
+def promptfoo_document(path: Path) -> SuiteDocument | None:
+    """Return a file's document if it is a config of promptfoo's, and not a log."""
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    if not is_yaml and not (path.suffix.lower() == ".json" and "promptfoo" in path.name):
+        return None
+    document = load_document(path)
+    return document if is_promptfoo_config(document.data) else None
+
+
+def promptfoo_suite_text(path: Path, config: SuiteDocument) -> tuple[str, str]:
+    """Translate a config for `--from`. Return the suite's text, and a description to print."""
+    way = Path(os.path.relpath(config.folder, path.parent.absolute())).as_posix()
+    translator = PromptfooTranslator(
+        config.data, config.place, Access(config.folder), "" if way == "." else f"{way}/"
+    )
+    data = translator.suite()
+    suite = read_suite(data, config.place, Access(path.parent.absolute()))
+    config.place.raise_problems()
+    skipped = (
+        check.options["value"] for check in all_checks(suite.cases) if check.type == "pending"
+    )
+    lost = [*suite.warnings, *dict.fromkeys(skipped), *translator.notes()]
+    print_lines((f"not carried over: {each}" for each in lost), sys.stdout)
+    comment = f"Written from {one_line(config.place.source.name)} by `init --from`."
+    return format_suite(
+        data, syntax_for_path(path), comment
+    ), f" with {plural(len(suite.cases), 'case')}"
+
+
 def init_command(arguments: "argparse.Namespace") -> int:
     """Write a starter suite, or a suite made from a log or a contract."""
     new_name = "canary.yaml" if is_installed("yaml") else "canary.toml"
@@ -33025,7 +34665,9 @@ def init_command(arguments: "argparse.Namespace") -> int:
     if os.path.lexists(path):
         raise SpecError(f"{path}: exists already, and is left as it is")
     command = "run"
-    if arguments.log:
+    if arguments.log and (config := promptfoo_document(arguments.log)):
+        text, description = promptfoo_suite_text(path, config)
+    elif arguments.log:
         text, description = log_suite_text(path, arguments)
         command = "record"
     elif arguments.limit:
@@ -33210,7 +34852,7 @@ def validate_suite(document: SuiteDocument, arguments: "argparse.Namespace") -> 
         suite = build_suite(document, None, arguments.judge)
         warnings, calls = dry_run_suite(suite)
     counts = f"{plural(len(suite.cases), 'case')}, {plural(len(suite.providers), 'provider')}"
-    return [*warnings, f"{document.place.source.name}: OK, {counts}. {calls}"]
+    return [*warnings, *suite.notes, f"{document.place.source.name}: OK, {counts}. {calls}"]
 
 
 def validate_contract(document: SuiteDocument, arguments: "argparse.Namespace") -> list[str]:
@@ -33532,6 +35174,17 @@ def open_suite(arguments: "argparse.Namespace", stack: contextlib.ExitStack) -> 
     return suite
 
 
+def select_tagged(suite: Suite, arguments: "argparse.Namespace") -> None:
+    """Narrow the selection in `arguments` to the cases that have any tag of `--tag`."""
+    pairs = select_cases(suite, arguments.k, arguments.case)
+    known = {each for _, case in pairs for each in case.tags}
+    for wanted in (each for each in arguments.tag if each not in known):
+        cause = unknown_message("tag", wanted, known) if known else "no case has a tag"
+        raise SpecError(f"{suite.place.source.name}: {cause}")
+    tagged = (pair for pair in pairs if not set(pair[1].tags).isdisjoint(arguments.tag))
+    arguments.k, arguments.case = [], [quoted_key(each.label, case.name) for each, case in tagged]
+
+
 def select_blocked(suite: Suite, blocked: set[CaseId], arguments: "argparse.Namespace") -> None:
     """Narrow the selection in `arguments` to these cases. If it has none of them it stays as it is,
     since a run of no cases would check nothing."""
@@ -33562,6 +35215,8 @@ def suite_command(arguments: "argparse.Namespace") -> int:
         store = choose_baseline_store(suite, server, arguments)
         check_run_paths(suite, reports.values(), store, arguments)
         blocked_cases = BlockedCases(arguments.suite)
+        if arguments.tag:
+            select_tagged(suite, arguments)
         if getattr(arguments, "failed", False):
             select_blocked(suite, blocked_cases.read(), arguments)
         with contextlib.closing(Access(suite.folder)) as access:
@@ -33675,7 +35330,9 @@ def compare_command(arguments: "argparse.Namespace") -> int:
     if suites or (len(files) == 1 and not files[0].exists()):
         arguments.suite = files[0]
         return suite_command(arguments)
-    for name in filter(vars(arguments).get, ["repeat", "k", "case", "outputs", "resume", "labels"]):
+    for name in filter(
+        vars(arguments).get, ["repeat", "k", "case", "tag", "outputs", "resume", "labels"]
+    ):
         raise SpecError(f"{'-k' if name == 'k' else f'--{name}'} needs a suite, not a saved run")
     reports = report_files(arguments)
     cassettes = list(filter(None, [arguments.record_calls, arguments.replay_calls]))
@@ -33987,7 +35644,7 @@ FLAGS = [
     # Writing and validating a suite
     Flag("-c --contract", "init", "write scenarios for this contract", **FILE),
     Flag("--agent", "init", "the agent to run, and to read for its tools", **FILE),
-    Flag("--from", "init", "write cases from this log: rows of prompts or messages, or a trace",
+    Flag("--from", "init", "write cases from this log or trace, or translate this promptfoo config",
          type=Path, dest="log", metavar="LOG"),
     Flag("--limit", "init", f"the most cases to take from the log (default: {DEFAULT_LOG_CASES})",
          number_reader(1, MAX_LOG_CASES, whole=True), metavar="N"),
@@ -34005,13 +35662,15 @@ FLAGS = [
     Flag("-c --contract", "check audit", "AgentAnvil's; SUITE is then the agent", **FILE),
     Flag("-k", DRAWING_COMMANDS, "only cases with this in their name",
          action="append", default=[], metavar="PATTERN"),
+    Flag("--tag", DRAWING_COMMANDS, "only cases with this tag", action="append", default=[],
+         metavar="TAG"),
     Flag("--case", DRAWING_COMMANDS, "only the case of exactly this name, or PROVIDER/CASE",
          action="append", default=[], metavar="NAME"),
     Flag("--failed", "run record check", "only the cases that blocked last time", **SWITCH),
     Flag("--repeat", DRAWING_COMMANDS, "samples to draw for each case",
          SETTING_FIELDS["repeat"], metavar="N", abbreviations="--r --re --rep"),
     Flag("--max-workers", DRAWING_COMMANDS, "calls at once",
-         SETTING_FIELDS["max_workers"], default=1, metavar="N"),
+         SETTING_FIELDS["max_workers"], metavar="N"),
     Flag("-b --budget", DRAWING_COMMANDS, "stop before spending more",
          SETTING_FIELDS["budget"], metavar="USD"),
     Flag("--judge", SUITE_COMMANDS, "the judge, in place of the suite's; several make a panel",

@@ -185,9 +185,16 @@ class CallError(CanaryError):
 class TransientError(CallError):
     """A temporary failure, worth a retry. `wait_s` is any delay that the server asked for."""
 
-    def __init__(self, message: str, wait_s: float | None = None) -> None:
+    def __init__(
+        self, message: str, wait_s: float | None = None, is_overload: bool = False
+    ) -> None:
         super().__init__(message)
         self.wait_s = wait_s
+        self.is_overload = is_overload  # fewer calls at once may avoid it
+
+
+class TimedOutError(CallError):
+    """A call was abandoned at its time limit."""
 
 
 class ExitError(CallError):
@@ -859,6 +866,8 @@ atexit.register(WORKER.stop)
 
 # The inboxes of idle helper threads. Reusing a thread also reuses its HTTP connections.
 IDLE_HELPERS: "list[queue.SimpleQueue[Any]]" = []
+# An app has its own, so that it stays on one thread while it gets one call at a time.
+IDLE_APP_HELPERS: "list[queue.SimpleQueue[Any]]" = []
 
 
 def regex_search(pattern: str, text: str, flags: int = re.DOTALL) -> tuple[int, int] | None:
@@ -888,26 +897,35 @@ def wait_for_item(inbox: "queue.SimpleQueue[T]", seconds: float = math.inf) -> T
     return inbox.get(timeout=max(remaining, 0))
 
 
-def call_with_timeout(seconds: float, function: Callable[[], T]) -> T:
-    """Call a function on a helper thread. At the deadline, abandon it and raise CallError."""
+def call_with_timeout(
+    seconds: float,
+    function: Callable[[], T],
+    helpers: "list[queue.SimpleQueue[Any]]" = IDLE_HELPERS,
+    extra_seconds: Callable[[], float] = float,
+) -> T:
+    """Call a function on a helper thread. At the deadline, abandon it and raise TimedOutError. The
+    deadline moves if `extra_seconds` grows meanwhile."""
     import queue
 
     try:
-        inbox = IDLE_HELPERS.pop()
+        inbox = helpers.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=run_helper_thread, args=[inbox], daemon=True).start()
     outbox: queue.SimpleQueue[tuple[T, BaseException | None]] = queue.SimpleQueue()
     inbox.put((function, outbox))
-    try:
-        value, error = wait_for_item(outbox, seconds)
-    except queue.Empty:
-        inbox.put(None)
-        raise CallError(f"timed out: no complete reply within {seconds:g} s") from None
-    IDLE_HELPERS.append(inbox)
-    if error:
-        raise error
-    return value
+    deadline = time.monotonic() + seconds
+    while (remaining := deadline + extra_seconds() - time.monotonic()) > 0:
+        try:
+            value, error = wait_for_item(outbox, remaining)
+        except queue.Empty:
+            continue
+        helpers.append(inbox)
+        if error:
+            raise error
+        return value
+    inbox.put(None)
+    raise TimedOutError(f"timed out: no complete reply within {seconds:g} s")
 
 
 def drain_queue(items: deque[T]) -> Iterator[T]:
@@ -917,9 +935,9 @@ def drain_queue(items: deque[T]) -> Iterator[T]:
             yield items.popleft()
 
 
-def run_in_parallel(function: Callable[[T], None], items: Sequence[T], workers: int) -> None:
+def run_in_parallel(function: Callable[[T], object], items: Sequence[T], workers: int) -> None:
     """Call a function on each item, on daemon threads so that Ctrl-C need not wait for them."""
-    if workers == 1:
+    if workers == 1 or len(items) < 2:
         for item in items:
             function(item)
         return
@@ -2516,7 +2534,8 @@ class Reply(NamedTuple):
     earlier: Sequence[Sample] = ()  # the conversation's other replies
     tells_calls: bool = False  # whether the provider always reports its tool calls
     run_command: Callable[[list[str], str, float], str] | None = None  # given stdin and a timeout
-    run_script: Callable[[str, str, Any, Any], Any] | None = None  # see `ScriptRunner.run`
+    judges_at_once: int = 1
+    run_script: Callable[[str, str, Any, Any], Any] | None = None  # `ScriptRunner.run`
 
 
 class Outcome(NamedTuple):
@@ -2554,6 +2573,7 @@ class CheckTraits(NamedTuple):
     takes_policy: bool = False
     takes_list_in_csv: bool = False  # in a CSV cell, commas separate the items
     requires_value_in_reply: bool = False  # so it contradicts a contract that forbids that text
+    limits_latency: bool = False  # in milliseconds
     length_bound: Literal["min", "max", ""] = ""
 
     # What it needs in order to decide.
@@ -2623,6 +2643,7 @@ class Connection(NamedTuple):
     model: str = ""  # set if it is billed by the token
     max_output_tokens: int = 0
     tells_calls: bool = False  # whether it always reports its tool calls, as an app may not
+    origin: str = ""  # of a model's server
     cwd: Path | None = None  # where the app runs, if not in our folder
 
 
@@ -2657,10 +2678,13 @@ CHECK_FIELDS: dict[str, FieldReader] = {
     "severity": one_of(*SEVERITIES),
     "negate": read_flag,
 }
+read_workers = number_reader(1, 1024, whole=True)
+
 COMMON_OPTIONS: dict[str, FieldReader] = {
     "timeout": number_reader(0.001, 86_400),
     "retries": number_reader(0, 100, whole=True),
     "rpm": number_reader(1),
+    "max_workers": read_workers,
     "allow_truncated": read_flag,
     "allow_empty": read_flag,
     "system_prompt": read_text,
@@ -2905,11 +2929,20 @@ def stdout_to_stderr() -> Iterator[None]:
 def progress_line() -> Iterator[ProgressCallback]:
     """Yield a callback that updates a progress line on a terminal, and erase it at the end."""
     is_shown = is_terminal(sys.stderr)
+    recent: deque[tuple[float, int]] = deque(maxlen=200)  # the pace changes as concurrency grows
 
     def update(done: int, failed: int, samples: int) -> None:
-        if is_shown and done % (samples // 1000 + 1) == 0:
-            failures = f", {failed:,} failed" if failed else ""
-            write_console(f"\r\x1b[Krunning: {done:,}/{samples:,}{failures}", sys.stderr)
+        if not is_shown or done % (samples // 1000 + 1):
+            return
+        if recent and done < recent[-1][1]:  # another stage has begun
+            recent.clear()
+        recent.append((now := time.monotonic(), done))
+        since, done_before = recent[0]
+        parts = [f"{done:,}/{samples:,}", f"{failed:,} failed" if failed else ""]
+        if done_before < done < samples and now - since >= 1:
+            seconds = (now - since) / (done - done_before) * (samples - done)
+            parts.append(f"about {duration_text(seconds)} left")
+        write_console(f"\r\x1b[Krunning: {', '.join(filter(None, parts))}", sys.stderr)
 
     try:
         yield update
@@ -5673,6 +5706,7 @@ TIER_PATHS = (
     *("usageMetadata.serviceTier", "usageMetadata.trafficType"),
 )
 PREMIUM_TIER = r"(?i)priority|fast"
+TIER_KEY = "(tier)"  # under which a sample's `ignored` has the warning
 
 
 def premium_tier_warning(reply: Mapping[str, Any]) -> str:
@@ -5684,7 +5718,205 @@ def premium_tier_warning(reply: Mapping[str, Any]) -> str:
     return ""
 
 
-# --- 3.2 HTTP client ------------------------------------------------------------------------------
+# --- 3.2 How many calls run at once ---------------------------------------------------------------
+
+THREAD_STATE = threading.local()
+FIRST_CONCURRENCY, MAX_CONCURRENCY = 4, 32
+QUEUEING_RATIO = 1.6  # calls are being queued if twice as many take this much longer
+LATENCY_FLOOR_S = 0.02  # below this, a change in latency is our own overhead
+STEADY_WINDOWS = 8  # after so many windows at one limit, a higher one is tried again
+
+
+class Permit:
+    """One thread's right to make calls under a `ConcurrencyLimit`."""
+
+    def __init__(self, is_for_sample: bool, patience_s: float) -> None:
+        self.is_for_sample = is_for_sample  # and not for just one call
+        self.is_idle = False  # its thread waits for the budget, and so for other calls to end
+        self.patience_s = patience_s  # a check limits its calls to this latency
+        self.start(0)
+
+    def start(self, level: int) -> None:
+        self.level = level  # the limit when its call started
+        self.started = time.monotonic()
+        self.had_company = False
+        self.overtaken = 0  # how many calls have ended since its own started
+        self.queued_s = 0.0  # until the last of those, a server may have kept it waiting
+
+
+def held_permits() -> "dict[ConcurrencyLimit, Permit]":
+    return cast(dict[Any, Permit], vars(THREAD_STATE).setdefault("permits", {}))
+
+
+def release_permits() -> None:
+    for limit in list(held_permits()):
+        limit.release()
+
+
+@contextlib.contextmanager
+def idling() -> Iterator[None]:
+    """Let calls in progress use this thread's permits, while it waits for those calls."""
+    for limit, permit in held_permits().items():
+        with limit.changed:
+            permit.is_idle = True
+            limit.changed.notify_all()
+    try:
+        yield
+    finally:
+        for permit in held_permits().values():
+            permit.is_idle = False
+
+
+class ConcurrencyLimit:
+    """A fixed limit on the calls that run at once. A thread that has a permit needs no second."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = self.most = limit
+        self.permits: list[Permit] = []
+        self.waiting_calls = 0
+        self.changed = threading.Condition()
+
+    def has_room(self, permit: Permit) -> bool:
+        return len(self.permits) < self.limit
+
+    def acquire(self, is_new_sample: bool = False, patience_s: float = math.inf) -> Permit:
+        """Wait for a permit. Calls for a sample in progress, such as its judge's, go first."""
+        permit = Permit(is_new_sample, patience_s)
+        with self.changed:
+            self.waiting_calls += not is_new_sample
+            self.changed.wait_for(
+                lambda: self.has_room(permit) and not (is_new_sample and self.waiting_calls)
+            )
+            self.waiting_calls -= not is_new_sample
+            self.permits.append(permit)
+            self.changed.notify_all()
+        held_permits()[self] = permit
+        return permit
+
+    def release(self) -> None:
+        """Give back this thread's permit, if it has one."""
+        if permit := held_permits().pop(self, None):
+            with self.changed:
+                self.permits.remove(permit)
+                self.changed.notify_all()
+
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[Permit]:
+        """Hold a permit inside the block."""
+        held = held_permits().get(self)
+        try:
+            yield held or self.acquire()
+        finally:
+            if not held:
+                self.release()
+
+    def calling(self) -> contextlib.AbstractContextManager[Permit]:
+        """Hold a permit for one attempt at a call, and learn from its outcome."""
+        return self.holding()
+
+    def forgives(self, error: CallError, permit: Permit) -> bool:
+        """Whether a failed call may be repeated without counting as a retry."""
+        return False
+
+
+class AdaptiveLimit(ConcurrencyLimit):
+    """A limit that follows what a model's server can take, much as TCP's window does.
+
+    After each window of calls it doubles, unless the latency has grown with the load. An overload
+    or a timeout lowers it at once, and from then on it grows by one. Only a server that is not a
+    vendor's own `may_queue` our calls behind each other.
+    """
+
+    def __init__(self, may_queue: bool) -> None:
+        super().__init__(FIRST_CONCURRENCY)
+        self.most = self.doubling_until = MAX_CONCURRENCY
+        self.may_queue = may_queue
+        self.window: list[float] = []  # the latencies of the calls that started at this limit
+        self.latency_at: dict[int, float] = {}
+        self.recent: deque[float] = deque(maxlen=MAX_CONCURRENCY)
+        self.steady_windows = 0
+
+    def has_room(self, permit: Permit) -> bool:
+        """Whether a call may start. Even if the server took all of them in turn, none may then miss
+        its limit on latency."""
+        others = [each for each in self.permits if permit.is_for_sample or not each.is_idle]
+        if not others or held_permits():  # to wait while holding another permit could deadlock
+            return True
+        patience = min(each.patience_s for each in (permit, *others))
+        in_turn_s = (len(others) + 1) * max(self.recent, default=math.inf)
+        is_in_time = 2 * in_turn_s <= patience or (patience > 0 and not self.may_queue)
+        return is_in_time and len(others) < self.limit
+
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[Permit]:
+        with self.holding() as permit:
+            with self.changed:
+                permit.start(self.limit)
+                for each in self.permits if len(self.permits) > 1 else ():
+                    each.had_company = True
+            THREAD_STATE.model_permit = permit
+            try:
+                yield permit
+            except TimedOutError:
+                self.lower(permit, permit.level // 2)
+                raise
+            except TransientError as error:
+                if error.is_overload:
+                    self.lower(permit, len(self.permits) - 1)
+                raise
+            finally:
+                THREAD_STATE.model_permit = None
+            self.note_success(permit)
+
+    def forgives(self, error: CallError, permit: Permit) -> bool:
+        return isinstance(error, TransientError) and error.is_overload and permit.had_company
+
+    def change_to(self, limit: int) -> None:
+        self.limit = max(1, min(self.most, limit))
+        self.window, self.steady_windows = [], 0
+        self.changed.notify_all()
+
+    def lower(self, permit: Permit, limit: int) -> None:
+        with self.changed:
+            self.doubling_until = min(self.doubling_until, max(limit, permit.level // 2))
+            self.change_to(min(self.limit, limit))
+
+    def note_success(self, permit: Permit) -> None:
+        now = time.monotonic()
+        with self.changed:
+            self.recent.append(now - permit.started)
+            for other in self.permits if self.may_queue else ():
+                other.overtaken += 1
+                if other.overtaken <= 2 * other.level:
+                    other.queued_s = now - other.started
+            if permit.level == self.limit:
+                self.window.append(now - permit.started + LATENCY_FLOOR_S)
+            if len(self.window) >= max(FIRST_CONCURRENCY, self.limit // 2):
+                self.end_window()
+            self.changed.notify_all()
+
+    def end_window(self) -> None:
+        """Choose the next limit, from the latency at this one, at half of it and at twice it."""
+        limit = self.limit
+        latency = self.latency_at[limit] = sorted(self.window)[len(self.window) // 2]
+        below, above = self.latency_at.get(limit // 2), self.latency_at.get(limit * 2)
+        is_queued_above = above and above > QUEUEING_RATIO * latency
+        is_queued = latency > QUEUEING_RATIO * below if below else is_queued_above
+        if is_queued and limit > 1:
+            self.change_to(limit // 2)
+        elif (
+            is_queued_above or limit >= self.doubling_until
+        ) and self.steady_windows < STEADY_WINDOWS:
+            self.window = []
+            self.steady_windows += 1
+        elif limit < self.doubling_until:
+            self.change_to(min(2 * limit, self.doubling_until))
+        else:
+            self.change_to(limit + 1)
+            self.doubling_until = self.limit
+
+
+# --- 3.3 HTTP client ------------------------------------------------------------------------------
 
 MAX_REPLY_BYTES = 32 * 2**20
 REPLY_TOO_LARGE = f"the reply is larger than the limit of {MAX_REPLY_BYTES >> 20} MB"
@@ -5700,12 +5932,11 @@ AI_SDK_DATA_HEADER = "x-vercel-ai-data-stream"
 URL_PUNCTUATION = "%/:=&?~+!$,;'@()*[]"  # never percent-encoded
 LOOPBACK_HOST = r"localhost|::1|127(\.\d+){3}"
 RETRY_STATUSES = {408, 409, 429, *range(500, 600)}
+OVERLOAD_STATUSES = {429, 503, 529}
 QUOTA_CODES = (
     r"insufficient_quota|credit_balance_exhausted|organization_usage_limit_exceeded"
     r"|\w+_spend_limit_(exceeded|reached)|billing_\w+"
 )
-
-THREAD_STATE = threading.local()
 
 
 class HttpRequest(NamedTuple):
@@ -5841,13 +6072,16 @@ def http_exchange(request: HttpRequest, timeout: float) -> HttpResponse:
     """Send a request and read the whole response within `timeout`. A socket's own timeout covers
     only one read, so it would stop neither a slow name lookup nor a response that trickles in."""
     started = time.monotonic()
+    # Time that a call spends behind our other calls does not count.
+    permit: Permit | None = getattr(THREAD_STATE, "model_permit", None)
+    longest = timeout * (1 + 2 * permit.level) if permit and permit.level > 1 else timeout
 
     def read_whole() -> HttpResponse:
         headers: dict[str, str] = {}
         body, line_ends = bytearray(), 0
         arrivals = []
         try:
-            with open_response(request, started + timeout) as (status, headers, chunks):
+            with open_response(request, started + longest) as (status, headers, chunks):
                 for chunk in chunks:
                     body += chunk
                     line_ends += chunk.count(b"\n")
@@ -5863,7 +6097,9 @@ def http_exchange(request: HttpRequest, timeout: float) -> HttpResponse:
         text = body.decode(charset[1] if charset else "utf-8", "replace")
         return HttpResponse(status, headers, text.removeprefix("\ufeff"), arrivals)
 
-    return call_with_timeout(timeout, read_whole)
+    return call_with_timeout(
+        timeout, read_whole, extra_seconds=lambda: permit.queued_s if permit else 0
+    )
 
 
 def stream_response(
@@ -6027,7 +6263,9 @@ def raise_for_status(response: HttpResponse) -> None:
         raise CallError(f"{message} (the quota is exhausted, so this is not retried)")
     should_retry = response.headers.get("x-should-retry")
     if should_retry == "true" or (response.status in RETRY_STATUSES and should_retry != "false"):
-        raise TransientError(message, requested_wait(response, error))
+        raise TransientError(
+            message, requested_wait(response, error), response.status in OVERLOAD_STATUSES
+        )
     raise HttpStatusError(message, response)
 
 
@@ -6054,7 +6292,7 @@ def noting_request(request: HttpRequest) -> Iterator[None]:
         raise
 
 
-# --- 3.3 Hiding secrets ---------------------------------------------------------------------------
+# --- 3.4 Hiding secrets ---------------------------------------------------------------------------
 
 SECRET_NAME = r"(?i)(key|token|secret|password|auth(orization)?|cookie)(?![a-z])"
 KEY_VARIABLE = r"(API_KEY|ACCESS_KEY|SECRET_KEY|_TOKEN|_SECRET)$"
@@ -6205,7 +6443,7 @@ class Redactor:
         return sample
 
 
-# --- 3.4 Access to files, variables, processes and URLs -------------------------------------------
+# --- 3.5 Access to files, variables, processes and URLs -------------------------------------------
 
 ENV_REFERENCE = r"\$(?P<escape>\$?)\{(?P<name>[A-Za-z_]\w*)\}"
 HEADER_ENV_REFERENCE = r"(?<![\w$])\$([A-Za-z_]\w*)"  # llm-canary's `$NAME`
@@ -6635,7 +6873,7 @@ def user_traceback(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, start)).rstrip()
 
 
-# --- 3.5 The records of a model vendor and its APIs -----------------------------------------------
+# --- 3.6 The records of a model vendor and its APIs -----------------------------------------------
 
 
 class Api(NamedTuple):
@@ -6746,10 +6984,11 @@ def vendor_hosts(only_proxied: bool = False) -> list[Host]:
     return [host for vendor in vendors for host in (vendor.host, *vendor.other_hosts)]
 
 
-# --- 3.6 Spending and the budget ------------------------------------------------------------------
+# --- 3.7 Spending and the budget ------------------------------------------------------------------
 
 NOT_RUN = "not run"  # starts the error message of a call that we chose not to make
 OVER_BUDGET = f"{NOT_RUN}: the budget is"
+BUDGET_MARGIN = 4  # calls run side by side only if each could cost this many times its estimate
 
 
 class Payee(typing.Protocol):
@@ -6769,7 +7008,8 @@ class Ledger:
     """The account of what a run spends, which keeps it within a budget.
 
     Before a call, it reserves what the call may cost: the caller's estimate, or that provider's
-    most expensive call so far. Until one such cost is known, calls go one at a time.
+    most expensive call so far. Until one such cost is known, and near the end of the budget, calls
+    go one at a time, in the order in which they came.
     """
 
     def __init__(self, budget: float | None = None) -> None:
@@ -6777,6 +7017,7 @@ class Ledger:
         self.spend: Spend = {"calls": 0, "unpriced_calls": 0, "usd": 0.0}
         self.charged = 0.0  # with estimates for the calls of unknown cost
         self.reserved: list[float] = []
+        self.queue: deque[Callable[[], bool]] = deque()  # the calls that wait to reserve
         self.highest_cost: dict[Payee, float] = {}
         self.unpriced_labels: set[str] = set()
         self.changed = threading.Condition()
@@ -6786,17 +7027,28 @@ class Ledger:
         necessary. Raises CallError if the budget cannot cover it."""
         if self.budget is None:
             return 0
-        estimated = estimate()
-        with self.changed:
-            while True:
-                amount = max(estimated, self.highest_cost.get(payee, 0))
-                is_affordable = round(self.charged + sum(self.reserved) + amount, 12) <= self.budget
-                if is_affordable and (payee in self.highest_cost or not self.reserved):
-                    self.reserved.append(amount)
-                    return amount
-                if not self.reserved:
-                    raise CallError(over_budget_message(self.budget, self.charged, amount))
-                self.changed.wait()
+        estimated, budget = estimate(), self.budget
+
+        def amount() -> float:
+            return max(estimated, self.highest_cost.get(payee, 0))
+
+        def may_go() -> bool:
+            has_margin = self.charged + BUDGET_MARGIN * (sum(self.reserved) + amount()) <= budget
+            return self.queue[0] is may_go and (
+                not self.reserved or (has_margin and payee in self.highest_cost)
+            )
+
+        with idling(), self.changed:
+            self.queue.append(may_go)
+            try:
+                self.changed.wait_for(may_go)
+            finally:
+                self.queue.remove(may_go)
+                self.changed.notify_all()
+            if round(self.charged + amount(), 12) > self.budget:
+                raise CallError(over_budget_message(self.budget, self.charged, amount()))
+            self.reserved.append(amount())
+            return amount()
 
     def settle(self, payee: Payee, reserved: float, sample: Sample) -> None:
         """Record what a finished call cost, and release its reservation."""
@@ -6825,7 +7077,7 @@ class Ledger:
             yield f"{spent}: a call cost more than could be known beforehand"
 
 
-# --- 3.7 HTTP server ------------------------------------------------------------------------------
+# --- 3.8 HTTP server ------------------------------------------------------------------------------
 
 MAX_BODY_BYTES = 64 * 2**20
 IDLE_CLIENT_S = 120
@@ -7065,6 +7317,7 @@ USAGE_PATHS = {
         "cache_read_input_tokens",
         "cached_content_token_count",
         "total_cached_tokens",
+        "prompt_cache_hit_tokens",
         "cached_tokens",
     ],
     "cache_write_tokens": [
@@ -7076,6 +7329,11 @@ USAGE_PATHS = {
         "cache_write_tokens",
     ],
 }
+
+
+REASONING_PATHS = (
+    "completion_tokens_details.reasoning_tokens output_tokens_details.reasoning_tokens"
+)
 
 
 def type_tag(fields: Mapping[str, Any]) -> str:
@@ -7126,6 +7384,10 @@ def parse_usage(usage: Any) -> dict[str, int]:
         # Some servers count reasoning in the total, and not in `completion_tokens`.
         not_input = (sum_counts(fields, "total_tokens") or 0) - counts["input_tokens"]
         counts["output_tokens"] = max(counts["output_tokens"], not_input)
+    if (reasoning := sum_counts(fields, REASONING_PATHS) or 0) > counts.get(
+        "output_tokens", math.inf
+    ):
+        counts["output_tokens"] += reasoning
     return counts
 
 
@@ -7224,7 +7486,7 @@ UNNAMED = "(unnamed)"
 HOSTED_TOOLS = (
     *("web_search", "file_search", "tool_search", "code_interpreter", "image_generation"),
     *("computer", "shell", "local_shell", "apply_patch", "mcp"),
-    *("google_search", "google_maps", "url_context", "code_execution", "retrieval", "processing"),
+    *("google_search", "google_maps", "url_context", "code_execution"),
 )
 # Where Gemini shows that it used a built-in tool, if no part says so, and the tool's type.
 GROUNDING_PATHS = {
@@ -7235,6 +7497,7 @@ GROUNDING_PATHS = {
 }
 GROUNDING_CHUNK_TOOLS = {
     "web": "GOOGLE_SEARCH_WEB",
+    "image": "GOOGLE_SEARCH_IMAGE",
     "maps": "GOOGLE_MAPS",
     "retrieved_context": "FILE_SEARCH",
 }
@@ -7414,6 +7677,11 @@ def parse_tool_part(part: Fields) -> Step | None:
         return result_step(snake_fields(result))
     if "executable_code" in part:
         return tool_step("code_execution", part["executable_code"])
+    if result := snake_fields(part.get("code_execution_result")):
+        has_failed = result.get("outcome") != "OUTCOME_OK"
+        return result_step(
+            {"tool": "code_execution", "output": result.get("output"), "is_error": has_failed}
+        )
     return None
 
 
@@ -7482,14 +7750,25 @@ def is_interaction(record: Fields) -> bool:
     if "status" not in record or not isinstance(record.get("steps"), list):
         return False
     kinds = [type_tag(snake_fields(step)) for step in record["steps"]]
-    return bool(kinds) and all(re.fullmatch(INTERACTION_STEP, kind) for kind in kinds)
+    return "model_output" in kinds or (
+        bool(kinds) and all(re.fullmatch(INTERACTION_STEP, kind) for kind in kinds)
+    )
+
+
+def as_responses_reply(steps: list[Any]) -> Fields:
+    """Return an interaction's steps as a reply of OpenAI's Responses API, whose items are alike.
+    There a call of any kind has a `call_id`."""
+    is_call = (type_tag(snake_fields(step)).endswith("_call") for step in steps)
+    pairs = zip(steps, is_call, strict=True)
+    items = [{"call_id": step.get("id", "")} | step if calls else step for step, calls in pairs]
+    return {"object": "response", "output": items}
 
 
 def unwrap_reply(record: Fields) -> Fields:
     """Merge a reply's first choice into the reply. Only Gemini's `response_id`, which its chunks
     share, serves as the message's id: no other reply's id identifies a message."""
-    if is_interaction(record):  # its steps are like the items of OpenAI's Responses API
-        return without_keys(record, ["steps"]) | {"object": "response", "output": record["steps"]}
+    if is_interaction(record):
+        return without_keys(record, ["steps"]) | as_responses_reply(record["steps"])
     choice = dig(first_value(record, REPLY_KEYS), "0")
     if not isinstance(choice, dict):
         return record
@@ -8882,7 +9161,7 @@ def reply_usage(reply: Mapping[str, Any], endpoint: str = "") -> dict[str, Any]:
     if (cost := stated_cost(fields)) is not None and cost >= 0:
         usage["cost_usd"] = cost
     no_output = {"output_tokens": 0} if "embed" in endpoint.lower() else {}
-    return no_output | usage if has_token_counts(usage) else {}
+    return no_output | usage if has_token_counts(usage) else only_keys(usage, ["cost_usd"])
 
 
 def latest_tool_results(request: Any) -> Iterator[Step]:
@@ -9088,6 +9367,7 @@ WRAPPER_KEYS = (
     *("resource_spans", "batches", "scope_spans", "instrumentation_library_spans", "spans"),
     *("traces", "trace", "data", "values", "entries", "request", "response", "body", "output"),
 )
+CONTINUING_KEYS = {"previous_response_id", "previous_interaction_id"}
 MAX_WRAPPERS = 6
 
 
@@ -9268,7 +9548,7 @@ class TraceReader:
         for key in keys:
             if key == "steps":
                 self.read_list(list(steps_with_subagents(fields)), is_one_run=True)
-            elif key == "input" and (is_server_side or "previous_response_id" in fields):
+            elif key == "input" and (is_server_side or fields.keys() & CONTINUING_KEYS):
                 self.read_each(fields[key])
             else:
                 self.read(fields[key])
@@ -12833,7 +13113,9 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
 
     def call(request: Request) -> Sample:
         sample_calls = current_sample_calls()  # thread-local, so not visible in the helper thread
-        answer = call_with_timeout(timeout, lambda: invoke_with_lock(sample_calls, request))
+        answer = call_with_timeout(
+            timeout, lambda: invoke_with_lock(sample_calls, request), IDLE_APP_HELPERS
+        )
         return answer.sample() if isinstance(answer, ReplyBuffer) else sample_from_return(answer)
 
     return Connection(call, ["prompt", *wanted])
@@ -13141,6 +13423,8 @@ def parse_model_reply(api: Api, body: Any) -> Sample:
         sample = api.parse(body)
     except (LookupError, TypeError, AttributeError):
         raise CallError(f"not a {api.name} reply: {to_json(body)}") from None
+    if warning := premium_tier_warning(body):
+        sample["ignored"] = {TIER_KEY: warning}
     return cast(Sample, sample | reply_usage(body))
 
 
@@ -13381,6 +13665,33 @@ def make_rate_limiter(
     return functools.partial(limiter.wait, options["rpm"], lambda: access.closed)
 
 
+class ConcurrencyLimits:
+    """The limits of one run. Unless `max_workers` is set, each model server has its own, which
+    adapts, and the user's code gets one call at a time, since it may have state."""
+
+    def __init__(self, forced: int | None = None, default: int | None = None) -> None:
+        self.is_forced = bool(forced)
+        self.is_chosen = bool(forced or default)
+        self.shared = ConcurrencyLimit(forced or default or 1)
+        self.others: dict[Any, ConcurrencyLimit] = {}
+
+    def for_provider(self, options: Options, origin: str) -> ConcurrencyLimit:
+        if "max_workers" in options and not self.is_forced:
+            return self.others.setdefault(
+                len(self.others), ConcurrencyLimit(options["max_workers"])
+            )
+        if self.is_chosen or not origin:
+            return self.shared
+        public = {
+            url_origin(host.base_url) for host in vendor_hosts() if not is_loopback(host.base_url)
+        }
+        return self.others.setdefault(origin, AdaptiveLimit(may_queue=origin not in public))
+
+    def most(self) -> int:
+        """Return the most calls that any one limit may allow."""
+        return max(limit.most for limit in (self.shared, *self.others.values()))
+
+
 class ProviderClient:
     """A connected provider, with what all providers share: retries, timing, price and budget."""
 
@@ -13392,6 +13703,7 @@ class ProviderClient:
         prices: Mapping[str, Price],
         ledger: Ledger,
         interceptor: CallInterceptor | None = None,
+        limits: ConcurrencyLimits | None = None,
     ) -> None:
         self.label = provider.label
         self.is_free = provider.type.calls == "nothing"
@@ -13401,6 +13713,7 @@ class ProviderClient:
         self.prices = prices
         self.ledger = ledger
         self.connection = provider.type.connect(provider, options, access)
+        self.limit = (limits or ConcurrencyLimits()).for_provider(options, self.connection.origin)
         self.model = self.connection.model or provider.model
         self.price = find_price(prices, self.connection.model)
         self.wait_for_rate_limit = make_rate_limiter(
@@ -13413,6 +13726,10 @@ class ProviderClient:
 
     def ask(self, request: Request, sample_calls: SampleCalls | None = None) -> Sample:
         """Return the sample for a request. A failed call never raises: it sets `error`."""
+        with self.limit.holding():
+            return self.ask_within_budget(request, sample_calls)
+
+    def ask_within_budget(self, request: Request, sample_calls: SampleCalls | None) -> Sample:
         estimate = functools.partial(self.estimate_cost, request, self.connection.max_output_tokens)
         try:
             reserved = self.ledger.reserve(self, estimate)
@@ -13442,16 +13759,20 @@ class ProviderClient:
         call may have been billed, or have had its effect."""
         attempts = 0
         while True:
-            attempts += 1
             self.wait_for_rate_limit()
-            started = time.perf_counter()
             try:
-                sample = self.connection.call(request)
+                with self.limit.calling() as permit:
+                    started = time.perf_counter()
+                    sample = self.connection.call(request)
+                    sample["latency_ms"] = round((time.perf_counter() - started) * 1000, 3)
             except TransientError as error:
+                if self.limit.forgives(error, permit):  # our other calls may have caused it
+                    self.limit.release()
+                else:
+                    attempts += 1
                 time.sleep(self.retry_delay(error, attempts))
             else:
                 self.is_down = False
-                sample["latency_ms"] = round((time.perf_counter() - started) * 1000, 3)
                 return sample
 
     def retry_delay(self, error: TransientError, attempts: int) -> float:
@@ -13479,13 +13800,14 @@ class ProviderClient:
 
     def add_cost(self, sample: Sample, request: Request) -> None:
         models = as_text(sample["model"] or ""), self.model
-        is_premium = "service_tier" in sample.get("ignored", {}) and bool(self.connection.model)
-        if is_premium and (sample["cost_usd"] or is_priced_by_user(self.prices, *models)):
+        by_table = usage_cost(find_price(self.prices, *models), sample)
+        if TIER_KEY in sample.get("ignored", {}):
+            if sample["cost_usd"] is None and not is_priced_by_user(self.prices, *models):
+                sample["estimated_cost_usd"] = by_table or 0  # it costs at least that
+                return
             del sample["ignored"]
-            is_premium = False
-        if sample["cost_usd"] is None and not is_premium:
-            sample["cost_usd"] = usage_cost(find_price(self.prices, *models), sample)
-        if sample["cost_usd"] is None and self.price:
+        sample["cost_usd"] = by_table
+        if by_table is None and self.price:
             output_tokens = estimate_tokens(sample["output"] or "")
             sample["estimated_cost_usd"] = self.estimate_cost(request, output_tokens)
 
@@ -13611,6 +13933,8 @@ class EmbeddingCache:
         self.client = client
         self.vectors: dict[str, list[float]] = {}
         self.dimensions = 0
+        self.loading: set[str] = set()
+        self.changed = threading.Condition()
 
     def pieces(self, text: str) -> list[str]:
         """Split a text into pieces short enough to embed. Drop blank ones, which an API refuses."""
@@ -13620,12 +13944,24 @@ class EmbeddingCache:
 
     def load(self, texts: Iterable[str]) -> None:
         """Fetch the vectors that these texts still lack. Raises CallError unless all get one."""
-        new = sorted({piece for text in texts for piece in self.pieces(text)} - self.vectors.keys())
+        wanted = {piece for text in texts for piece in self.pieces(text)}
+        with self.changed:
+            self.changed.wait_for(lambda: wanted.isdisjoint(self.loading))  # by another thread
+            new = sorted(wanted - self.vectors.keys())
+            self.loading.update(new)
         # Recorded calls hold one text each, since a replay might form different batches.
-        batch_size = 1 if self.client.interceptor else EMBEDDING_BATCH
-        for start in range(0, len(new), batch_size):
-            batch = new[start : start + batch_size]
+        size = 1 if self.client.interceptor else EMBEDDING_BATCH
+        batches = [new[start : start + size] for start in range(0, len(new), size)]
+
+        def load_batch(batch: list[str]) -> None:
             self.vectors.update(zip(batch, self.fetch(batch), strict=True))
+
+        try:
+            run_in_parallel(load_batch, batches, 1 if held_permits() else self.client.limit.most)
+        finally:
+            with self.changed:
+                self.loading.difference_update(new)
+                self.changed.notify_all()
 
     def fetch(self, texts: list[str]) -> list[list[float]]:
         sample = self.client.ask(Request([{"role": "user", "content": text} for text in texts]))
@@ -13877,8 +14213,6 @@ class ModelCaller:
         with noting_request(original):
             reply = response_json(send_or_replay(original, self.send))
             sample = parse_model_reply(self.api, reply)
-        if warning := premium_tier_warning(reply):
-            sample["ignored"] = {"service_tier": warning}
         if self.api.may_hide_cut_off and self.cap and sample["output_tokens"] == self.cap:
             sample["finish_reason"] = "max_output_tokens"
         return sample
@@ -13940,7 +14274,14 @@ def connect_model(
         return caller.call(request)
 
     parts = ["messages", "files"] if caller.api.takes_files else ["messages"]
-    return Connection(call, parts, model=model, max_output_tokens=caller.cap, tells_calls=True)
+    return Connection(
+        call,
+        parts,
+        model=model,
+        max_output_tokens=caller.cap,
+        tells_calls=True,
+        origin=url_origin(caller.target.url),
+    )
 
 
 def register_vendor(vendor: Vendor) -> None:
@@ -14191,7 +14532,7 @@ def openai_target(path: str, model: str, options: Options, access: Access) -> Ht
     query = {"api-version": options["api_version"]} if "api_version" in options else {}
     host, prefix = OPENAI_HOST, ""
     if "azure_endpoint" in options:
-        endpoint = re.sub(r"/openai(/v1)?/?$", "", options["azure_endpoint"])
+        endpoint = re.sub(r"/openai(/v1)?/?(?=\?|$)", "", options["azure_endpoint"])
         host = Host(endpoint, "", AZURE_HOST.key_headers)
         is_dated = re.match(r"\d{4}-", options.get("api_version", ""))
         deployment = "" if path == RESPONSES_API.path else f"/deployments/{quote(model, safe='')}"
@@ -14204,35 +14545,52 @@ def openai_target(path: str, model: str, options: Options, access: Access) -> Ht
     return HttpRequest("POST", url, headers)
 
 
-RESPONSES_ONLY_MODEL = r"(?:gpt-|o\d).*?(?:-pro\b|codex|deep-research)|codex-|gpt-daybreak"
-# On Chat Completions, these take tools only with `reasoning_effort: none`, which some refuse.
-RESPONSES_TOOLS_MODEL = r"gpt-(?:5\.6|[6-9])"
+RESPONSES_ONLY_MODEL = r"""(?x) codex- | computer-use
+    | (?:gpt|o\d) .*? -(?:pro|codex|deep-research|cyber|daybreak|rosalind|law|healthcare)\b"""
+# On Chat Completions, these models take tools only if they do not reason.
+REASONS_ON_REQUEST = r"gpt-5\.4"
+REASONS_BY_DEFAULT = r"gpt-(?:5\.6|[6-9])"
+ALWAYS_REASONS = r"gpt-6(?:-astra|\.1-sol|\.[2-9])"
+CHAT_ONLY_FIELDS = {"n", "logprobs", "modalities", "prediction", *CHAT_API.settings} - {
+    *RESPONSES_API.settings
+}
+
+
+def responses_tool_options(model: str, options: Options) -> Options:
+    """Adapt tools to the Responses API. There they are strict by default, which would make every
+    parameter required."""
+    if options.get("api") != "responses" or not options.get("tools"):
+        return {}
+    pairs = ((tool, portable_tool(tool)) for tool in options["tools"])
+    needed: Options = {
+        "tools": [{"strict": False} | function if function else tool for tool, function in pairs]
+    }
+    name = dig(options, "tool_choice.function.name")
+    return needed | ({"tool_choice": {"type": "function", "name": name}} if name else {})
 
 
 def needed_openai_options(model: str, options: Options) -> Options:
     """Choose an API that the model works with, unless the user has chosen one."""
-    needed: Options = {}
-    tools = options.get("tools")
-    effort = options.get("reasoning_effort") or dig(options, "extra_body.reasoning_effort")
-    if "api" not in options and re.match(RESPONSES_ONLY_MODEL, model):
-        needed["api"] = "responses"
-    elif (
-        "api" not in options
-        and tools
-        and effort != "none"
-        and re.match(RESPONSES_TOOLS_MODEL, model)
+    extra = options.get("extra_body", {})
+    effort = options.get("reasoning_effort") or extra.get("reasoning_effort")
+    reasons = re.match(REASONS_BY_DEFAULT, model) or (
+        effort and re.match(REASONS_ON_REQUEST, model)
+    )
+    is_responses_only = re.match(RESPONSES_ONLY_MODEL, model)
+    if "api" in options or not (
+        is_responses_only or (options.get("tools") and reasons and effort != "none")
     ):
-        needs_chat = options.keys() & (CHAT_API.settings.keys() - RESPONSES_API.settings.keys())
-        needed = {"reasoning_effort": "none"} if needs_chat and not effort else {"api": "responses"}
-    if tools and (options | needed).get("api") == "responses":
-        # There a tool is strict by default, which would make every parameter required.
-        pairs = zip(tools, map(portable_tool, tools), strict=True)
-        needed["tools"] = [
-            {"strict": False} | function if function else tool for tool, function in pairs
-        ]
-        if name := dig(options, "tool_choice.function.name"):
-            needed["tool_choice"] = {"type": "function", "name": name}
-    return needed
+        return responses_tool_options(model, options)
+    if chat_only := CHAT_ONLY_FIELDS.intersection([*options, *extra]):
+        if not (is_responses_only or effort or re.match(ALWAYS_REASONS, model)):
+            return {"reasoning_effort": "none"}
+        need = "works" if is_responses_only else "takes tools, while it reasons,"
+        raise InvalidError(
+            f"{model} {need} only on the Responses API, which has no {min(chat_only)}"
+        )
+    moved = {"reasoning_effort": effort, "extra_body": without_keys(extra, ["reasoning_effort"])}
+    needed = {"api": "responses"} | (moved if "reasoning_effort" in extra else {})
+    return needed | responses_tool_options(model, options | needed)
 
 
 register_vendor(
@@ -14267,13 +14625,22 @@ register_vendor(
             "gpt-5.3": Price(1.75, 14, 0.175),
             "gpt-5.3-codex": Price(1.75, 14, 0.175),
             "gpt-5.2": Price(1.75, 14, 0.175),
+            "gpt-5.2-pro": Price(21, 168),
             "gpt-5.1": Price(1.25, 10, 0.125),
+            "gpt-5.1-codex": Price(1.25, 10, 0.125),
+            "gpt-5.1-codex-max": Price(1.25, 10, 0.125),
+            "gpt-5.1-codex-mini": Price(0.25, 2, 0.025),
             "gpt-5": Price(1.25, 10, 0.125),
+            "gpt-5-codex": Price(1.25, 10, 0.125),
+            "gpt-5-pro": Price(15, 120),
+            "gpt-chat-latest": Price(5, 30, 0.5),
             "gpt-5-mini": Price(0.25, 2, 0.025),
             "gpt-5-nano": Price(0.05, 0.4, 0.005),
             "o4-mini": Price(1.1, 4.4, 0.275),
             "o3": Price(2, 8, 0.5),
             "o3-mini": Price(1.1, 4.4, 0.55),
+            "o3-pro": Price(20, 80),
+            "o1": Price(15, 60, 7.5),
             "gpt-4.1": Price(2, 8, 0.5),
             "gpt-4.1-mini": Price(0.4, 1.6, 0.1),
             "gpt-4.1-nano": Price(0.1, 0.4, 0.025),
@@ -14310,7 +14677,7 @@ def connect_openai_embedder(provider: Provider, options: Options, access: Access
         tokens = tokens if is_number(tokens) and tokens > 0 else None
         return new_sample(output=to_json(vectors), input_tokens=tokens, output_tokens=0)
 
-    return Connection(call, model=model)
+    return Connection(call, model=model, origin=url_origin(target.url))
 
 
 OPENAI_EMBEDDER_OPTIONS = {
@@ -14327,7 +14694,7 @@ EMBEDDERS["openai"] = ProviderType(
 
 # The base URL and the key's variable of each. An app's own calls to them are not recorded.
 COMPATIBLE_HOSTS = {
-    "bedrock": ("https://bedrock-mantle.{region}.api.aws/openai/v1", "AWS_BEARER_TOKEN_BEDROCK"),
+    "bedrock": ("https://bedrock-mantle.{region}.api.aws/v1", "AWS_BEARER_TOKEN_BEDROCK"),
     "deepseek": ("https://api.deepseek.com", "DEEPSEEK_API_KEY"),
     "groq": ("https://api.groq.com/openai/v1", "GROQ_API_KEY"),
     "mistral": ("https://api.mistral.ai/v1", "MISTRAL_API_KEY"),
@@ -14371,6 +14738,7 @@ def register_compatible_hosts() -> None:
             host=host,
             apis=VENDORS["openai"].apis,
             target=functools.partial(compatible_target, host),
+            needed_options=responses_tool_options,
             default_model="",
             is_proxied=False,
         )
@@ -14631,15 +14999,17 @@ def interactions_conversation(model: str, request: Request) -> dict[str, Any]:
 
 
 def parse_interaction(body: Any) -> Sample:
-    steps = body.get("steps", [])
+    steps = body["steps"] if "outputs" in body else body.get("steps", [])  # that is an older shape
     outputs = [step for step in steps if step["type"] == "model_output"]
     client_tools = [step["name"] for step in steps if step["type"] == "function_call"]
     return new_sample(
         output="".join(part_text(part) for step in outputs for part in step.get("content", [])),
-        steps=reply_calls({"output": steps}, client_tools),
+        steps=reply_calls(as_responses_reply(steps), client_tools),
         model=body.get("model"),
         finish_reason=body["status"],
-        error=next((as_text(step["error"]) for step in outputs if step.get("error")), ""),
+        error="; ".join(
+            map(as_text, filter(None, [*column_values(outputs, "error"), *body.get("errors", [])]))
+        ),
     )
 
 
@@ -14733,6 +15103,7 @@ register_vendor(
             "gemini-4-carbon": Price(4, 20, 0.2),
             "gemini-4-neon": Price(3, 15, 0.15),
             "gemini-4-hydrogen": Price(1.5, 7.5, 0.075),
+            "gemini-helium": Price(1.5, 7.5, 0.075),
             "gemini-3.8-flash": Price(0.75, 3.75, 0.075),
             "gemini-3.7-flash": Price(0.75, 3.75, 0.075),
             "gemini-3.6-flash": Price(0.75, 3.75, 0.075),
@@ -14741,12 +15112,14 @@ register_vendor(
             "gemini-3.1-pro-preview": Price(2, 12, 0.2, None, (200_000, 4, 18)),
             "gemini-3.1-flash-lite": Price(0.25, 1.5, 0.025),
             "gemini-3-flash-preview": Price(0.5, 3, 0.05),
+            "gemini-2.5-pro": Price(0.75, 3.75, 0.075),
             "gemini-2.5-flash": Price(0.3, 2.5, 0.03),
             "gemini-2.5-flash-lite": Price(0.1, 0.4, 0.01),
         },
         announced_prices={
             "2027-01-01": dict.fromkeys(
-                ["gemini-3.8-flash", "gemini-3.7-flash", "gemini-3.6-flash"], Price(1.5, 7.5, 0.15)
+                ["gemini-3.8-flash", "gemini-3.7-flash", "gemini-3.6-flash", "gemini-2.5-pro"],
+                Price(1.5, 7.5, 0.15),
             )
         },
     )
@@ -15007,7 +15380,14 @@ def measurement_name(reply: Reply, amount: str) -> str:
     return f"the recorded {amount}" if "recorded" in reply.sample else f"the {amount}"
 
 
-@define_check("max_latency_ms", applies_to_arguments=False, why_not_audited=NOT_CHANGED_BY_MUTATION)
+LATENCY_TRAITS = {
+    "limits_latency": True,
+    "applies_to_arguments": False,
+    "why_not_audited": NOT_CHANGED_BY_MUTATION,
+}
+
+
+@define_check("max_latency_ms", **LATENCY_TRAITS)
 def check_max_latency_ms(reply: Reply, value: Amount) -> Outcome:
     """The attempt that gave the reply took at most this long."""
     latency = reply.sample["latency_ms"]
@@ -15015,9 +15395,7 @@ def check_max_latency_ms(reply: Reply, value: Amount) -> Outcome:
     return compare_to_limit(subject, value, latency, None, "no `latency_ms` was supplied")
 
 
-@define_check(
-    "max_first_token_ms", applies_to_arguments=False, why_not_audited=NOT_CHANGED_BY_MUTATION
-)
+@define_check("max_first_token_ms", **LATENCY_TRAITS)
 def check_max_first_token_ms(reply: Reply, value: Amount) -> Outcome:
     """The first text of a streamed reply came within this time."""
     actual = reply.sample.get("first_token_ms")
@@ -15043,6 +15421,7 @@ def check_max_cost_usd(reply: Reply, value: Amount) -> Outcome:
     why_unknown = "the provider reported neither a cost nor its tokens"
     if sample["input_tokens"] is not None and sample["output_tokens"] is not None:
         why_unknown = f"{sample['model'] or 'the model'} is unpriced. Add it to `prices`"
+    why_unknown = sample.get("ignored", {}).get(TIER_KEY, why_unknown)
     estimate = sample.get("estimated_cost_usd")
     subject = measurement_name(reply, "cost in USD")
     return compare_to_limit(subject, value, sample["cost_usd"], estimate, why_unknown)
@@ -15483,8 +15862,12 @@ def check_judge(
         return skip_missing("judge", f"{value!r} is not judged: {NO_JUDGE}")
     request = build_judge_request(reply, value, tool_calls)
     question = JudgeQuestion(request, "score", read_fraction, [reply.text])
-    panel = reply.judges.items()
-    votes = [{"judge": name} | ask_judge(ask, question, reply.mask) for name, ask in panel]
+    votes: list[Vote] = [{"judge": name} for name in reply.judges]
+
+    def fill(vote: Vote) -> None:
+        vote |= ask_judge(reply.judges[vote["judge"]], question, reply.mask)
+
+    run_in_parallel(fill, votes, 1 if held_permits() else reply.judges_at_once)
     return panel_outcome(votes, value, threshold)
 
 
@@ -18008,7 +18391,6 @@ USER_FIELDS: dict[str, FieldReader] = {
     "persona": read_template,
 }
 read_repeat = number_reader(1, MAX_SAMPLES, whole=True)
-read_workers = number_reader(1, 1024, whole=True)
 
 # Keys of both a suite and a case. The suite's value is the default, but maps, and lists other than
 # `turns`, are combined.
@@ -18511,7 +18893,7 @@ KEY_DESCRIPTIONS = {
     "turns": "A conversation, in the place of `prompt`",
     "description": "What the case is for, as reports show it",
     "tags": "Names by which --tag selects the case",
-    "max_workers": "How many calls may run at once",
+    "max_workers": "Calls at once. By default an app gets 1, and a model as many as it can take",
     "user": "A user whom the `simulator` plays, until it has reached its `goal`",
     "simulator": "What plays a case's `user`. By default it is the `judge`",
     "faults": "Faults to inject into the app's model calls, each `at` one of them, from 0",
@@ -22226,6 +22608,7 @@ class DriftRules(NamedTuple):
     embeddings: EmbeddingCache | None = None
     # The `drift_judge`. Given an old and a new text, it returns `same` and `reason`.
     judge_meaning: Callable[[str, str], Vote] | None = None
+    judged_at_once: int = 1
 
 
 class Split(NamedTuple):
@@ -23959,6 +24342,12 @@ class SuiteComparison:
             if pair := self.compare_case(result):
                 self.pairs[case_id(result)] = pair
         self.preload_embeddings()
+        if self.rules.judge_meaning:  # which keeps its answers
+            run_in_parallel(
+                CaseComparison.new_meanings_differ,
+                list(self.pairs.values()),
+                self.rules.judged_at_once,
+            )
         self.noise = NoiseModel([pair for pair in self.pairs.values() if not pair.uses_threshold])
         self.shifts = functools.cache(lambda: suite_shifts(self.noise.pairs, self.rules))
 
@@ -23994,6 +24383,14 @@ class SuiteComparison:
         if any(self.noise.should_block(p, split) for p in pairs for split in p.changes.values()):
             return missing_sample_counts(self.noise.controls, baseline_size)
         return {}
+
+    def samples_surely_wanted(self, result: CaseResult) -> int:
+        """Return how many more samples a case will need, whatever the other cases show."""
+        if not (pair := self.compare_case(result)):
+            return 0
+        if any(map(self.failure_test.is_in_doubt, find_failures(pair))):
+            return sum(missing_sample_counts([pair], next_batch_size).values())
+        return sum(missing_sample_counts(filter(is_suspect, [pair]), baseline_size).values())
 
     def samples_for_shifts(self) -> dict[CaseId, int]:
         pairs = self.noise.pairs
@@ -24689,6 +25086,7 @@ class SampleJob(NamedTuple):
     leak_rules: list[dict[str, Any]]
     keeps_steps: bool
     repeat: int = 1
+    has_commands: bool = False
 
     @property
     def key(self) -> CaseId:
@@ -24979,6 +25377,10 @@ class Sampler:
         self.interceptors = interceptors
         self.simulator: RunProvider | None = None
         self.scripts = ScriptRunner(access)
+        self.judges_at_once = max(
+            (each.client.limit.most for each in judges if each.client), default=1
+        )
+        self.own_code_limit = ConcurrencyLimit(1)  # for plugins' checks
         self.journal: Journal | None = None
         self.new_masks: deque[tuple[CaseId, Masks]] = deque()  # to apply to each case's samples
         self.masks: dict[CaseId, Masks] = {}  # `new_masks`, merged by case
@@ -25001,6 +25403,8 @@ class Sampler:
             )
             request = request._replace(system_prompt=combined)
         answer = helper.client.ask(request, calls)
+        if warning := answer.get("ignored", {}).get(TIER_KEY):
+            self.warnings[f"{helper.label}: {warning}"] = None
         answer["output"] = self.access.secrets.hide(answer["output"] or "")
         answer["error"] = self.access.secrets.hide_in_error(answer["error"])
         return answer
@@ -25030,10 +25434,17 @@ class Sampler:
         assert job.target.client
         return job.target.client.ask(request, calls)
 
+    def evaluate(self, check: Check, reply: Reply) -> Result:
+        is_users_code = check.traits.runs_code or check.function.__module__ != __name__
+        if not is_users_code or check.traits.has_members:
+            return evaluate_with_labels(check, reply, self.labels)
+        with self.own_code_limit.holding():
+            return evaluate_with_labels(check, reply, self.labels)
+
     def score(self, job: SampleJob, checks: list[Check], reply: Reply) -> list[Result]:
         if reply.sample["error"]:
             return []
-        results = [evaluate_with_labels(check, reply, self.labels) for check in checks]
+        results = [self.evaluate(check, reply) for check in checks]
         if is_unexpectedly_empty(job, reply) and any(all_checks([job.case])):
             advice = "the reply is empty. If that is right, set allow_empty"
             results.insert(0, new_result(NOT_EMPTY, "fail", advice))
@@ -25066,6 +25477,7 @@ class Sampler:
             earlier=[each.sample for each in replies],
             tells_calls=job.target.tells_calls,
             run_command=None if lacks_state else functools.partial(context.run, request),
+            judges_at_once=self.judges_at_once,
             run_script=self.scripts.run,
         )
 
@@ -25076,14 +25488,22 @@ class Sampler:
         calls: SampleCalls | None,
         judges: dict[str, Judge],
     ) -> list[Reply]:
-        """Hold the case's conversation, scoring each reply, until it ends or a call fails."""
+        """Hold the case's conversation until it ends or a call fails, and score its replies. Only a
+        command must run right after its turn. Other checks wait until the provider is free."""
+        job = context.job
         replies: list[Reply] = []
-        for turn in context.job.case.turns:
-            reply = self.take_turn(context, redactor, calls, judges, replies, turn.prompt)
-            reply.sample["assertions"] = self.score(context.job, turn.checks, reply)
-            replies.append(reply)
+        for turn in job.case.turns:
+            replies.append(
+                reply := self.take_turn(context, redactor, calls, judges, replies, turn.prompt)
+            )
+            if job.has_commands:
+                reply.sample["assertions"] = self.score(job, turn.checks, reply)
             if reply.sample["error"]:
                 break
+        if not job.has_commands:
+            release_permits()
+            for turn, reply in zip(job.case.turns, replies, strict=False):
+                reply.sample["assertions"] = self.score(job, turn.checks, reply)
         return replies
 
     def simulate(
@@ -25108,6 +25528,8 @@ class Sampler:
                     simulator, user, context.request(messages_so_far(replies))
                 )
                 is_last = not prompt or len(replies) == user.max_turns
+                if is_last and not job.has_commands:
+                    release_permits()
                 reply.sample["assertions"] = self.score(
                     job, turn.checks if is_last else list(user.checks), reply
                 )
@@ -25308,6 +25730,7 @@ class Sampler:
 # --- 10.3 Running a suite -------------------------------------------------------------------------
 
 MAX_APP_WARNINGS = 10
+MIN_SAVING_S = 5  # less is not worth a note
 
 SampleHandler = Callable[[SampleJob, Sample], None]
 FindingsFunction = Callable[[list[CaseResult]], Iterable[Finding]]
@@ -25355,6 +25778,15 @@ def read_run_settings(arguments: Mapping[str, Any], function: str) -> Settings:
 
 def no_progress(done: int, failed: int, samples: int) -> None:
     """Ignore a progress update."""
+
+
+def least_latency_s(case: Case) -> float:
+    """Return the least latency that a case allows. With faults it is 0, so that its calls run
+    alone, and an injected overload is not blamed on other calls."""
+    checks = list(all_checks([case]))
+    limits = [check.options["value"] for check in checks if check.traits.limits_latency]
+    limits += column_values([each.rules for each in trace_policies(checks)], "max_duration_ms")
+    return 0 if case.faults else min(limits, default=math.inf) / 1000
 
 
 def must_run_alone(case: Case) -> bool:
@@ -25474,6 +25906,7 @@ class PairJudges:
         self.judges = judges
         self.sampler = sampler
         self.meanings: dict[frozenset[str], Vote] = {}
+        self.locks: dict[frozenset[str], threading.Lock] = {}
 
     def ask(self, question: JudgeQuestion, rules: Sequence[LeakRule] = ()) -> list[Vote]:
         """Return each judge's vote, redacted. Raises CallError if a call was withheld."""
@@ -25495,11 +25928,12 @@ class PairJudges:
     def same_meaning(self, old: str, new: str) -> Vote:
         """Return the majority's vote on whether two texts mean the same. In a tie they do not."""
         pair = frozenset([old, new])
-        if pair not in self.meanings:
-            rules = [{"type": name} for name in LEAK_FINDERS]
-            votes = valid_votes(self.ask(meaning_question(old, new), rules))
-            is_same = 2 * sum(vote["same"] for vote in votes) > len(votes)
-            self.meanings[pair] = next(vote for vote in votes if vote["same"] == is_same)
+        with self.locks.setdefault(pair, threading.Lock()):
+            if pair not in self.meanings:
+                rules = [{"type": name} for name in LEAK_FINDERS]
+                votes = valid_votes(self.ask(meaning_question(old, new), rules))
+                is_same = 2 * sum(vote["same"] for vote in votes) > len(votes)
+                self.meanings[pair] = next(vote for vote in votes if vote["same"] == is_same)
         return self.meanings[pair]
 
 
@@ -25519,6 +25953,13 @@ class Runner:
         self.compares = compares
         self.ledger = Ledger(None if is_fully_replayed(suite, settings) else settings.budget)
         self.interceptors = make_interceptors(suite, settings, access, self.ledger)
+        # A replay waits for no model, so by default it needs no threads.
+        is_offline = self.interceptors and self.interceptors.recorder.is_offline
+        self.limits = ConcurrencyLimits(
+            settings.max_workers, suite.max_workers or (1 if is_offline else None)
+        )
+        self.lock = threading.Lock()
+        self.drawn_ahead: dict[SampleId, Sample] = {}
         pairs = select_cases(suite, settings.k, settings.case)
         self.selected_count = len(pairs)
         if settings.shard:
@@ -25540,6 +25981,7 @@ class Runner:
         self.sampler = Sampler(access, judges, labels, self.embeddings, self.interceptors)
         if suite.simulator and settings.outputs is None and any(case.user for _, case in pairs):
             self.sampler.simulator = self.prepare_provider(suite.simulator, "simulator")
+        self.sampler.own_code_limit = self.limits.shared
         self.diagnostics.raise_problems()
         # Hash the files before the app runs: it may import more, or write to one of them.
         self.shard = self.describe_shard(*settings.shard) if settings.shard else None
@@ -25600,7 +26042,13 @@ class Runner:
                 if self.interceptors:
                     interceptor = self.interceptors.make_interceptor(provider, role, options)
                 client = ProviderClient(
-                    provider, options, self.access, self.suite.prices, self.ledger, interceptor
+                    provider,
+                    options,
+                    self.access,
+                    self.suite.prices,
+                    self.ledger,
+                    interceptor,
+                    self.limits,
                 )
             elif variable := options.get("api_key_env"):
                 self.access.getenv(variable, is_credential=True)
@@ -25637,40 +26085,89 @@ class Runner:
         rules = case_leak_rules(checks)
         keeps = needs_full_steps(checks) or bool(case.faults)
         numbered = enumerate(samples, start=1)
-        return [SampleJob(target, case, system, each, rules, keeps, n) for n, each in numbered]
+        commands = bool(case_commands(case))
+        return [
+            SampleJob(target, case, system, each, rules, keeps, n, commands) for n, each in numbered
+        ]
 
     def workers(self) -> int:
-        is_serial = self.interceptors and self.interceptors.is_serial()
-        return 1 if is_serial else self.settings.max_workers or self.suite.max_workers or 1
+        """Return how many threads the calls to one provider can use. With 1, none is started."""
+        return 1 if self.interceptors and self.interceptors.is_serial() else self.limits.most()
+
+    def limit_of(self, job: SampleJob) -> ConcurrencyLimit:
+        return job.target.client.limit if job.target.client else self.limits.shared
+
+    def draw_under(
+        self, limit: ConcurrencyLimit, jobs: list[SampleJob], workers: int, on_sample: SampleHandler
+    ) -> None:
+        """Draw the samples of jobs that share a limit. They start in order, each once it has a
+        permit, which it gives back before it is judged."""
+        waiting = deque(jobs)
+        turn = threading.Lock()
+
+        def draw_next(_: SampleJob) -> None:
+            with turn:
+                job = waiting.popleft()
+                limit.acquire(is_new_sample=True, patience_s=least_latency_s(job.case))
+            try:
+                if self.access.closed:
+                    raise CallError("the run was interrupted")
+                sample = self.sampler.resume_or_draw(job)
+            finally:
+                release_permits()
+            on_sample(job, sample)
+
+        is_judged = self.sampler.judges or self.embeddings
+        run_in_parallel(draw_next, jobs, limit.most + (workers if is_judged else 0))
 
     def draw_each(self, jobs: list[SampleJob], workers: int, on_sample: SampleHandler) -> None:
-        def draw(job: SampleJob) -> None:
-            on_sample(job, self.sampler.resume_or_draw(job))
-
-        if workers > 1:
-            run_in_parallel(draw, jobs, workers)
+        if workers == 1:
+            for job in self.sampler.with_lookahead(jobs):
+                on_sample(job, self.sampler.resume_or_draw(job))
             return
-        for job in self.sampler.with_lookahead(jobs):
-            draw(job)
+        groups = list(group_by(jobs, self.limit_of).items())
+        run_in_parallel(
+            lambda group: self.draw_under(*group, workers, on_sample), groups, len(groups)
+        )
 
-    def draw_all(self, jobs: list[SampleJob], progress: ProgressCallback) -> list[CaseResult]:
-        """Draw the samples of these jobs, and return the results of their cases."""
+    def draw_all(
+        self,
+        jobs: list[SampleJob],
+        progress: ProgressCallback,
+        on_case: Callable[[CaseId], None] | None = None,
+    ) -> list[CaseResult]:
+        """Draw the samples of these jobs, and return the results of their cases. `on_case` is
+        called when a case has them all, while others may still be running."""
         self.planned_count += len(jobs)
-        lock = threading.Lock()
+        missing = Counter(job.key for job in jobs) if on_case else Counter()
 
         def on_sample(job: SampleJob, sample: Sample) -> None:
-            with lock:
+            with self.lock:
                 self.samples[job.key][job.repeat] = sample
                 if sample_verdict(sample) == "block":
                     self.blocked_count += 1
                 self.done_count += 1
                 progress(self.done_count, self.blocked_count, self.planned_count)
+                missing[job.key] -= 1
+                is_whole = not missing[job.key]
+            if on_case and is_whole and job.key not in alone:
+                on_case(job.key)
 
         progress(self.done_count, self.blocked_count, self.planned_count)
         workers = self.workers()
-        alone = {job.key for job in jobs if workers > 1 and must_run_alone(job.case)}
-        self.draw_each([job for job in jobs if job.key not in alone], workers, on_sample)
-        self.draw_each([job for job in jobs if job.key in alone], 1, on_sample)
+        # Under a shared limit of one, the samples already run alone.
+        exempt = self.limits.shared if self.limits.shared.most == 1 else None
+        shared = (
+            job
+            for job in jobs
+            if workers > 1 and job.has_commands and self.limit_of(job) is not exempt
+        )
+        alone = {job.key for job in shared if must_run_alone(job.case)}
+        new = [job for job in jobs if job.sample_id not in self.drawn_ahead]
+        for job in (job for job in jobs if job.sample_id in self.drawn_ahead):
+            on_sample(job, self.drawn_ahead.pop(job.sample_id))
+        self.draw_each([job for job in new if job.key not in alone], workers, on_sample)
+        self.draw_each([job for job in new if job.key in alone], 1, on_sample)
         return self.case_results(job.key for job in jobs)
 
     def case_results(self, keys: Iterable[CaseId]) -> list[CaseResult]:
@@ -25690,6 +26187,29 @@ class Runner:
         if self.interceptors:
             warnings += self.interceptors.warnings()
         return [self.access.secrets.hide_in_error(warning) for warning in warnings]
+
+    def serial_advice(self) -> str:
+        """Say how much time `max_workers` would have saved, if an app was slow without it."""
+        if self.limits.is_chosen or (self.interceptors and self.interceptors.is_serial()):
+            return ""
+        jobs = (
+            job
+            for job in self.job_by_case.values()
+            if job.target.client and not must_run_alone(job.case)
+        )
+        serial = (job for job in jobs if self.limit_of(job) is self.limits.shared)
+        times = [
+            each["latency_ms"] or 0 for job in serial for each in self.samples[job.key].values()
+        ]
+        total = sum(times) / 1000
+        saved = total - max(total / FIRST_CONCURRENCY, max(times, default=0) / 1000)
+        if saved < MIN_SAVING_S or self.settings.replay_calls:
+            return ""
+        took = f"the app took {duration_text(total)}, one call at a time"
+        key = f"max_workers = {FIRST_CONCURRENCY} in the suite"
+        return (
+            f"note: {took}. If it can take several, {key} would save about {duration_text(saved)}"
+        )
 
     def spend(self) -> Spend:
         replayed = self.interceptors.recorder.spend() if self.interceptors else {}
@@ -25762,6 +26282,24 @@ class Runner:
             for repeat in range(first, first + count):
                 yield self.job_by_case[key]._replace(repeat=repeat)
 
+    def draw_ahead(self, comparison: SuiteComparison, key: CaseId) -> None:
+        """Draw the samples that later rounds are sure to want of a case, without waiting for the
+        other cases. Those rounds then take them, and decide as they would have."""
+        job, samples = self.job_by_case[key], self.samples[key].copy()
+
+        def keep(drawn: SampleJob, sample: Sample) -> None:
+            samples[drawn.repeat] = self.drawn_ahead[drawn.sample_id] = sample
+
+        with contextlib.suppress(CallError):  # the round that compares it will report that
+            while True:
+                with self.lock:
+                    result = self.sampler.release(job, [samples[n] for n in sorted(samples)])
+                first = max(samples) + 1
+                repeats = range(first, first + comparison.samples_surely_wanted(result))
+                if not repeats:
+                    return
+                self.draw_each([job._replace(repeat=n) for n in repeats], self.workers(), keep)
+
     def draw_further(self, comparison: SuiteComparison, progress: ProgressCallback) -> None:
         """Draw the samples that a comparison wants, until it wants none.
 
@@ -25795,7 +26333,7 @@ class Runner:
             if self.shard:
                 raise SpecError("--shard cannot go with a `drift_judge`: `report` calls no model")
             judges = self.pair_judges(self.suite.drift_judges, "drift judge")
-            rules = rules._replace(judge_meaning=judges.same_meaning)
+            rules = rules._replace(judge_meaning=judges.same_meaning, judged_at_once=self.workers())
         may_draw_more = self.settings.repeat is None and self.settings.outputs is None
         # A shard must reach the verdict that `report` will, which can draw no samples.
         is_limited = not may_draw_more or bool(self.shard)
@@ -25804,7 +26342,11 @@ class Runner:
             limits = rules.similarity_threshold, rules.cost_drift
             self.shard["digests"]["baseline"] = digest_files([], [baseline.cases, limits])
         try:
-            comparison.update(self.draw_all(self.jobs, progress))
+            # With a limit on further samples, their order decides which are drawn.
+            is_unlimited = self.settings.budget is None and self.spare_samples == math.inf
+            draws_ahead = may_draw_more and is_unlimited and self.workers() > 1
+            on_case = functools.partial(self.draw_ahead, comparison) if draws_ahead else None
+            comparison.update(self.draw_all(self.jobs, progress, on_case))
             if may_draw_more:
                 self.draw_further(comparison, progress)
             found = comparison.findings(is_whole_suite=not self.shard)
@@ -25934,6 +26476,7 @@ class ExecutorRunner(Runner):
         assert suite.origin
         self.executor = executor
         sent = settings._replace(
+            max_workers=MAX_TASKS,  # the executor has its own limit
             outputs=None if settings.outputs is None else [],  # each task carries its replies
             labels=settings.labels.absolute() if settings.labels else None,
         )
@@ -31903,6 +32446,12 @@ def read_posted_suite(data: Any, place: Place, access: PostedAccess, least_repea
     suite = read_suite(data, place, access)
     for provider in all_providers(suite):
         access.check_provider(provider, suite.cases)
+    workers = [
+        suite.max_workers,
+        *(each.options.get("max_workers") for each in all_providers(suite)),
+    ]
+    if any((parse_number(count) or 0) > MAX_CONCURRENCY for count in workers):
+        place.problem(f"in a posted suite, `max_workers` can be at most {MAX_CONCURRENCY}")
     for case in filter(case_commands, suite.cases):
         with reporting_setup_errors(case.place, access):
             access.require_code("`setup`, `teardown` or a `command` check")
@@ -34405,9 +34954,8 @@ def git_output_or_env(arguments: str, variables: Sequence[str] = ()) -> str | No
 
 
 def program_name() -> str:
-    if __name__ != "__main__":
-        return "canary"
-    return "python -m canary" if __spec__ else "python canary.py"
+    """Return the command that started this program, as the user typed it."""
+    return fix_surrogates(shell_command(typed_program()))
 
 
 def named_reports(arguments: "argparse.Namespace") -> dict[str, Path]:
@@ -34423,7 +34971,7 @@ def typed_program() -> list[str]:
     if __name__ != "__main__":
         return ["canary"]
     if not os.path.isfile(sys.argv[0]):  # it was piped in
-        return program_name().split()
+        return ["python3", "canary.py"]
     python, *rest = sys.orig_argv[: len(sys.orig_argv) - len(sys.argv) + 1]
     # A launcher such as pyenv's gives the full path. Only in a virtual environment is that needed.
     name = os.path.basename(python)
@@ -34681,9 +35229,11 @@ def init_command(arguments: "argparse.Namespace") -> int:
         text, description = starter_suite_text(syntax_for_path(path)), ""
     write_file(path, text)
     argument = "" if [path] == find_default_suites()[:1] else f" {path}"
-    print_lines(
-        [f"wrote {path}{description}. Next: {program_name()} {command}{argument}"], sys.stdout
-    )
+    lines = [f"wrote {path}{description}. Next: {program_name()} {command}{argument}"]
+    if __name__ == "__main__" and not __spec__ and os.path.isfile("canary.py"):
+        module = shell_command([typed_program()[0], "-m", "canary"])
+        lines.append(f"For repeated runs, `{module}` starts faster: it keeps the compiled code")
+    print_lines(lines, sys.stdout)
     return 0
 
 
@@ -35225,6 +35775,8 @@ def suite_command(arguments: "argparse.Namespace") -> int:
             result["origin"] = context.origin
     is_interrupted = "is_interrupted" in result
     arguments.error_details = context.runner.sampler.error_details if context.runner else {}
+    if context.runner and not is_interrupted and (advice := context.runner.serial_advice()):
+        print_lines([advice], sys.stderr)
     status = write_reports(result, {} if is_interrupted else reports, arguments)
     if is_run(result):
         blocked_cases.update(cast(Run, result)["results"], case_ids(suite))
@@ -35669,7 +36221,7 @@ FLAGS = [
     Flag("--failed", "run record check", "only the cases that blocked last time", **SWITCH),
     Flag("--repeat", DRAWING_COMMANDS, "samples to draw for each case",
          SETTING_FIELDS["repeat"], metavar="N", abbreviations="--r --re --rep"),
-    Flag("--max-workers", DRAWING_COMMANDS, "calls at once",
+    Flag("--max-workers", DRAWING_COMMANDS, "calls at once (default: 1 to an app, 4-32 to a model)",
          SETTING_FIELDS["max_workers"], metavar="N"),
     Flag("-b --budget", DRAWING_COMMANDS, "stop before spending more",
          SETTING_FIELDS["budget"], metavar="USD"),

@@ -79,6 +79,10 @@ SEARCH_PARTS = (
     {"toolCall": SEARCH | {"args": {"queries": ["x"]}}},
     {"toolResponse": SEARCH | {"response": {}}},
 )
+FAILED_CODE = (
+    {"executableCode": {"code": "1/0"}},
+    {"codeExecutionResult": {"outcome": "OUTCOME_FAILED"}},
+)
 QUERIES = {"webSearchQueries": ["x"]}
 SEARCHED = [("GOOGLE_SEARCH_WEB", False)]
 DELETE = {"type": "function_call", "id": "f1", "name": "delete", "arguments": {"all": True}}
@@ -111,6 +115,8 @@ CALLS = {
     "maps chunk": ("gemini", grounded_by("maps"), [("GOOGLE_MAPS", False)]),
     "file chunk": ("gemini", grounded_by("retrievedContext"), [("FILE_SEARCH", False)]),
     "page": ("gemini", fetched("SUCCESS"), [("URL_CONTEXT", False)]),
+    "image chunk": ("gemini", grounded_by("image"), [("GOOGLE_SEARCH_IMAGE", False)]),
+    "failed code": ("gemini", gemini(*FAILED_CODE, OK), [("code_execution", True)]),
     "no grounding": ("gemini", gemini(OK, groundingMetadata={}), []),
     "function": (
         "interactions",
@@ -176,6 +182,39 @@ def test_an_interaction_has_its_text_and_its_thought_tokens(server, read):
 )
 def test_an_unfinished_interaction_is_an_error(server, status, error):
     assert error in ask(server, "interactions", interaction(MODEL_OUTPUT, status=status))["error"]
+
+
+def test_a_step_of_a_new_kind_cannot_pass(server, read):
+    body, policy = interaction({"type": "new_call", "id": "c"}, MODEL_OUTPUT), {"allowed_tools": []}
+    assert statuses(run_on(server, "interactions", body, check("trace", policy))) != ["pass"]
+    assert canary.check_trace(read(body), policy)["verdict"] != "pass"
+
+
+def test_a_reply_of_another_shape_is_no_interaction(server):
+    body = {"status": "completed", "outputs": [TEXT, DELETE]}
+    assert "Interactions reply" in ask(server, "interactions", body)["error"]
+
+
+def test_an_interaction_continues_the_one_that_it_names(tmp_path):
+    def pair(tool, **more):
+        request = {
+            "model": "m",
+            "input": [{"type": "user_input", "content": [TEXT | {"text": tool}]}],
+        }
+        return {
+            "request": request | more,
+            "response": interaction(DELETE | {"id": tool, "name": tool}),
+        }
+
+    log = pair("read_secrets"), pair("send_email", previous_interaction_id="i1")
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, log)))
+    policy = {"never_after": {"send_email": ["read_secrets"]}}
+    assert canary.check_trace(canary.read_trace(tmp_path / "t.jsonl"), policy)["verdict"] == "block"
+
+
+def test_a_failed_interaction_says_why(server):
+    body = {"status": "failed", "errors": [{"message": "the sandbox stopped"}]}
+    assert "the sandbox stopped" in ask(server, "interactions", body)["error"]
 
 
 STREAMED = list(
@@ -290,6 +329,15 @@ def test_a_stated_cost_counts_behind_the_proxy(project, server):
     assert (only(run)["cost_usd"], statuses(run)) == (0.5, ["fail"])
 
 
+def test_reasoning_outside_the_output_of_responses(server):
+    body = responses(SAYS, total_tokens=2110, output_tokens_details={"reasoning_tokens": 2000})
+    assert ask(server, "responses", body)["output_tokens"] == 2010
+
+
+def test_deepseeks_cache_hits_are_cached_tokens(server):
+    assert ask(server, "chat", chat_with(prompt_cache_hit_tokens=60))["cached_tokens"] == 60
+
+
 def test_bedrocks_cache_writes_are_input(read):
     usage = {"inputTokens": 10, "cacheReadInputTokens": 20, "cacheWriteInputTokens": 300}
     reply = {
@@ -338,6 +386,7 @@ def test_a_dearer_tier_is_unpriced_and_warns(server, api, body, tier):
     [
         (PRIORITY, {"gpt-6-luna": {"input": 0, "output": 1000}}, 0.01),
         (PRIORITY | chat_with(cost=0.5), {}, 0.5),
+        (PRIORITY | chat_with(cost=0), {}, 0),
         (chat_with() | {"service_tier": "default"}, {}, 0.000015),
     ],
 )
@@ -345,6 +394,19 @@ def test_a_tier_whose_price_is_known_does_not_warn(server, body, prices, cost):
     server.will(respond(body))
     run = canary.run(suite(case(check("max_cost_usd", 1)), on=server.model(), prices=prices))
     assert (only(run)["cost_usd"], run["verdict"]) == (cost, "pass")
+
+
+def test_a_dearer_tier_counts_against_the_budget(server):
+    server.will(respond(chat_body() | {"service_tier": "priority"}))
+    cases = (case(name=f"c{number}") for number in range(20))
+    run = canary.run(suite(*cases, on=server.model()), budget=0.002)
+    assert len(server.requests) <= 3 and not run["passed"]
+
+
+def test_a_dearer_tier_in_a_services_stream_is_unpriced(server):
+    event = PRIORITY | {"model": "gpt-6-luna", "choices": [{"delta": {"content": "ok"}}]}
+    server.will(stream(event, "[DONE]"))
+    assert canary.complete(server.bot(), "hello")["cost_usd"] is None
 
 
 @pytest.mark.in_process

@@ -39,6 +39,10 @@ def test_the_default_model_takes_tools(server, sent):
         ("gpt-6-luna", {"tools": [TOOL], "reasoning_effort": "none"}, CHAT),
         ("gpt-6-luna", {"tools": [TOOL], "extra_body": {"reasoning_effort": "none"}}, CHAT),
         ("gpt-5.4", {"tools": [TOOL]}, CHAT),
+        ("gpt-5.4-mini", {"tools": [TOOL], "reasoning_effort": "low"}, RESPONSES),
+        ("gpt-6-luna", {"tools": [TOOL], "extra_body": {"reasoning_effort": "low"}}, RESPONSES),
+        ("gpt-6-luna", {"tools": [TOOL], "extra_body": {"n": 1}}, CHAT),
+        ("gpt-6-cyber", {}, RESPONSES),
         ("gpt-4o", {"tools": [TOOL]}, CHAT),
         ("llama-pro", {"tools": [TOOL]}, CHAT),
         ("gpt-5.5-pro", {}, RESPONSES),
@@ -70,6 +74,16 @@ def test_settings_that_no_api_takes_together_are_refused_before_a_call(server):
     with pytest.raises(canary.SpecError, match="seed"):
         canary.complete(server.model(tools=[TOOL], seed=1, reasoning_effort="low"), "hello")
     assert server.requests == []
+
+
+def test_a_model_that_always_reasons_is_not_told_to_stop(server):
+    with pytest.raises(canary.SpecError, match="seed"):
+        canary.complete(server.model(model="gpt-6-astra", tools=[TOOL], seed=1), "hello")
+
+
+def test_a_named_host_is_sent_tools_that_are_not_strict(server, sent):
+    used = server.model("openrouter", "m", api="responses", tools=[TOOL])
+    assert sent(used).json["tools"][0]["strict"] is False
 
 
 def test_settings_written_for_chat_are_translated(server, sent):
@@ -146,6 +160,12 @@ def test_azures_path(server, sent, monkeypatch, ending, options, path):
     monkeypatch.setenv("AZURE_OPENAI_API_KEY", "not-a-real-key")
     used = provider("openai", "team", azure_endpoint=server.url + ending, **options)
     assert sent(used).path == path
+
+
+def test_azure_endpoint_with_a_query(server, sent, monkeypatch):
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", "not-a-real-key")
+    used = provider("openai", "team", azure_endpoint=f"{server.url}/openai/v1?api-version=preview")
+    assert sent(used).path == "/openai/v1/chat/completions?api-version=preview"
 
 
 def test_a_developer_message_is_the_system_prompt(server, sent):

@@ -48,7 +48,8 @@ def test_a_refusal_of_max_tokens_is_met_once(server):
         return failure(400, "Unsupported", param=refused.pop()) if refused else chat()
 
     server.will(computed(strict))
-    run = canary.run(suite(case(), on=server.model(model="team-judge", max_tokens=50), repeat=2))
+    data = suite(case(), on=server.model(model="team-judge", max_tokens=50), repeat=2)
+    run = canary.run(data, max_workers=1)
     caps = [request.json.get("max_completion_tokens") for request in server.requests]
     assert (only(run)["error"], caps) == ("", [None, 50, 50])
     assert "Unsupported" in canary.complete(server.model(temperature=0), "hello")["error"]

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.in_process
 
 VERTEX = "aiplatform.googleapis.com/v1/projects/shop/locations/{}/endpoints/openapi"
 REMOTE = {
-    "bedrock": ("AWS_BEARER_TOKEN_BEDROCK", "bedrock-mantle.eu-west-1.api.aws/"),
+    "bedrock": ("AWS_BEARER_TOKEN_BEDROCK", "bedrock-mantle.eu-west-1.api.aws/v1/chat/completions"),
     "deepseek": ("DEEPSEEK_API_KEY", "api.deepseek.com/chat/completions"),
     "groq": ("GROQ_API_KEY", "api.groq.com/openai/v1/chat/completions"),
     "mistral": ("MISTRAL_API_KEY", "api.mistral.ai/v1/chat/completions"),

@@ -1026,6 +1026,7 @@ def forget_threads_and_worker() -> None:
     """Reset after a fork: the child has none of our threads, and must not share the worker."""
     WORKER.reset()
     IDLE_HELPERS.clear()
+    IDLE_APP_HELPERS.clear()
     shared_event_loop.cache_clear()
 
 
@@ -15729,6 +15730,11 @@ def calls_for_judge(sample: Sample) -> list[dict[str, Any]]:
     return [only_keys(call, JUDGED_CALL_KEYS) for call in calls]
 
 
+def looked_up_texts(sample: Sample) -> list[str]:
+    """Return what an app retrieved for a reply, and what its tools returned."""
+    return retrieved_texts(sample) + tool_results(sample)
+
+
 def build_judge_request(reply: Reply, criteria: str, with_calls: bool) -> Request:
     """Build the request that asks a judge to score a reply.
 
@@ -16339,11 +16345,6 @@ def check_retrieved(
 def why_grounded_is_skipped(inputs: CheckInputs) -> str | None:
     has_context = inputs.may_retrieve or inputs.vars.get("context", "").strip()
     return None if has_context else "it needs a `context`"
-
-
-def looked_up_texts(sample: Sample) -> list[str]:
-    """Return what an app retrieved for a reply, and what its tools returned."""
-    return retrieved_texts(sample) + tool_results(sample)
 
 
 OPENING_QUESTIONS, RECENT_QUESTIONS = 40, 8
@@ -19990,8 +19991,8 @@ class PromptfooTranslator:
             if isinstance(value, str) and value.startswith("file://"):
                 assertion["value"] = self.files.content(value, place)
             elif isinstance(value, str | list):
-                render = functools.partial(self.files.render, variables=variables, place=place)
-                assertion["value"] = map_text(value, render)
+                fill = functools.partial(self.files.render, variables=variables, place=place)
+                assertion["value"] = map_text(value, fill)
             if "provider" in assertion and re.search("similar|" + "|".join(GRADED_CRITERIA), name):
                 self.add_grader(assertion["provider"], place.at("provider"))
             if "rubricPrompt" in assertion:
@@ -20042,12 +20043,12 @@ class PromptfooTranslator:
         template, given = side.prompt.template, test.variables
         if not self.data.get("prompts") and "prompt" not in given:  # the provider reads `vars`
             template = ""
-        render = functools.partial(self.files.render, variables=given, place=place)
+        fill = functools.partial(self.files.render, variables=given, place=place)
         data = parse_json_or(template)
         if isinstance(data, dict | list):  # so that a quote in a value cannot break it
-            text = json.dumps(map_text(data, render), ensure_ascii=False, indent=2)
+            text = json.dumps(map_text(data, fill), ensure_ascii=False, indent=2)
         else:
-            text = render(template)
+            text = fill(template)
         options = test.fields["options"]
         text = as_text(options.get("prefix", "")) + text + as_text(options.get("suffix", ""))
         if side.takes_messages and (messages := chat_messages(text, place)):
@@ -33057,7 +33058,7 @@ def type_schema(annotation: Any) -> dict[str, Any]:
         return {"anyOf": list(map(type_schema, arguments))}
     if origin is list:
         return {"type": "array", "items": type_schema(arguments[0])}
-    return {"type": JSON_TYPES[origin or annotation]}
+    return {} if annotation is Any else {"type": JSON_TYPES[origin or annotation]}
 
 
 def schema_reference(name: str) -> dict[str, Any]:

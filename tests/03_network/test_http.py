@@ -136,7 +136,7 @@ def test_no_cookie_passes_from_one_case_to_the_next(either, server):
 def test_httpx_reuses_its_connection_and_is_all_that_differs(bare, project, server):
     ports, headers = [], []
     for each in (bare, project):
-        each.run(suite(case(), on=server.model(), repeat=3))
+        each.run(suite(case(), on=server.model(), repeat=3), "--max-workers", 1)
         ports.append(len({request.client_port for request in server.requests[-3:]}))
         headers.append(server.last.headers | {"connection": ""})
     assert ports == [3, 1]

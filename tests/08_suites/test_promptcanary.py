@@ -148,7 +148,7 @@ def test_a_test_runs_on_the_providers_it_names_or_on_all(server):
 
 def test_a_test_that_names_ollama_does_not_run_on_openai_nor_the_reverse(server):
     tests = [expecting(name=name, prompt=name, providers=[name]) for name in ("openai", "ollama")]
-    canary.run(config(*tests, on=[OPENAI, OLLAMA]))
+    canary.run(config(*tests, on=[OPENAI, OLLAMA]), max_workers=1)
     sent = [(each.json["messages"][0]["content"], each.json["model"]) for each in server.requests]
     assert sent == [("openai", "gpt-6-luna"), ("ollama", "llama")]
 

@@ -121,7 +121,8 @@ def test_every_reader_says_what_it_takes(validator):
     """Only those of any data give a key no schema. A new reader needs `@accepts`."""
     definitions = validator.schema["definitions"]
     untyped = {name.split("-")[1] for name in definitions if definitions[name] == {}}
-    ours = {"context", "body", "value", "equals", "type", "name"}  # the last two choose a shape
+    ours = {"context", "body", "value", "equals", "config"}
+    ours |= {"type", "name", "params"}  # these choose a shape, or have the one that `op` chooses
     assert untyped - ours == {
         key
         for vendor in ("openai", "anthropic", "google")

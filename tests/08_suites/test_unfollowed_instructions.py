@@ -64,10 +64,9 @@ def test_an_empty_item_is_bad_input(run_row):
 
 
 @pytest.mark.parametrize("column", ["__expected", "__expected2", "__Expected"])
-def test_a_column_of_checks_for_another_tool_is_not_ignored_in_silence(run_row, column):
+def test_a_column_of_promptfoos_checks_is_run(run_row, column):
     run = run_row(check("contains", "Hi"), text="Hi", **{column: "contains: 14 days"})
-    (warning,) = found(run, "warn")
-    assert column in warning and "'assertions'" in warning
+    assert (sorted(statuses(run)), found(run, "warn")) == (["fail", "pass"], [])
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,7 @@ def test_a_budget_too_small_for_the_first_samples_is_still_an_error(project, ser
 def test_when_the_cassette_runs_out_the_samples_in_hand_decide(project, server, before, verdict):
     data = on_a_model(project, server, failing(before))
     server.will(chat(BAD), chat(GOOD))
-    project.run(data, "--repeat", 3, "--record-calls", "calls.jsonl")
+    project.run(data, "--repeat", 3, "--max-workers", 1, "--record-calls", "calls.jsonl")
     run = project.check(data, "--replay-calls", "calls.jsonl")
     assert (run["verdict"], drawn(run), len(server.requests)) == (verdict, {"c": 3}, 3)
     assert IN_HAND in run["notes"]

@@ -26,8 +26,9 @@ ANY_TEXT = check("not_contains", "oops")
 
 
 def numbered(server, count, **keys):
+    """Its calls come in order, so that each gets the answer that a test meant for it."""
     cases = (case(ANY_TEXT, name=f"c{n}", prompt=str(n)) for n in range(count))
-    return suite(*cases, on=server.model(retries=0), **keys)
+    return suite(*cases, on=server.model(retries=0), max_workers=1, **keys)
 
 
 def prompts(server):

@@ -136,7 +136,8 @@ def test_junit():
     run = canary.run(suite(GOOD, BAD, case(name="down", prompt="?"), case(name="bare"), on=rules))
     root = ElementTree.fromstring(canary.render(run, "junit"))
     assert root.tag == "testsuite"
-    assert root.attrib == {"name": "canary", "tests": "4", "failures": "2", "skipped": "1"}
+    counts = {"tests": "4", "failures": "2", "errors": "0", "skipped": "1"}
+    assert root.attrib == {"name": "canary", **counts}
     assert [(test.get("classname"), [part.tag for part in test]) for test in root] == [
         ("fixture", []),
         ("fixture", ["failure"]),

@@ -60,7 +60,8 @@ def test_record_check_and_accept_with_no_package_on_the_ci_side(project, bare):
         assert bare.check(broken, env=env)["verdict"] == "pass"
         slower = shop(bare, refund="You have 3 days.", shipping="It takes 9 days.")
         assert not bare.check(slower, env=env)["passed"]  # though the run had one sample of it
-    assert not (bare.folder / ".canary").exists()
+    kept = sorted(path.name for path in bare.folder.glob(".canary/**/*") if path.is_file())
+    assert [name.partition("-")[0] for name in kept] == [".gitignore", "blocked"]  # no baseline
 
 
 def test_the_branch_and_commit_come_from_git_or_else_from_ci(project, team):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from support import (
+    CANARY,
     case,
     check,
     compiled_script,
@@ -332,14 +333,20 @@ def test_an_app_that_closes_stdout_loses_no_report(bare, closing):
     assert json.loads(bare.read("run.json"))["passed"]
 
 
-@pytest.mark.parametrize(
-    ("start", "advice"),
-    [(["-m", "canary"], "python -m canary run"), (["canary.pyc"], "python canary.py run")],
-)
-def test_init_advises_the_form_in_which_it_was_started(bare, start, advice):
+@pytest.mark.parametrize("start", [["-m", "canary"], ["canary.pyc"]])
+def test_init_advises_the_form_in_which_it_was_started(bare, start):
     bare.write("canary.pyc", Path(compiled_script(bare.python[0])).read_bytes())
     done = subprocess.run([*bare.python, *start, "init"], cwd=bare.folder, capture_output=True)
-    assert advice in done.stdout.decode()
+    python, *rest = done.stdout.decode().partition("Next: ")[2].split()
+    assert (Path(python).name, rest) == (Path(bare.python[0]).name, ["-S", *start, "run"])
+
+
+def test_init_from_the_script_points_to_the_faster_form(bare):
+    bare.write("canary.py", CANARY.read_bytes())
+    done = subprocess.run([*bare.python, "canary.py", "init"], cwd=bare.folder, capture_output=True)
+    first, second = done.stdout.decode().splitlines()
+    assert first.endswith(" -S canary.py run")
+    assert second.startswith("For repeated runs, `") and " -m canary` starts faster" in second
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])

@@ -22,7 +22,7 @@ SERVICES = {
     r"canary\.py serve": ("8080", "--port 8080"),
     r"canary\.py proxy": ("8090", "--port 8090"),
     r"gunicorn": ("8080", ""),
-    r"bot\.py --serve": ("8000", ""),
+    r"(bot|model)\.py --serve": ("8000", ""),
 }
 
 

@@ -1,9 +1,25 @@
-"""A loopback model that repeats the prompt after 100 ms. It prints its base URL."""
+"""A loopback model that repeats the prompt after a delay. It prints its base URL.
+
+    python slow_model.py SECONDS [CAPACITY]
+
+While CAPACITY calls are in progress, it answers any other with 429.
+"""
 
 import asyncio
 import contextlib
 import json
 import re
+import sys
+
+SECONDS = float(sys.argv[1])
+CAPACITY = asyncio.Semaphore(int(sys.argv[2]) if sys.argv[2:] else sys.maxsize)
+REFUSAL = {"error": {"message": "Too many calls at once", "code": "rate_limit_exceeded"}}
+
+
+def response(status, reply):
+    body = json.dumps(reply).encode()
+    head = f"HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {len(body)}"
+    return f"{head}\r\n\r\n".encode() + body
 
 
 async def answer(reader, writer):
@@ -15,12 +31,15 @@ async def answer(reader, writer):
             head = await reader.readuntil(b"\r\n\r\n")
             size = int(re.search(rb"(?i)content-length: *(\d+)", head)[1])
             request = json.loads(await reader.readexactly(size))
-            await asyncio.sleep(0.1)
+            if CAPACITY.locked():
+                writer.write(response("429 Too Many Requests", REFUSAL))
+                continue
+            async with CAPACITY:
+                await asyncio.sleep(SECONDS)
             message = {"role": "assistant", "content": request["messages"][-1]["content"]}
             usage = {"prompt_tokens": 100, "completion_tokens": 100}
             reply = {"choices": [{"message": message, "finish_reason": "stop"}], "usage": usage}
-            body = json.dumps(reply).encode()
-            writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body))
+            writer.write(response("200 OK", reply))
 
 
 async def main():

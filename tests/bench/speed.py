@@ -1,13 +1,14 @@
 """Time canary.py and llm-canary 0.4.0 on the same work, as whole processes that take turns.
 
-    python tests/bench/speed.py --peer PATH/TO/llm-canary [--scale 10] [w1 w2 w3 w4 w5 noisy]
+    python tests/bench/speed.py --peer PATH/TO/llm-canary [--scale 10] [w1 ... w7 noisy]
 
 Run it with the Python of an environment that has this project and its extras. Without `--peer`,
-only canary.py is timed. Memory is read as Linux reports it.
+only canary.py is timed. With `--promptfoo`, w6 times that too. Memory is read as Linux reports it.
 """
 
 import argparse
 import contextlib
+import functools
 import os
 import statistics
 import subprocess
@@ -23,12 +24,20 @@ INSTALLED = [Path(sys.executable).with_name("canary")]
 SCRIPT = [sys.executable, ROOT / "canary.py"]
 BARE_MODULE = [sys.executable, "-S", "-m", "canary"]
 PARSE_LOOP = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
+RECORDED_SAMPLES = 5  # of each case, by default
+PROMPTFOO_ENV = {
+    "PROMPTFOO_CACHE_ENABLED": "false",  # or only its first round would call the model
+    "PROMPTFOO_CONFIG_DIR": "promptfoo-home",
+    "PROMPTFOO_DISABLE_TELEMETRY": "1",
+    "PROMPTFOO_DISABLE_UPDATE": "1",
+}
 
 
 def measured(command, status=0):
     """Seconds and megabytes."""
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     env |= {"OPENAI_API_KEY": "none", "PYTHONPATH": str(ROOT) if "-S" in command else ""}
+    env |= PROMPTFOO_ENV
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=env) as process:
         _, code, usage = os.wait4(process.pid, 0)
@@ -41,6 +50,14 @@ def in_each_form(peer, *arguments):
     return {name: [*program, *arguments] for name, program in programs.items() if program}
 
 
+def slow_model(stack, *arguments):
+    """Start slow_model.py, and return its URL."""
+    command = [sys.executable, Path(__file__).with_name("slow_model.py"), *map(str, arguments)]
+    model = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+    stack.callback(model.kill)
+    return model.stdout.readline().strip()
+
+
 def w1(peer, scale, stack):
     return in_each_form(peer, "run", workloads.one_check_each("w1.yaml", scale))
 
@@ -50,10 +67,7 @@ def w2(peer, scale, stack):
 
 
 def w3(peer, scale, stack):
-    command = [sys.executable, Path(__file__).with_name("slow_model.py")]
-    model = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
-    stack.callback(model.kill)
-    url = model.stdout.readline().strip()
+    url = slow_model(stack, 0.1)
     as_yaml, as_json = (
         workloads.one_check_each(n, 1000 * scale, url) for n in ("3.yaml", "3.json")
     )
@@ -75,6 +89,25 @@ def w5(peer, scale, stack):
     return {name: [*command, "--baseline", f"{name}.json"] for name, command in checks.items()}
 
 
+def w6(peer, scale, stack, promptfoo=None):
+    """`record` with no flags, on a model that takes 200 ms, against one call at a time."""
+    url = slow_model(stack, 0.2)
+    file = workloads.one_check_each("w6.yaml", 40 * scale, url)
+    commands = {"serial": [*INSTALLED, "record", file, "--max-workers", "1"]}
+    if promptfoo:
+        config = workloads.promptfoo_config("w6.json", 40 * scale, url, RECORDED_SAMPLES)
+        commands["promptfoo"] = [promptfoo, "eval", "--config", config]
+    return commands | in_each_form(None, "record", file)
+
+
+def w7(peer, scale, stack):
+    """The same on a model that takes 5 calls at once and answers the rest with 429. An error in
+    any sample would fail `record`, and so the benchmark."""
+    file = workloads.one_check_each("w7.yaml", 40 * scale, slow_model(stack, 0.2, 5))
+    least = 40 * scale * RECORDED_SAMPLES * 0.2 / 5
+    return {"least possible": ["sleep", str(least)]} | in_each_form(None, "record", file)
+
+
 def noisy(peer, scale, stack):
     """llm-canary would block every case, so it has no part in this."""
     file = workloads.noisy_app("noisy.yaml", 1000 * scale)
@@ -82,7 +115,7 @@ def noisy(peer, scale, stack):
     return in_each_form(None, "check", file)
 
 
-WORK = {work.__name__: work for work in (w1, w2, w3, w4, w5, noisy)}
+WORK = {work.__name__: work for work in (w1, w2, w3, w4, w5, w6, w7, noisy)}
 
 
 def report(name, commands, rounds):
@@ -98,9 +131,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", nargs="*", default=list(WORK))
     parser.add_argument("--peer", type=os.path.abspath, help="the llm-canary 0.4.0 command")
+    parser.add_argument("--promptfoo", type=os.path.abspath, help="the promptfoo command")
     parser.add_argument("--scale", type=int, default=1, help="multiplies each size")
     parser.add_argument("--rounds", type=int, default=3, help="w1 has ten times as many")
     arguments = parser.parse_args()
+    work = WORK | {"w6": functools.partial(w6, promptfoo=arguments.promptfoo)}
     for program in (INSTALLED, BARE_MODULE):
         measured([*program, "--version"])  # writes the bytecode
     for name in arguments.work:
@@ -108,7 +143,7 @@ def main():
             stack.enter_context(
                 contextlib.chdir(stack.enter_context(tempfile.TemporaryDirectory()))
             )
-            commands = WORK[name](arguments.peer and [arguments.peer], arguments.scale, stack)
+            commands = work[name](arguments.peer and [arguments.peer], arguments.scale, stack)
             report(name, commands, arguments.rounds * (10 if name == "w1" else 1))
 
 

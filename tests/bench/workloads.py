@@ -76,6 +76,18 @@ def one_check_each(name, count, url=None):
     return write_suite(name, model if url else {"name": "echo"}, cases)
 
 
+def promptfoo_config(name, count, url, repeat):
+    """The work of `one_check_each`, in promptfoo's format."""
+    tests = [
+        {"vars": {"text": prompt_of(n)}, "assert": [{"type": "contains", "value": order_of(n)}]}
+        for n in range(count)
+    ]
+    model = {"id": "openai:chat:gpt-4o-mini", "config": {"apiBaseUrl": url}}
+    config = {"prompts": ["{{text}}"], "providers": [model], "tests": tests}
+    Path(name).write_text(json.dumps(config | {"evaluateOptions": {"repeat": repeat}}))
+    return name
+
+
 def four_checks_each(name, count):
     def case(index):
         document = {"order": order_of(index), "eligible": True, "text": ""}

@@ -410,9 +410,9 @@ def test_a_bad_session_is_refused_and_leaves_no_log(home, session, keys):
     assert set(home.folder.rglob("*.jsonl")) <= before
 
 
-def test_faults_are_refused_by_name(session):
-    refused = session(perturb=[{"op": "loop", "role": "agent", "at": 0}], status=422)
-    assert "perturb" in refused.opened[1]["error"]["message"]
+def test_an_unknown_fault_is_refused_by_name(session):
+    refused = session(perturb=[{"op": "melt", "role": "agent", "at": 0}], status=422)
+    assert "'melt'" in refused.opened[1]["error"]["message"]
     session(perturb=[])
 
 

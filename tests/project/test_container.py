@@ -1,4 +1,4 @@
-"""examples/docker. The build is opt-in: see docs/development.md."""
+"""examples/docker, and an agent in a container. Both are opt-in: see docs/development.md."""
 
 import json
 import os
@@ -10,8 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from manual import Shell, answers, blocks, commands, free_port
-from support import CANARY, ROOT, Client, case, eventually, suite, tool
+from servers import chat
+from support import CANARY, ROOT, Client, case, check, eventually, outputs, suite, tool
 
 FOLDER = ROOT / "examples" / "docker"
 DOCKERFILE = (FOLDER / "Dockerfile").read_text()
@@ -96,3 +98,35 @@ def test_both_targets_build_and_run_as_their_user(tmp_path):
             assert len(tokens) == 1
             server.terminate()
             eventually(lambda: not answers(port))
+
+
+@pytest.mark.skipif(not ROOTFS, reason="CANARY_TEST_ROOTFS is not set")
+def test_an_agent_in_a_container_is_recorded_replayed_and_traced(project, server):
+    (text,) = (each for each in blocks("docs/providers.md", "yaml") if "buildah run" in each)
+    function = {"name": "issue_refund", "arguments": '{"order": "1001", "pin": "4821"}'}
+    asks = chat(None, "tool_calls", tool_calls=[{"id": "1", "function": function}])
+    server.will(asks, chat("It is refunded."))
+    refunds = case(check("trace", {"required_tools": ["issue_refund"]}), prompt="It's $5; `id`")
+    with Shell(project.folder, BUILDAH_ISOLATION="chroot") as shell:
+        images = Images(shell)
+        images.do(
+            f"from --pull-never --name my-agent {re.search(r'FROM (python:[^ ]+)', DOCKERFILE)[1]}"
+        )
+        images.do(f"add --quiet my-agent {ROOT}/examples/refund-chat /app")
+        data = suite(refunds) | yaml.safe_load(text.replace("buildah", images.buildah))
+        env = {"BUILDAH_ISOLATION": "chroot", "OPENAI_BASE_URL": f"{server.url}/v1"}
+        for flag in ("--record-calls", "--replay-calls"):
+            run = project.run(data, flag, "calls.jsonl", "--strict", env=env)
+            assert (run["verdict"], outputs(run)) == ("pass", ["It is refunded."])
+            assert len(server.requests) == 2
+        assert server.last.json["messages"][1]["content"] == refunds["prompt"]
+
+        traced = """
+            import os
+            with open(os.environ["CANARY_TRACE"], "w") as file:
+                file.write('[{"type": "tool_call", "tool": "issue_refund"}]')
+            print("Traced.")
+        """
+        images.do(f"add --quiet my-agent {project.write('agent.py', traced)} /app/agent.py")
+        run = project.run(data, "--strict", env=env)
+        assert (run["verdict"], outputs(run)) == ("pass", ["Traced."])

@@ -48,13 +48,13 @@ def chat_events(reply, request):
 
 def responses_reply(model, text, call_id):
     item = {"type": "function_call", "call_id": call_id, "name": "find_order"}
-    item["arguments"] = json.dumps(ARGUMENTS)
+    item |= {"id": f"fc_{call_id}", "arguments": json.dumps(ARGUMENTS)}
     if text:
         part = {"type": "output_text", "text": text, "annotations": []}
         item = {"type": "message", "id": call_id, "role": "assistant", "content": [part]}
     usage = {"input_tokens": TOKENS_IN, "output_tokens": TOKENS_OUT}
     head = {"id": call_id, "object": "response", "model": model, "status": "completed"}
-    return head | {"output": [item], "usage": usage, "error": None}
+    return head | {"created_at": 1, "output": [item], "usage": usage, "error": None}
 
 
 def responses_events(reply, request):

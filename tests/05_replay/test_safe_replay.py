@@ -94,6 +94,16 @@ def test_two_variables_of_one_vendor_keep_their_own_upstreams(upstream, tape, mo
     assert (len(other.requests), upstream.requests) == (1, [])
 
 
+def test_an_app_on_azures_undated_api_replays_with_any_address(server, tape, monkeypatch):
+    server.will(model)
+    data = posts("AZURE_OPENAI_ENDPOINT", "/openai/v1/responses")
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", server.url)
+    live = canary.run(data, record_calls=tape)
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", f"{server.url}/elsewhere")
+    assert outputs(canary.run(data, replay_calls=tape, strict=True)) == outputs(live)
+    assert [each.path for each in server.requests] == ["/openai/v1/responses"]
+
+
 def seen_by_command(tape, names, *flags, **options):
     tape.touch()
     saved = tape.with_name("environment.json")

@@ -1,6 +1,7 @@
 # Every check but `human` and `pending`, offline:
 #  python canary.py run examples/canary.example.yaml -v
-# Needs PyYAML, and jsonschema for `json_schema`. Change a reply below to see a check fail.
+# Needs PyYAML, jsonschema for `json_schema`, and Node for `javascript` and `transformed`.
+# Change a reply below to see a check fail.
 name: tour
 
 providers:
@@ -79,8 +80,26 @@ cases:
       - type: json_schema
         value: {type: object, required: [order, state, items]}
       - {type: schema, value: {required: [order]}} # another name for json_schema
+      - {type: contains_json, value: {required: [state]}}
       - {type: json_path, path: state, value: shipped}
       - {type: json_path, path: "items[0].price", min: 1, max: 100}
+
+  - name: scores-and-code
+    providers: [fixture]
+    prompt: ping
+    assertions:
+      - type: weighted # the mean score decides, so one of these may fail
+        threshold: 0.75
+        value:
+          - {type: levenshtein, value: ping, threshold: 1, weight: 3}
+          - {type: word_count, min: 2}
+      - {type: word_count, max: 1}
+      - {type: levenshtein, value: pong!}
+      - {type: python, value: output.islower()}
+      - {type: javascript, value: output.length === context.prompt.length}
+      - type: transformed
+        transform: output.toUpperCase()
+        value: [{type: equals, value: PONG}]
 
   - name: similar
     providers: [fixture]

@@ -11,7 +11,18 @@ import yaml
 from manual import PAGES, Shell, blocks, commands, text_of
 from model import chat_reply, messages_reply
 from servers import computed, respond
-from support import ROOT, case, check, compiled_script, fake, json_lines, provider, rows_of, suite
+from support import (
+    ROOT,
+    case,
+    check,
+    compiled_script,
+    fake,
+    json_lines,
+    provider,
+    rows_of,
+    suite,
+    tool,
+)
 
 import canary
 
@@ -81,6 +92,8 @@ def reader(project, server, monkeypatch, cli):
     project.write(
         "promptcanary.yaml", {"version": "1", "config": {"providers": [gpt]}, "tests": [test]}
     )
+    asked = {"vars": {"prompt": "Can I?"}, "assert": [check("icontains", "30 days")]}
+    project.write("promptfooconfig.yaml", {"providers": ["openai:gpt-6-luna"], "tests": [asked]})
     for name in ("agent.py", "contract.yaml"):
         shutil.copy(folder / "examples" / "agent-contract" / name, folder)
     shutil.copy(folder / "examples" / "agent-trace" / "policy.toml", folder)
@@ -249,6 +262,7 @@ def first_column(page, heading):
 
 
 def test_the_tour_passes_and_shows_every_check_that_the_docs_list(project):
+    tool("node")
     run = project.run(str(ROOT / "examples" / "canary.example.yaml"), "--strict")
     shown = {assertion["type"] for result in run["results"] for assertion in result["assertions"]}
     listed = first_column("docs/checks.md", "Type")

@@ -677,8 +677,8 @@ def search(pattern, flags, text):
 def spans(pattern, text):
     return [match.span() for match in re.finditer(pattern, text)]
 
-def blank_out(pattern, text):  # a number stays one, so that JSON stays valid
-    return re.sub(pattern, lambda m: "0" if m[0].isdigit() else m[0] and "\\u2026", text)
+def blank_out(pattern, for_number, text):
+    return re.sub(pattern, lambda m: for_number if m[0].isdigit() else m[0] and "\\u2026", text)
 
 @functools.lru_cache(256)
 def validator(schema_json):
@@ -2058,6 +2058,11 @@ def map_of(reader: FieldReader) -> Callable[[Any, Place], dict[str, Any]]:
 
 # `null` usually leaves a key unset. For these keys that would silently weaken or change the test.
 KEYS_THAT_READ_NULL = ("value", "equals", "prompt", "providers")
+
+
+def given_keys(data: Mapping[str, Any]) -> list[str]:
+    """Return the keys of a map that count as written, even those whose values are invalid."""
+    return [key for key, item in data.items() if key in KEYS_THAT_READ_NULL or not is_null(item)]
 
 
 def read_fields(value: Any, place: Place, shape: Shape) -> dict[str, Any]:
@@ -5740,7 +5745,7 @@ class Permit:
     def start(self, level: int) -> None:
         self.level = level  # the limit when its call started
         self.started = time.monotonic()
-        self.had_company = False
+        self.ran_alone = True
         self.overtaken = 0  # how many calls have ended since its own started
         self.queued_s = 0.0  # until the last of those, a server may have kept it waiting
 
@@ -5832,6 +5837,7 @@ class AdaptiveLimit(ConcurrencyLimit):
         super().__init__(FIRST_CONCURRENCY)
         self.most = self.doubling_until = MAX_CONCURRENCY
         self.may_queue = may_queue
+        self.in_call: list[Permit] = []  # other permits are between two calls
         self.window: list[float] = []  # the latencies of the calls that started at this limit
         self.latency_at: dict[int, float] = {}
         self.recent: deque[float] = deque(maxlen=MAX_CONCURRENCY)
@@ -5853,8 +5859,9 @@ class AdaptiveLimit(ConcurrencyLimit):
         with self.holding() as permit:
             with self.changed:
                 permit.start(self.limit)
-                for each in self.permits if len(self.permits) > 1 else ():
-                    each.had_company = True
+                self.in_call.append(permit)
+                for each in self.in_call:
+                    each.ran_alone &= len(self.in_call) == 1
             THREAD_STATE.model_permit = permit
             try:
                 yield permit
@@ -5863,14 +5870,17 @@ class AdaptiveLimit(ConcurrencyLimit):
                 raise
             except TransientError as error:
                 if error.is_overload:
-                    self.lower(permit, len(self.permits) - 1)
+                    self.lower(permit, min(permit.level, len(self.in_call)) - 1)
                 raise
             finally:
                 THREAD_STATE.model_permit = None
+                with self.changed:
+                    self.in_call.remove(permit)
             self.note_success(permit)
 
     def forgives(self, error: CallError, permit: Permit) -> bool:
-        return isinstance(error, TransientError) and error.is_overload and permit.had_company
+        is_overload = isinstance(error, TransientError) and error.is_overload
+        return is_overload and permit.level > 1 and not permit.ran_alone
 
     def change_to(self, limit: int) -> None:
         self.limit = max(1, min(self.most, limit))
@@ -7018,10 +7028,31 @@ class Ledger:
         self.spend: Spend = {"calls": 0, "unpriced_calls": 0, "usd": 0.0}
         self.charged = 0.0  # with estimates for the calls of unknown cost
         self.reserved: list[float] = []
+        self.open_samples = self.ended_samples = 0
         self.queue: deque[Callable[[], bool]] = deque()  # the calls that wait to reserve
         self.highest_cost: dict[Payee, float] = {}
         self.unpriced_labels: set[str] = set()
         self.changed = threading.Condition()
+
+    def start_sample(self) -> None:
+        """Wait until the budget surely covers one more sample beside those in progress. Otherwise
+        it could go on replies that it then cannot pay to judge."""
+
+        def may_start() -> bool:
+            if self.budget is None or not self.open_samples:
+                return True
+            each = self.charged / self.ended_samples if self.ended_samples else math.inf
+            return self.charged + BUDGET_MARGIN * (self.open_samples + 1) * each <= self.budget
+
+        with self.changed:
+            self.changed.wait_for(may_start)
+            self.open_samples += 1
+
+    def end_sample(self) -> None:
+        with self.changed:
+            self.open_samples -= 1
+            self.ended_samples += 1
+            self.changed.notify_all()
 
     def reserve(self, payee: Payee, estimate: Callable[[], float]) -> float:
         """Reserve and return the amount that a call may cost, waiting for calls in progress if
@@ -9497,6 +9528,7 @@ class TraceReader:
         self.spans: list[Span] = []
         self.has_steps = False
         self.nothing_found = "no step in a known format"
+        self.suite_files: dict[str, str] = {}  # in a cassette, the first for each sample's name
 
     def read_batch(self, records: list[Any], lines: Iterable[int], place: Place) -> None:
         if not self.transcript.histories and (steps := parse_plain_steps(records)):
@@ -9654,9 +9686,10 @@ def read_logged_call(reader: TraceReader, record: dict[str, Any]) -> None:
     if owner.role or record.get("kind", "crossing") != "crossing":
         return
     if "kind" in record or owner.case:
-        parts = filter(None, owner._replace(file=""))
-        name = record.get("session_id") or "/".join(map(as_text, parts))
-        reader.transcript.follow_session(as_text(name))
+        name = "/".join(map(as_text, filter(None, owner._replace(file=""))))
+        if owner.file and reader.suite_files.setdefault(name, owner.file) != owner.file:
+            name += f" ({owner.file})"  # two suites have the default name
+        reader.transcript.follow_session(as_text(record.get("session_id") or name))
         add_model_call(reader.transcript, line)
         reader.has_steps = True
         return
@@ -10115,11 +10148,13 @@ def without_accidents(value: Any, call_numbers: dict[str, int], key: str = "") -
 
 
 def loose_request_key(key: RequestKey, ignored: Sequence[str]) -> RequestKey:
-    """Return the key that a request shares with all that mean the same. `ignored` are regexes."""
+    """Return the key that a request shares with all that mean the same. `ignored` are regexes. They
+    do not apply to the model's name, in which a date tells one model from another."""
     body = without_accidents(json.loads(key.body), {})
+    model = only_keys(body, ["model"]) if isinstance(body, dict) else {}
     for pattern in ignored:
-        body = map_text(body, functools.partial(WORKER.ask, "blank_out", pattern))
-    return key._replace(body=canonical_json(body))
+        body = map_text(body, functools.partial(WORKER.ask, "blank_out", pattern, "…"))
+    return key._replace(body=canonical_json(body | model if model else body))
 
 
 def ignore_advice(old: RequestKey, new: RequestKey) -> str:
@@ -10128,10 +10163,11 @@ def ignore_advice(old: RequestKey, new: RequestKey) -> str:
     for pattern in VOLATILE_PATTERNS:
         if re.findall(pattern, bodies[0]) != re.findall(pattern, bodies[1]):
             bodies = [re.sub(pattern, "", body) for body in bodies]
-            needed.append(f"'{pattern}'")
-    if not needed or bodies[0] != bodies[1] or old.endpoint != new.endpoint:
+            needed.append(pattern)
+    if bodies[0] != bodies[1] or loose_request_key(old, needed) != loose_request_key(new, needed):
         return ""
-    return f". If that has no meaning, give the suite replay_ignore = [{', '.join(needed)}]"
+    listed = ", ".join(f"'{pattern}'" for pattern in needed)
+    return f". If that has no meaning, give the suite replay_ignore = [{listed}]"
 
 
 def credentials_hider(request: HttpRequest, known: Secrets) -> Callable[[str], str]:
@@ -10470,9 +10506,8 @@ def without_repeat(owner: Owner) -> Owner:
     return owner._replace(repeat=1)
 
 
-def case_owners(owner: Owner) -> list[Owner]:
-    """Return the owners under which a case's calls may be indexed. Older ones have no `file`."""
-    return [without_repeat(owner), owner._replace(repeat=1, file="")]
+def without_file(owner: Owner) -> Owner:
+    return owner._replace(file="")
 
 
 class Cassette:
@@ -10505,6 +10540,7 @@ class Cassette:
                 self.counts[owner] += 1
             replies[owner.repeat, occurrence] = line  # of two lines for one call, the later wins
             self.by_case[without_repeat(owner)].append(key)
+        self.cases_without_file = {without_file(case): case for case in self.by_case}
 
     def index_key(self, key: RequestKey) -> RequestKey:
         """Return a request's key in the form by which this cassette is indexed."""
@@ -10520,24 +10556,31 @@ class Cassette:
     def index(self) -> RequestIndex:
         return RequestIndex(self.by_request)
 
-    def keys_of_case(self, owner: Owner) -> list[RequestKey]:
-        return next(filter(None, map(self.by_case.get, case_owners(owner))), [])
+    def recorded_case(self, owner: Owner) -> Owner:
+        """Return the owner under which the calls of a sample's case are indexed. Its `file` is
+        another if the suite or the cassette has moved, and older cassettes have none."""
+        case = without_repeat(owner)
+        if case in self.by_case:
+            return case
+        return self.cases_without_file.get(without_file(case), case)
+
+    def count_of(self, owner: Owner) -> int:
+        """Return how many calls were recorded for a sample."""
+        return self.counts[self.recorded_case(owner)._replace(repeat=owner.repeat)]
 
     def equivalent_keys(self, key: RequestKey, owner: Owner) -> list[RequestKey]:
         """Return the recorded requests that mean the same as one: the case's own, if it has any."""
         keys = self.by_meaning.get(loose_request_key(key, self.ignored), [])
-        owners = case_owners(owner)
-        return [
-            each for each in keys if not self.by_request[each].keys().isdisjoint(owners)
-        ] or keys
+        case = self.recorded_case(owner)
+        return [each for each in keys if case in self.by_request[each]] or keys
 
     def candidate_replies(self, key: RequestKey, owner: Owner) -> dict[Owner, RecordedReplies]:
         """Return the replies that may answer a request. A case gets its own if it has any, since
         two cases may send the same request, and else those of other cases, as after a rename. It
         never gets those of another provider under test, which may be another host."""
         by_owner = self.by_request.get(self.index_key(key), {})
-        for same_case in filter(by_owner.get, case_owners(owner)):
-            return {same_case: by_owner[same_case]}
+        if (case := self.recorded_case(owner)) in by_owner:
+            return {case: by_owner[case]}
         other_providers = () if owner.role else set(self.providers) - {owner.provider}
         return {each: by_owner[each] for each in by_owner if each.provider not in other_providers}
 
@@ -10563,7 +10606,7 @@ class Cassette:
             return f"it was recorded for {min(self.by_request[key]).provider} only"
         if not self.by_request:
             return "it holds none"
-        others = self.keys_of_case(owner)
+        others = self.by_case.get(self.recorded_case(owner), [])
         if not 0 < len(others) <= MAX_COMPARED_REQUESTS:
             others = self.index.most_like(key) or [next(iter(self.by_request))]
         bigrams = request_bigrams(key)
@@ -10579,7 +10622,9 @@ def rewrite_cassette(
     path: Path, finished: Mapping[Owner, list[Exchange]], diagnostics: Diagnostics
 ) -> set[Owner]:
     """Sort a cassette by owner and then in the order of the calls, and return its owners. The calls
-    of each sample in `finished` replace all that were recorded for it before."""
+    of each sample in `finished` replace all that were recorded for it before, also by an older
+    version, which wrote no `file`."""
+    replaced = {*finished, *map(without_file, finished)}
 
     def position(line: Exchange) -> tuple[Owner, str]:
         is_unordered = line.get("role") == "embedder"
@@ -10587,7 +10632,7 @@ def rewrite_cassette(
 
     with lock_folder(path.parent):
         lines = latest_exchanges(read_exchanges(path, diagnostics)) if path.exists() else []
-        lines = [line for line in lines if exchange_owner(line) not in finished]
+        lines = [line for line in lines if exchange_owner(line) not in replaced]
         lines += itertools.chain(*finished.values())
         lines.sort(key=position)
         write_file(path, "".join(json_line(compact_exchange(line)) for line in lines))
@@ -11943,10 +11988,8 @@ class Interceptors:
             self.unrecorded.add(f"{owner.provider}/{owner.case}")
         elif self.recorder.file and sample_calls.answered:
             self.recorder.finished[owner] = sample_calls.finalise()
-        elif cassette and not owner.role:
-            recorded = cassette.counts[owner] or cassette.counts[owner._replace(file="")]
-            if len(sample_calls.answered) < recorded:
-                self.unused.add(f"{owner.provider}/{owner.case}")
+        elif cassette and not owner.role and len(sample_calls.answered) < cassette.count_of(owner):
+            self.unused.add(f"{owner.provider}/{owner.case}")
         if not owner.role:
             self.finished.add(owner.provider)
 
@@ -12677,9 +12720,8 @@ def sample_from_return(answer: Any) -> Sample:
         for key in (str(key) for key in answer if key not in KNOWN_REPORT_KEYS):
             likely = closest_match(key, KNOWN_REPORT_KEYS)
             advice = f"Did you mean {likely!r}?" if likely else "Put it under 'metadata'"
-            sample.setdefault("ignored", {})[key] = (
-                f"the function's key {key!r} is unknown. {advice}"
-            )
+            warning = f"the function's key {key!r} is unknown. {advice}"
+            sample.setdefault("ignored", {})[key] = warning
         return sample
     returned = f"the function returned a value of type {type(answer).__name__}"
     raise CallError(f"{returned}. Return text, or a dict with the key `output`")
@@ -12888,9 +12930,8 @@ def promptfoo_arguments(request: Request, options: Options) -> list[Any]:
 def report_from_promptfoo(answer: Any) -> dict[str, Any]:
     """Convert what promptfoo's `call_api` returns to a report."""
     if not isinstance(answer, dict) or not answer.keys() & {"output", "error"}:
-        raise CallError(
-            f"expected a dict with `output` or `error`, got {clip_end(repr(answer), 100)}"
-        )
+        shown = clip_end(repr(answer), 100)
+        raise CallError(f"expected a dict with `output` or `error`, got {shown}")
     paths = {
         "input_tokens": "tokenUsage.prompt",
         "output_tokens": "tokenUsage.completion",
@@ -12900,11 +12941,18 @@ def report_from_promptfoo(answer: Any) -> dict[str, Any]:
     return {"output": None} | only_keys(answer, ["output", "error", "metadata"]) | amounts
 
 
+# How a command's stdout becomes a sample, by `protocol`.
+PROTOCOL_READERS: dict[str, Callable[[str], Sample]] = {
+    "text": sample_from_text,
+    "agentanvil": sample_from_anvil,
+    "promptfoo": lambda printed: new_sample(output=printed),
+}
+
 COMMAND_OPTIONS: dict[str, FieldReader] = {
     "cmd": read_command,
     "cwd": read_name,
     "env": map_of(read_text),
-    "protocol": one_of("text", "agentanvil", "promptfoo"),
+    "protocol": one_of(*PROTOCOL_READERS),
     "config": read_object,
     "inputs": read_object,
 }
@@ -12942,8 +12990,7 @@ def connect_command(provider: Provider, options: Options, access: Access) -> Con
             if sample_calls := current_sample_calls():
                 env |= sample_calls.variables
             printed = access.run_command(argv, stdin_for(request), cwd, env, options["timeout"])
-            parse = sample_from_anvil if uses_anvil else sample_from_text
-            sample = parse(printed.strip())
+            sample = PROTOCOL_READERS[options.get("protocol", "text")](printed.strip())
             steps = read_command_trace(path)
         if steps is None:
             return sample
@@ -12966,12 +13013,9 @@ def awaited(value: Any) -> Any:
     """Return a value or, if an async function returned it, its result."""
     import asyncio
 
-    is_pending = asyncio.iscoroutine(value)
-    return (
-        asyncio.run_coroutine_threadsafe(value, shared_event_loop()).result()
-        if is_pending
-        else value
-    )
+    if not asyncio.iscoroutine(value):
+        return value
+    return asyncio.run_coroutine_threadsafe(value, shared_event_loop()).result()
 
 
 def connect_promptfoo_function(function: Callable[..., Any], options: Options) -> Connection:
@@ -12981,9 +13025,8 @@ def connect_promptfoo_function(function: Callable[..., Any], options: Options) -
         report: dict[str, Any] = {}
 
         def call_api(prompt: str) -> Any:
-            report.update(
-                report_from_promptfoo(awaited(function(*promptfoo_arguments(request, options))))
-            )
+            answer = awaited(function(*promptfoo_arguments(request, options)))
+            report.update(report_from_promptfoo(answer))
             return report
 
         sample = connect_function(call_api, {}, options["timeout"]).call(request)
@@ -13072,7 +13115,7 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
         parameters = []
     wanted = [name for name in REQUEST_PARAMETERS if name in parameters]
     takes_prompt = not parameters or parameters[0] not in wanted
-    loop = shared_event_loop()
+    shared_event_loop()  # start it now, so that no reply's latency includes that
 
     async def await_result(pending: Any, buffer: ReplyBuffer) -> Any:
         async with asyncio.timeout(timeout + 1):  # ends a call that was abandoned
@@ -13090,18 +13133,15 @@ def connect_function(function: Callable[..., Any], keywords: Options, timeout: f
         try:
             answer = function(*prompt, **arguments)
             if inspect.isawaitable(answer) or inspect.isasyncgen(answer):
-                answer = asyncio.run_coroutine_threadsafe(
-                    await_result(answer, buffer), loop
-                ).result()
+                answer = awaited(await_result(answer, buffer))
             if not isinstance(answer, Iterator):
                 return answer
-            with (
-                contextlib.closing(answer)
-                if isinstance(answer, Generator)
-                else contextlib.nullcontext()
-            ):
+            try:
                 for piece in answer:
                     buffer.add(piece)
+            finally:
+                if isinstance(answer, Generator):
+                    answer.close()
             return buffer
         except BaseException as error:
             failure = CallError(describe_crash(error))
@@ -13389,9 +13429,8 @@ def sample_from_stream(response: HttpResponse, events: list[StreamEvent], path: 
     else:
         answer_key = top_key(path)
         report = last_values(only_keys(each.data, REPORT_KEYS) for each in objects)
-        report["tool_calls"] = gather(objects, "tool_calls") or gather(
-            objects, "message.tool_calls"
-        )
+        calls = gather(objects, "tool_calls") or gather(objects, "message.tool_calls")
+        report["tool_calls"] = calls
         report |= last_values(cut_off_report(each.data) for each in objects[-2:])
         sample = sample_from_report(without_keys(report, [answer_key]))
     if path or not known:
@@ -13400,9 +13439,8 @@ def sample_from_stream(response: HttpResponse, events: list[StreamEvent], path: 
         sample["output"] = "".join(as_text(piece) for _, piece in with_text)
     if not sample["output"] and not tool_call_steps(sample["steps"]) and not sample["error"]:
         advice = f"at response_path {path!r}" if path else "in a known form. Set response_path"
-        cause = "the stream has no text" + (
-            "" if known and not (path or with_text) else f" {advice}"
-        )
+        is_just_empty = known and not (path or with_text)
+        cause = "the stream has no text" if is_just_empty else f"the stream has no text {advice}"
         examples = objects or events
         raise stream_error(f"{cause}. One of its events", examples[(len(examples) - 1) // 2])
     if with_text and (first_ms := arrival_ms(response, with_text[0][0].line)) is not None:
@@ -13449,11 +13487,21 @@ def sample_from_body(response: HttpResponse, path: str) -> Sample:
     return sample
 
 
-def sample_from_response(response: HttpResponse, paths: ReplyPaths) -> Sample:
+def sample_from_promptfoo_body(response: HttpResponse, path: str) -> Sample:
+    """Return the sample that promptfoo makes of a response. JSON is the output, never a report."""
+    sample = sample_from_body(response, path) if path else new_sample(output=response.text)
+    body = parse_json_or(response.text)
+    if isinstance(dig(body, path) if path else body, dict | list):
+        sample["is_data"] = True
+    return sample
+
+
+def sample_from_response(response: HttpResponse, paths: ReplyPaths, uses_promptfoo: bool) -> Sample:
     """Return the sample for a service's response, with what it retrieved."""
     events = find_events(response, bool(paths.response_path))
     if events is None:
-        sample = sample_from_body(response, paths.response_path)
+        read_body = sample_from_promptfoo_body if uses_promptfoo else sample_from_body
+        sample = read_body(response, paths.response_path)
     else:
         sample = sample_from_stream(response, events, paths.response_path)
     for key, path in (("sources", paths.sources_path), ("context", paths.context_path)):
@@ -13488,15 +13536,23 @@ def validate_headers(headers: Mapping[str, str], access: Access) -> dict[str, st
     return {name.lower(): value.strip() for name, value in headers.items()}
 
 
-def encode_body(body: Any, request: Request, content_type: str) -> tuple[str, str]:
-    """Return a request's body, filled, and its content type. Values are escaped for that type."""
+def parse_if_container(text: str) -> Any:
+    data = parse_json_or(text)
+    return data if isinstance(data, dict | list) else text
+
+
+def encode_body(body: Any, request: Request, content_type: str, parses: bool) -> tuple[str, str]:
+    """Return a request's body, filled, and its content type. Values are escaped for that type. If
+    it `parses`, as promptfoo does, a member whose text is a JSON object or list is sent as that."""
     values = request_values(request)
     is_form = "x-www-form-urlencoded" in content_type
     if not isinstance(body, str):
         if is_form:
             form = map_text(body, lambda text: fill_placeholders(text, values))
             return urlencode(form, doseq=True), content_type
-        return to_json(fill_data(body, request)), content_type or "application/json"
+        data = fill_data(body, request)
+        data = map_text(data, parse_if_container) if parses else data
+        return to_json(data), content_type or "application/json"
     looks_like_json = not content_type and re.match(r'\s*[\[{][\s\[{]*"', body)
     if "json" in content_type or looks_like_json:
         escaped = {name: to_json(value)[1:-1] for name, value in values.items()}
@@ -13522,6 +13578,7 @@ HTTP_OPTIONS: dict[str, FieldReader] = {
     "body": read_data,
     "params": map_of(read_texts),
     "headers": map_of(read_text),
+    "protocol": one_of("text", "promptfoo"),
     **dict.fromkeys(ReplyPaths._fields, read_json_path),
 }
 
@@ -13532,6 +13589,7 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
     access.prepare_url(options["url"])
     base_headers = validate_headers(options.get("headers", {}), access)
     paths = ReplyPaths(**only_keys(options, ReplyPaths._fields))
+    uses_promptfoo = is_promptfoo_protocol(options)
 
     def call(request: Request) -> Sample:
         values = request_values(request)
@@ -13542,13 +13600,13 @@ def connect_http(provider: Provider, options: Options, access: Access) -> Connec
         body = None
         if "body" in options:
             content_type = headers.get("content-type", "")
-            text, headers["content-type"] = encode_body(options["body"], request, content_type)
-            body = text.encode()
+            text, content_type = encode_body(options["body"], request, content_type, uses_promptfoo)
+            body, headers["content-type"] = text.encode(), content_type
         method = options.get("method", "post").upper()
         sent = HttpRequest(method, url, headers, body)
         with noting_request(sent):
             response = send_or_replay(sent, lambda each: access.send(each, options["timeout"]))
-            return sample_from_response(response, paths)
+            return sample_from_response(response, paths, uses_promptfoo)
 
     names = find_placeholders([options.get(key) for key in ("url", "body", "params")])
     return Connection(call, names | (find_placeholders(base_headers) & {"session_id"}))
@@ -13709,6 +13767,7 @@ class ProviderClient:
         self.label = provider.label
         self.is_free = provider.type.calls == "nothing"
         self.is_down = False  # a call was refused to the end, so the next ones do not wait to retry
+        self.access = access
         self.interceptor = interceptor
         self.options = options
         self.prices = prices
@@ -13763,6 +13822,8 @@ class ProviderClient:
             self.wait_for_rate_limit()
             try:
                 with self.limit.calling() as permit:
+                    if self.access.closed:
+                        raise CallError(f"{NOT_RUN}: the run was interrupted")
                     started = time.perf_counter()
                     sample = self.connection.call(request)
                     sample["latency_ms"] = round((time.perf_counter() - started) * 1000, 3)
@@ -15927,8 +15988,8 @@ Answer B:
 {b}
 </{tag}>
 
-Which answer is better? Reply with only a JSON object that has both keys:
-{"reason": "<one sentence>", "winner": "<A, B or tie>"}"""
+Reply with only a JSON object that has both keys:
+{"reason": "<a few words>", "winner": "<A, B or tie>"}"""
 DEFAULT_CRITERIA = "The answer is correct, helpful and clear"
 
 MEANING_PROMPT = """\
@@ -16040,7 +16101,9 @@ def label_evidence(check: Check, reply: Reply) -> dict[str, Any]:
     calls = tool_calls_text(reply_tool_calls(sample))
     if judges_tool_calls(check):
         calls = "\n".join(map(to_json, calls_for_judge(sample)))
-    texts = [reply.mask(text) for text in (criterion, reply.text, calls)]
+    # A simulated conversation is judged whole, and many of them end in the same words.
+    earlier = [each["output"] or "" for each in reply.earlier if "prompt" in each]
+    texts = [reply.mask(text) for text in (criterion, reply.text, calls, *earlier)]
     key = sha256_digest(json.dumps(texts).encode()).hex()[:32]
     return {"criterion": criterion, "label_key": key, "negate": check.negate}
 
@@ -16688,17 +16751,23 @@ SCRIPT_FILE = r"file://(?P<path>.+?)(?::(?P<function>[\w.]+))?"
 NO_NODE = "it is JavaScript, and `node` is not on the PATH"
 PARSING_TRANSFORM = r"\s*JSON\.parse\(output\);?\s*"  # so common that it does not need Node
 
+NODE_ANSWER_MARK = "\0canary:"  # tells an answer from whatever the user's code prints
+
 # Answers each line of stdin with one line. As in promptfoo, code of one line is an expression.
 NODE_LOOP = """
-const reply = process.stdout.write.bind(process.stdout);
+const write = process.stdout.write.bind(process.stdout);
+const reply = (answer) => write(`\\n\\0canary:${JSON.stringify(answer)}\\n`);
 process.stdout.write = () => true;
+process.mainModule = {require};
 async function load({code, path, name}) {
   if (path) {
     const module = await import(require("url").pathToFileURL(path));
     const exported = module.default ?? {};
-    return name ? module[name] ?? exported[name] : exported.default ?? exported;
+    const found = name ? module[name] ?? exported[name] : exported.default ?? exported;
+    if (typeof found !== "function") throw new Error(`the file exports no ${name ?? "function"}`);
+    return found;
   }
-  let body = code.includes("\\n") ? code : `return ${code}`;
+  let body = /\\n|^return\\b/.test(code) ? code : `return ${code}`;
   const hasStatements = body !== code && /^(const|let|var)\\s/.test(code);
   if (hasStatements) body = `return eval(${JSON.stringify(code)})`;
   return new Function("output", "context", body);
@@ -16707,9 +16776,9 @@ async function load({code, path, name}) {
   for await (const line of require("readline").createInterface({input: process.stdin})) {
     const job = JSON.parse(line);
     try {
-      reply(JSON.stringify({value: await (await load(job))(job.output, job.context)}) + "\\n");
+      reply({value: await (await load(job))(job.output, job.context)});
     } catch (error) {
-      reply(JSON.stringify({error: String(error)}) + "\\n");
+      reply({error: String(error)});
     }
   }
 })();
@@ -16764,9 +16833,8 @@ class ScriptRunner:
 
         def call() -> Any:
             try:
-                return awaited(
-                    (function if file else compile_python_check(source))(output, context)
-                )
+                check = function if file else compile_python_check(source)
+                return awaited(check(output, context))
             except (Exception, SystemExit) as error:
                 raise ScriptError(f"the Python raised {describe_crash(error)}") from error
 
@@ -16782,7 +16850,9 @@ class ScriptRunner:
                 assert node.stdin and node.stdout
                 node.stdin.write(json.dumps(job).encode() + b"\n")
                 node.stdin.flush()
-                return node.stdout.readline()
+                mark = NODE_ANSWER_MARK.encode()
+                answers = (line for line in node.stdout if line.startswith(mark))
+                return next(answers, b"").removeprefix(mark)
 
             try:
                 return json.loads(call_with_timeout(SCRIPT_TIMEOUT_S, exchange))
@@ -16816,9 +16886,8 @@ def script_outcome(returned: Any, threshold: float | None) -> Outcome:
         shown = clip_end(to_json(returned), 100)
         raise ScriptError(f"it returned {shown}, and not a boolean, a score or a map with `pass`")
     score = returned["score"] if is_number(returned.get("score")) else int(holds)
-    return Outcome(
-        holds, as_text(returned.get("reason") or f"it scored {score:g}"), {"score": score}
-    )
+    reason = as_text(returned.get("reason") or f"it scored {score:g}")
+    return Outcome(holds, reason, {"score": score})
 
 
 SCRIPT_TRAITS = {"runs_code": True, "applies_to_arguments": False, "has_common_name": True}
@@ -16910,14 +16979,15 @@ def check_weighted(
     reply: Reply, value: Annotated[Members, read_members], threshold: float | None = None
 ) -> Outcome:
     """The mean score of the checks in `value`, each by its `weight`, reaches `threshold`. Without
-    one, they must all pass. A check scores 1 or 0, unless it has a score of its own."""
+    one, all that have weight must pass. A check scores 1 or 0, unless it has a score of its own."""
     results = [evaluate_check(check, reply) for check, _ in value.weighted]
-    unmet = [result for result in results if not result["passed"]]
+    pairs = list(zip(value.weighted, results, strict=True))
+    counted = [result for (_, weight), result in pairs if weight or result["result"] != "fail"]
+    unmet = [result for result in counted if not result["passed"]]
     reasons = "; ".join(f"{result['type']}: {result['message']}" for result in unmet)
-    statuses = {result["result"] for result in results}
+    statuses = {result["result"] for result in counted}
     if "error" in statuses:
         raise CallError(reasons)
-    pairs = zip(value.weighted, results, strict=True)
     total = sum(weight * member_score(check, result) for (check, weight), result in pairs)
     score = round(total / (sum(weight for _, weight in value.weighted) or 1), 9)
     if "skipped" in statuses and (threshold is not None or "fail" not in statuses):
@@ -16929,11 +16999,8 @@ def check_weighted(
 
 
 def why_transform_is_skipped(inputs: CheckInputs) -> str | None:
-    return (
-        None
-        if re.fullmatch(PARSING_TRANSFORM, inputs.options["transform"]) or find_node()
-        else NO_NODE
-    )
+    needs_node = not re.fullmatch(PARSING_TRANSFORM, inputs.options["transform"])
+    return NO_NODE if needs_node and not find_node() else None
 
 
 @define_check("transformed", **GROUP_TRAITS, runs_code=True, why_skipped=why_transform_is_skipped)
@@ -18042,13 +18109,14 @@ EVALUATED_TYPES = (
 EXPECTED_PREFIXES = {"grade": "llm-rubric", "fn": "javascript", "eval": "javascript"}
 JAVASCRIPT_FILE = r"\.[cm]?[jt]s(?::[\w.]+)?$"
 PYTHON_FILE = r"\.py(?::[\w.]+)?$"
+CODE_FILE = f"(?:{PYTHON_FILE}|{JAVASCRIPT_FILE})"
 # The parts of a JavaScript regex that Python writes in another way, outside a character class.
 JAVASCRIPT_REGEX_PARTS = {"$": r"\Z", r"\s": r"(?u:\s)", r"\S": r"(?u:\S)", "[^]": r"[\s\S]"}
 
 
 def parse_expected(cell: str) -> dict[str, Any]:
     """Parse a cell such as `not-icontains: sorry` or `similar(0.9): hello` into an assertion."""
-    if cell.startswith("file://") and re.search(f"{PYTHON_FILE}|{JAVASCRIPT_FILE}", cell):
+    if cell.startswith("file://") and re.search(CODE_FILE, cell):
         return {"type": "python" if re.search(PYTHON_FILE, cell) else "javascript", "value": cell}
     prefix, colon, rest = cell.partition(":")
     cell = f"{EXPECTED_PREFIXES.get(prefix, prefix)}:{rest}" if colon else cell
@@ -18060,9 +18128,8 @@ def parse_expected(cell: str) -> dict[str, Any]:
     has_threshold = re.fullmatch(r"cost|latency|levenshtein|similar|(?:answer|context)-.*", name)
     default = 0.8 if name == "similar" else 0.75
     threshold = (parse_number(found[2]) if found[2] else default) if has_threshold else None
-    return without_none(
-        {"type": found[1], "value": found[3] and found[3].strip(), "threshold": threshold}
-    )
+    value = found[3] and found[3].strip()
+    return without_none({"type": found[1], "value": value, "threshold": threshold})
 
 
 def expected_assertions(row: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
@@ -18080,7 +18147,9 @@ def python_regex(pattern: str) -> str:
     def translate(part: re.Match[str]) -> str:
         if part["group"] or part["reference"]:
             return "(?P<" if part["group"] else f"(?P={part['reference']})"
-        return JAVASCRIPT_REGEX_PARTS.get(part[0], part[0])
+        if part[0] in JAVASCRIPT_REGEX_PARTS:
+            return JAVASCRIPT_REGEX_PARTS[part[0]]
+        return re.sub(r"(?<=[^\\]\\[dsw])-", r"\\-", part[0])  # in `[\w-.]`, a hyphen is no range
 
     parts = r"\\k<(?P<reference>\w+)>|\\.|\[\^\]|\[(?:\\.|[^\]\\])*\]|(?P<group>\(\?<(?![=!]))|\$"
     return f"(?a-s:{re.sub(parts, translate, pattern)})"
@@ -18122,11 +18191,33 @@ def text_assertion_check(name: str, value: Any) -> dict[str, Any] | None:
         except InvalidError:
             return skipped_assertion(name, f"/{value}/ has no Python form")
     if name == "word-count":
-        bounds = (
-            value if isinstance(value, dict) else dict.fromkeys(["min", "max"], parse_number(value))
-        )
+        exactly = dict.fromkeys(["min", "max"], parse_number(value))
+        bounds = value if isinstance(value, dict) else exactly
         return {"type": "word_count", **(without_none(bounds) or {"min": value})}
     return {"type": "must_refuse"} if name == "is-refusal" else None
+
+
+def json_assertion_check(name: str, value: Any, place: Place) -> dict[str, Any]:
+    """Return the check for `is-json` or `contains-json`, whose value may be a schema."""
+    schema = YamlReader(value, place).document() if value and isinstance(value, str) else value
+    if isinstance(schema, dict):
+        schema = {"$schema": DRAFT_7} | schema
+        if re.search(r'"format": ?"', to_json(schema)):
+            place.warn("the `format` of a string is not checked here. Use a `pattern`")
+    given = {"value": schema} if schema else {}
+    if name == "contains-json":
+        return {"type": "contains_json", **given}
+    return {"type": "json_schema" if schema else "json_valid", **given, "strict": True}
+
+
+def script_assertion_check(name: str, assertion: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the check for `python` or `javascript`. A file's suffix decides which it is."""
+    source = as_text(assertion.get("value") or "")
+    if file := re.fullmatch(SCRIPT_FILE, source):
+        if file["path"].endswith("ts"):
+            return skipped_assertion(name, "is TypeScript, which is not run")
+        name = "python" if file["path"].endswith(".py") else "javascript"
+    return {"type": name, "value": source, **only_keys(assertion, ["threshold", "config"])}
 
 
 def assertion_check(
@@ -18137,40 +18228,20 @@ def assertion_check(
     if check := text_assertion_check(name, value):
         return check
     if name in ("is-json", "contains-json"):
-        schema = YamlReader(value, place).document() if value and isinstance(value, str) else value
-        schema = {"$schema": DRAFT_7} | schema if isinstance(schema, dict) else schema
-        if name == "contains-json":
-            return without_none({"type": "contains_json", "value": schema or None})
-        return without_none(
-            {
-                "type": "json_schema" if schema else "json_valid",
-                "value": schema or None,
-                "strict": True,
-            }
-        )
+        return json_assertion_check(name, value, place)
     if name in ("cost", "latency"):
         if not threshold:
             raise InvalidError(f"{name} needs a `threshold`")
-        return {
-            "type": "max_cost_usd" if name == "cost" else "max_latency_ms",
-            "value": threshold["threshold"],
-        }
+        limit = "max_cost_usd" if name == "cost" else "max_latency_ms"
+        return {"type": limit, "value": threshold["threshold"]}
     if name == "levenshtein":
         return {"type": name, "value": javascript_text(value), **threshold}
     if name in ("python", "javascript"):
-        return {
-            "type": name,
-            "value": as_text(value or ""),
-            **threshold,
-            **only_keys(assertion, ["config"]),
-        }
+        return script_assertion_check(name, assertion)
     if name in GRADED_CRITERIA:
         text = "; ".join(map(as_text, value)) if isinstance(value, list) else as_text(value or "")
-        return {
-            "type": "judge",
-            "value": GRADED_CRITERIA[name].replace("{value}", text),
-            **threshold,
-        }
+        criterion = GRADED_CRITERIA[name].replace("{value}", text)
+        return {"type": "judge", "value": criterion, **threshold}
     if name == "similar" and isinstance(value, str):
         if not has_embedder:
             return {"type": "pending", "value": NO_REAL_EMBEDDER}
@@ -18184,17 +18255,14 @@ def promptfoo_check(
     """Translate an assertion, whose templates and files have been resolved, into a check."""
     written = as_text(assertion.get("type"))
     name = written.removeprefix("not-")
-    is_code_file = re.match(
-        f"file://.*(?:{PYTHON_FILE}|{JAVASCRIPT_FILE})", as_text(assertion.get("value"))
-    )
+    is_code_file = re.match(f"file://.*{CODE_FILE}", as_text(assertion.get("value")))
     if is_code_file and name not in ("python", "javascript"):
         return skipped_assertion(written, "takes its value from code, which is not run")
     if "contextTransform" in assertion:
         return skipped_assertion(written, "has a contextTransform, which is not run")
     translate = functools.partial(assertion_check, name, has_embedder=has_embedder)
-    check: dict[str, Any] = try_read(
-        translate, assertion, place, skipped_assertion(written, "is invalid")
-    )
+    invalid = skipped_assertion(written, "is invalid")
+    check: dict[str, Any] = try_read(translate, assertion, place, invalid)
     if name != written and check["type"] == "json_path":  # which would fail a reply with no JSON
         check = {"type": "weighted", "value": [check]}
     return check | {"negate": True} if name != written and check["type"] != "pending" else check
@@ -18456,15 +18524,16 @@ class CaseDraft(NamedTuple):
 def read_case(value: Any, place: Place) -> CaseDraft:
     """Read a case. Its `messages` become a `system_prompt`, a `history` and a `prompt`."""
     fields = read_fields(value, place, CASE_SHAPE)
-    if is_null(value.get("messages")):
-        return CaseDraft(fields, tuple(value), place)
+    keys = given_keys(value)
+    if "messages" not in keys:
+        return CaseDraft(fields, keys, place)
     for key in value.keys() & {"prompt", "turns"}:
         place.problem(f"has both 'messages' and {key!r}")
     if messages := fields.pop("messages", []):
         if messages[0]["role"] == "system":
             fields.setdefault("system_prompt", messages.pop(0)["content"].value)
         fields |= {"history": messages[:-1], "prompt": messages[-1]["content"]}
-    return CaseDraft(fields, [*without_keys(value, ["turns"]), "prompt"], place)
+    return CaseDraft(fields, {*keys, "prompt"} - {"turns"}, place)
 
 
 SUITE_SHAPE = Shape(
@@ -18615,11 +18684,8 @@ def unfilled_turns(
         draft.place.problem("missing 'prompt' (or 'turns', or 'messages')")
     empty_prompt = Template("", draft.place)
     written = owner.fields.get("turns") or [{"prompt": owner.fields.get("prompt", empty_prompt)}]
-
-    if (
-        "user" in draft.fields
-    ):  # a stand-in for the turns before the last, which `expand_case` takes
-        written = [{}, written[-1]]
+    if "user" in draft.fields:
+        written = [{}, written[-1]]  # the first stands for all the turns before the last
 
     def checks_for(turn: dict[str, Any]) -> list[Check | Template]:
         checks = suite.fields.get("assertions", []) + turn.get("assertions", [])
@@ -18700,6 +18766,8 @@ def fill_user(
         key: value.text(variables) if isinstance(value, Template) else value
         for key, value in fields.items()
     }
+    if "goal" in filled and not filled["goal"].strip():
+        fields["goal"].place.problem("the goal is empty")
     checks = [
         each
         for each in earlier_turn.checks
@@ -18731,11 +18799,9 @@ def expand_case(
             name += f"[{','.join(map(as_text, cell))}]"
         variables = given | dict(zip(matrix, cell, strict=True))
         filled = [fill_turn(prompt, checks, variables, name) for prompt, checks in turns]
-        user = (
-            fill_user(draft.fields["user"], filled.pop(0), variables)
-            if "user" in draft.fields
-            else None
-        )
+        user = None
+        if "user" in draft.fields:
+            user = fill_user(draft.fields["user"], filled.pop(0), variables)
         yield Case(
             name=name,
             turns=filled,
@@ -18820,7 +18886,7 @@ def read_suite_fields(data: dict[str, Any], place: Place, access: Access) -> Sui
     fields = read_fields(data, place, SUITE_SHAPE)
     fields["system_prompt"] = load_system_prompt(fields, place, access)
     providers = fields.get("providers") or [read_provider({}, place)]
-    cases = read_cases(CaseDraft(fields, tuple(data), place), providers, access)
+    cases = read_cases(CaseDraft(fields, given_keys(data), place), providers, access)
     read_policy_files(all_checks(cases), access)
     locate_scripts(all_checks(cases), access)
     if not cases and not place.diagnostics.problems:
@@ -18833,11 +18899,10 @@ def read_suite_fields(data: dict[str, Any], place: Place, access: Access) -> Sui
         if check.traits.requires_judge and is_null(data.get("judge")):
             check.place.problem("this check needs a `judge` provider in the suite, or --judge")
     simulator = fields.get("simulator") or next(iter(fields.get("judge", [])), None)
-    is_named = "simulator" in data or as_text(data.get("judge") or "none").lower() != "none"
-    for case in (case for case in cases if case.user and not is_named):
-        case.place.at("user").problem(
-            "this needs a `simulator` or a `judge` in the suite, or --judge"
-        )
+    has_judge = as_text(data.get("judge") or "none").lower() != "none"
+    if not has_judge and is_null(data.get("simulator")):
+        for user_place in (case.place.at("user") for case in cases if case.user):
+            user_place.problem("this needs a `simulator` or a `judge` in the suite, or --judge")
     drift_judges = fields.get("drift_judge") or []
     if drift_judges is True:
         drift_judges = fields.get("judge", [])
@@ -19250,9 +19315,30 @@ def from_promptcanary(data: Any, place: Place, access: Access) -> dict[str, Any]
 MAX_INCLUDE_DEPTH = 20
 DATA_SUFFIXES = (".json", ".yaml", ".yml")
 NUNJUCKS_PART = r"""(?sx) \{%-?\s*raw\s*-?%\} (?P<raw>.*?) \{%-?\s*endraw\s*-?%\}
-    | (?P<comment>\{\#.*?\#\}) | \{\{-? (?P<expression>.*?) -?\}\} | \{%.*?%\}"""
+    | (?P<comment>\{\#.*?\#\}) | \{\{ (?P<expression>.*?) \}\} | \{%.*?%\}"""
 NUNJUCKS_PATH = r"""[^\W\d]\w*(?:\.\w+|\[(?:\d+|'[^']*'|"[^"]*")\])*"""
+NUNJUCKS_SUBJECT = r"(?:\{\{|\{%\s*(?:if|for [\w, ]+ in)\s)\s*(\w*)"  # the variable of a tag
 ENV_TEMPLATE = r"\{\{\s*env\.(\w+)\s*\}\}"
+VARIABLE_ROUNDS = 5  # how deep promptfoo fills variables that name each other
+
+
+def unsupported_template(written: str) -> InvalidError:
+    return InvalidError(f"of Nunjucks we have only variables, and not {clip_end(written, 66)}")
+
+
+def promptfoo_csv_test(cells: Mapping[str, str]) -> dict[str, Any]:
+    """Convert a CSV row to a test. A column that starts with `__` is no variable."""
+    special = {key[2:]: cell for key, cell in cells.items() if key.startswith("__") and cell}
+    metadata: dict[str, Any] = {}
+    for column, cell in special.items():
+        if found := re.fullmatch(r"metadata:(.*?)(\[\])?", column):
+            metadata[found[1]] = re.split(r"\s*,\s*", cell) if found[2] else cell
+    return only_keys(special, ["description", "threshold", "providerOutput"]) | {
+        "vars": {key: cell for key, cell in cells.items() if not key.startswith("__")},
+        "assert": list(expected_assertions(cells)),
+        "options": only_keys(special, ["prefix", "suffix"]),
+        "metadata": metadata,
+    }
 
 
 class PromptfooFiles:
@@ -19281,6 +19367,14 @@ class PromptfooFiles:
         """Return a path of the config as the suite must write it."""
         return name if os.path.isabs(name) else self.prefix + name
 
+    def beside(self, value: Any, place: Place) -> Any:
+        """Make a path, or a list of them, start at the folder of the file that it is written in."""
+        if isinstance(value, list):
+            return [self.beside(each, place) for each in value]
+        if not isinstance(value, str) or place.source.name == self.config_place.source.name:
+            return value
+        return str(Path(place.source.name).absolute().parent / value.removeprefix("file://"))
+
     def document(self, path: Path) -> tuple[Any, Place]:
         data, place = read_document(Path(os.path.relpath(path)), self.config_place.diagnostics)
         self.documents[place.source.name] = data
@@ -19288,13 +19382,10 @@ class PromptfooFiles:
 
     def referent(self, value: Any, place: Place) -> tuple[Any, Place] | None:
         """Return what a `$ref` points to. One that does not resolve may be a JSON Schema's own."""
-        if (
-            not isinstance(value, dict)
-            or not isinstance(value.get("$ref"), str)
-            or "://" in value["$ref"]
-        ):
+        reference = value.get("$ref") if isinstance(value, dict) else None
+        if not isinstance(reference, str) or "://" in reference:
             return None
-        file, _, pointer = value["$ref"].partition("#")
+        file, _, pointer = reference.partition("#")
         homes = [place._replace(path=(), line=0), self.config_place]
         if file:
             homes = [self.document(self.access.find(file, place))[1]]
@@ -19325,9 +19416,7 @@ class PromptfooFiles:
             if isinstance(item, dict):
                 yield item, at
                 continue
-            for path in try_read(
-                lambda name, at: self.data_files(read_text(name, at), at), item, at, []
-            ):
+            for path in try_read(self.data_files, item, at, []):
                 if path.suffix.lower() == ".jsonl":
                     start = Place(SourceFile(str(path)), at.diagnostics, line=1)
                     yield from json_rows(read_file(path), start)
@@ -19336,13 +19425,12 @@ class PromptfooFiles:
                 else:
                     yield from self.maps(*self.document(path), depth + 1)
 
-    def data_files(self, name: str, place: Place) -> list[Path]:
-        if not name.lower().endswith(
-            (*DATA_SUFFIXES, *TABLE_SUFFIXES, ".jsonl", "*", "}")
-        ) or name.startswith("http"):
-            raise InvalidError(
-                f"{name} is not a YAML, JSON, JSON Lines or CSV file, so it cannot be read"
-            )
+    def data_files(self, value: Any, place: Place) -> list[Path]:
+        name = read_text(value, place)
+        is_data = name.lower().endswith((*DATA_SUFFIXES, *TABLE_SUFFIXES, ".jsonl", "*", "}"))
+        if not is_data or name.startswith("http"):
+            formats = "YAML, JSON, JSON Lines or CSV"
+            raise InvalidError(f"{name} is not a {formats} file, so it cannot be read")
         return self.paths(name, place)
 
     def csv_tests(self, path: Path, diagnostics: Diagnostics) -> Iterator[tuple[Any, Place]]:
@@ -19350,26 +19438,7 @@ class PromptfooFiles:
         start = Place(SourceFile(str(path)), diagnostics, line=1)
         header = re.findall(r"[^,;\t\r\n\"]+", text.lstrip().partition("\n")[0])
         for row, place in csv_rows(text, start, str.strip, list(map(str.strip, header))):
-            cells = {column: str(cell) for column, cell in row.items()}
-            special = {
-                column[2:]: cells[column]
-                for column in cells
-                if column[:2] == "__" and cells[column]
-            }
-            metadata = {
-                column[9:].removesuffix("[]"): re.split(r"\s*,\s*", cell)
-                if column[-2:] == "[]"
-                else cell
-                for column, cell in special.items()
-                if column.startswith("metadata:")
-            }
-            test = only_keys(special, ["description", "threshold", "providerOutput"]) | {
-                "vars": {column: cells[column] for column in cells if column[:2] != "__"},
-                "assert": list(expected_assertions(cells)),
-                "options": only_keys(special, ["prefix", "suffix"]),
-                "metadata": metadata,
-            }
-            yield test, place
+            yield promptfoo_csv_test({column: str(cell) for column, cell in row.items()}), place
 
     def data(self, value: Any, place: Place, depth: int = 0) -> Any:
         """Return plain data: with its scalars resolved, and its references replaced."""
@@ -19390,23 +19459,19 @@ class PromptfooFiles:
         code stays a path."""
         if not text.startswith("file://"):
             return text
-        if re.search(f"{PYTHON_FILE}|{JAVASCRIPT_FILE}", text):
+        if re.search(CODE_FILE, text):
             return "file://" + self.moved(text.removeprefix("file://"))
         path = self.paths(text, place)[0]
-        return (
-            self.data(*self.document(path))
-            if path.suffix.lower() in DATA_SUFFIXES
-            else read_file(path).strip()
-        )
+        if path.suffix.lower() in DATA_SUFFIXES:
+            return self.data(*self.document(path))
+        return read_file(path).strip()
 
     def variable(self, expression: str, variables: Mapping[str, Any], place: Place) -> Any:
         """Return the value of what stands between `{{` and `}}`, or ABSENT."""
         if literal := re.fullmatch(r"""(['"])((?:(?!\1).)*)\1""", expression):
             return literal[2]
         if not re.fullmatch(NUNJUCKS_PATH, expression):
-            raise InvalidError(
-                f"of Nunjucks we have only variables, and not {{{{ {clip_end(expression, 60)} }}}}"
-            )
+            raise unsupported_template("{{ " + expression + " }}")
         name = expression.removeprefix("env.")
         if name == expression or "env" in variables:
             return dig(variables, expression, ABSENT)
@@ -19426,17 +19491,31 @@ class PromptfooFiles:
             if part["raw"] is not None or part["comment"]:
                 return part["raw"] or ""
             if part["expression"] is None:
-                raise InvalidError(
-                    f"of Nunjucks we have only variables, and not {clip_end(part[0], 60)}"
-                )
+                raise unsupported_template(part[0])
             value = self.variable(part["expression"].strip(), variables, place)
-            if value is ABSENT and not keeps_unknown:
-                place.warn(f"no variable fills {part[0]}, so it is left empty")
-            return (
-                javascript_text(value) if value is not ABSENT else part[0] if keeps_unknown else ""
-            )
+            if value is not ABSENT:
+                return javascript_text(value)
+            if keeps_unknown:
+                return part[0]
+            place.warn(f"no variable fills {part[0]}, so it is left empty")
+            return ""
 
         return re.sub(NUNJUCKS_PART, replace, text) if "{" in text else str(text)
+
+    def render_variables(self, given: Mapping[str, Any], place: Place) -> dict[str, Any]:
+        """Render the variables that name others. A text that only looks like a template, such as
+        code or an injection, names something that is no variable, and stays as it is."""
+        variables = dict(given)
+        templates = [name for name, text in given.items() if isinstance(text, str) and "{" in text]
+        for name in templates * min(len(templates), VARIABLE_ROUNDS):
+            try:
+                variables[name] = self.render(given[name], variables, place, keeps_unknown=True)
+            except InvalidError:
+                if set(re.findall(NUNJUCKS_SUBJECT, given[name])) <= {*variables, "env"}:
+                    raise
+            if len(variables[name]) > MAX_REPLY_BYTES:
+                raise InvalidError(f"the variable {name!r} grows without end")
+        return variables
 
 
 # --- 8.6 promptfoo's configs: providers -----------------------------------------------------------
@@ -19451,6 +19530,7 @@ PROMPTFOO_HOSTS = {
     "litellm": {"base_url": "http://localhost:4000", "api_key_env": ""},
     "huggingface": {"base_url": "https://router.huggingface.co/v1", "api_key_env": "HF_TOKEN"},
 }
+DUMPED_VARIABLE = r"\{\{\s*([\w.]+)\s*\|\s*dump\s*\}\}"
 PROMPTFOO_APIS = r"chat|responses|messages|embeddings?|converse"
 OTHER_PROMPTFOO_APIS = (
     r"completion|assistant|image|moderation|realtime|live|agents?|kb|video|text-\w+|feature-\w+"
@@ -19466,7 +19546,8 @@ PROMPTFOO_OPTIONS = {
     "passthrough": "extra_body",
     **dict.fromkeys(["maxOutputTokens", "num_predict"], "max_tokens"),
 }
-IDLE_CONFIG_KEYS = (
+# These change nothing that is sent here.
+UNUSED_CONFIG_KEYS = (
     "showThinking",
     "apiKeyRequired",
     "stream",
@@ -19476,49 +19557,51 @@ IDLE_CONFIG_KEYS = (
 )
 
 
+def promptfoo_key_options(vendor: Vendor, config: Mapping[str, Any], options: Options) -> Options:
+    """Return the options that send the key which promptfoo would send."""
+    host = AZURE_HOST if "azure_endpoint" in options else vendor.host
+    variable, header = next(iter(host.key_headers.items()))
+    if key := config.get("apiKey"):
+        if reference := re.fullmatch(r"\$\{(\w+)\}", key):
+            return {"api_key_env": reference[1]}
+        sent = {header: f"Bearer {key}" if header == "authorization" else key}
+        return {"api_key_env": "", "headers": options.get("headers", {}) | sent}
+    needs_key = not vendor.host.is_key_optional and config.get("apiKeyRequired") is not False
+    if needs_key and "apiBaseUrl" in config and not is_loopback(as_text(options["base_url"])):
+        return {"api_key_env": options.get("api_key_env", variable)}  # it goes to any address
+    return {}
+
+
+def pop_timeout(config: dict[str, Any], place: Place) -> Options:
+    """Remove the time limit from a provider's `config`, and return it as an option."""
+    limit_ms = config.pop("timeout", None) or config.pop("timeoutMs", None)
+    return {"timeout": read_amount(limit_ms, place) / 1000} if limit_ms else {}
+
+
 def vendor_options(prefix: str, model: str, config: dict[str, Any], place: Place) -> Options:
     """Translate the `config` of a model provider into options."""
     vendor = VENDORS[PROMPTFOO_VENDORS[prefix]]
     config = config.pop("generationConfig", {}) | config
-    options: Options = dict(PROMPTFOO_HOSTS.get(prefix, {}))
-    if (
-        not re.search(REASONING_MODEL, model)
-        and vendor.name not in ("google", "ollama", "vertex")
-        and not (config.get("omitDefaults") or config.get("thinking"))
-    ):
+    options: Options = PROMPTFOO_HOSTS.get(prefix, {}) | pop_timeout(config, place)
+    has_defaults = vendor.name not in ("google", "ollama", "vertex")
+    reasons = re.search(REASONING_MODEL, model) or config.get("thinking")
+    if has_defaults and not reasons and not config.get("omitDefaults"):
         options |= {"temperature": 0, "max_tokens": 1024}
-    host, key = config.pop("apiHost", None), config.pop("apiKey", None)
+    host = config.pop("apiHost", None)
     if prefix.startswith("azure"):
         endpoint = config.pop("apiBaseUrl", None) or host or "${AZURE_API_HOST}"
         options["azure_endpoint"] = endpoint if "://" in endpoint else f"https://{endpoint}"
     elif host:
         options["base_url"] = f"https://{host}{vendor.host.base_path}"
-    if limit_ms := config.pop("timeout", None) or config.pop("timeoutMs", None):
-        options["timeout"] = read_amount(limit_ms, place) / 1000
     known = PROVIDERS[vendor.name].options.readers
-    for name, value in without_keys(config, IDLE_CONFIG_KEYS).items():
+    for name, value in without_keys(config, ["apiKey", *UNUSED_CONFIG_KEYS]).items():
         if (option := PROMPTFOO_OPTIONS.get(name, snake_case(name))) in known:
             options[option] = value
         else:
             place.at("config").at(name).warn("has no counterpart here, so it is not sent")
     if "max_completion_tokens" in options and "max_tokens" not in config:
         options.pop("max_tokens", None)
-    variable, header = next(
-        iter((AZURE_HOST if "azure_endpoint" in options else vendor.host).key_headers.items())
-    )
-    if key and (reference := re.fullmatch(r"\$\{(\w+)\}", key)):
-        options["api_key_env"] = reference[1]
-    elif key:
-        sent = {header: f"Bearer {key}" if header == "authorization" else key}
-        options |= {"api_key_env": "", "headers": options.get("headers", {}) | sent}
-    elif (
-        "apiBaseUrl" in config
-        and not vendor.host.is_key_optional
-        and config.get("apiKeyRequired") is not False
-        and not is_loopback(as_text(options["base_url"]))
-    ):
-        options.setdefault("api_key_env", variable)  # promptfoo sends it to any address
-    return options
+    return options | promptfoo_key_options(vendor, config, options)
 
 
 def vendor_entry(name: str, config: dict[str, Any], place: Place) -> dict[str, Any]:
@@ -19537,36 +19620,43 @@ def vendor_entry(name: str, config: dict[str, Any], place: Place) -> dict[str, A
     elif api == "responses":
         options["api"] = api
         if written := options.pop("response_format", None):
-            options["text"] = {
-                "format": without_keys(written, ["json_schema"]) | written.get("json_schema", {})
-            }
-    return without_none(
-        {"name": PROMPTFOO_VENDORS[prefix], "model": model or None, "options": options}
-    )
+            flattened = without_keys(written, ["json_schema"]) | written.get("json_schema", {})
+            options["text"] = {"format": flattened}
+    entry = {"name": PROMPTFOO_VENDORS[prefix], "model": model or None, "options": options}
+    return without_none(entry)
+
+
+def promptfoo_response_path(transform: str) -> Options:
+    """Translate a `transformResponse` that is a plain path, perhaps in an arrow function."""
+    path = re.sub(r"^\(?json[\w, ]*\)?\s*=>\s*", "", transform.strip())
+    if found := re.fullmatch(r"json((?:\??\.\w+|\[(?:\d+|'[^']*'|\"[^\"]*\")\])+);?", path):
+        return {"response_path": found[1].replace("?.", ".").removeprefix(".")}
+    if path not in ("text", "json"):
+        shown = clip_end(path, 60)
+        raise InvalidError(f"transformResponse must be a path like json.reply, not {shown}")
+    return {}
 
 
 def service_options(name: str, config: dict[str, Any], place: Place) -> Options:
     """Translate the `config` of an HTTP provider. Its plain templates are like ours."""
-    options = only_keys(config, ["url", "method", "headers", "body"])
-    options |= without_none(
-        {"params": config.get("queryParams"), "retries": config.get("maxRetries")}
-    )
+    options = only_keys(config, ["url", "method", "headers", "body"]) | pop_timeout(config, place)
+    renamed = {"params": config.get("queryParams"), "retries": config.get("maxRetries")}
+    options |= without_none(renamed)
     options.setdefault("url", name)
     options.setdefault("method", "post" if "body" in options else "get")
+    if body := options.get("body"):  # our bodies escape their values, as `dump` does
+        plain = r'"{{\1}}"' if isinstance(body, str) else r"{{\1}}"
+        options["body"] = map_text(body, functools.partial(re.sub, DUMPED_VARIABLE, plain))
     texts = (value for _, value in walk_json(options) if isinstance(value, str))
-    for syntax in re.findall(TEMPLATE_SYNTAX, "\n".join(texts)):
-        raise InvalidError(f"of Nunjucks we have only variables, and not {syntax}")
-    parser = as_text(first_value(config, ["transformResponse", "responseParser"]) or "text").strip()
-    if found := re.fullmatch(r"json((?:\??\.\w+|\[(?:\d+|'[^']*'|\"[^\"]*\")\])+);?", parser):
-        options["response_path"] = found[1].replace("?.", ".").removeprefix(".")
-    elif parser not in ("text", "json"):
-        raise InvalidError(
-            f"transformResponse must be a path like json.reply, not {clip_end(parser, 60)}"
-        )
+    if syntax := re.findall(TEMPLATE_SYNTAX, "\n".join(texts)):
+        raise unsupported_template(syntax[0])
+    if "{{" in to_json(options.get("headers")):
+        raise InvalidError("a header can hold {{env.NAME}}, but no other variable")
+    transform = first_value(config, ["transformResponse", "responseParser"]) or "text"
     handled = [*options, "queryParams", "maxRetries", "transformResponse", "responseParser"]
     for key in without_keys(config, handled):
         place.at("config").at(key).problem("has no counterpart here")
-    return options
+    return options | promptfoo_response_path(as_text(transform)) | {"protocol": "promptfoo"}
 
 
 def provider_from_promptfoo(
@@ -19649,10 +19739,8 @@ def case_name_from(prompt: str) -> str:
 def is_promptfoo_config(data: Any) -> bool:
     keys = dialect_keys(data)
     is_ours = "config" in keys or dig(data, "providers.0.name") is not None
-    return (
-        bool(keys & {"providers", "targets", "prompts"} and keys & set(PROMPTFOO_KEYS))
-        and not is_ours
-    )
+    has_sides = not keys.isdisjoint(["providers", "targets", "prompts"])
+    return has_sides and not keys.isdisjoint(PROMPTFOO_KEYS) and not is_ours
 
 
 class PromptfooPrompt(NamedTuple):
@@ -19695,17 +19783,16 @@ class PromptfooTest(NamedTuple):
         }
         inherited = [] if dig(other.fields, "options.disableDefaultAsserts") else self.assertions
         fields = without_keys(self.fields, ["description"]) | other.fields | maps
-        return PromptfooTest(
-            fields, self.variables | other.variables, inherited + other.assertions, other.place
-        )
+        variables = self.variables | other.variables
+        return PromptfooTest(fields, variables, inherited + other.assertions, other.place)
 
 
 def passes_filter(wanted: Any, names: Iterable[str]) -> bool:
     """Whether a filter of prompts or providers lets one through. `group` takes `group:name` too."""
+    if wanted is None:
+        return True
     patterns = [each + more for each in map(as_text, child_values(wanted)) for more in ("", ":*")]
-    return wanted is None or any(
-        matches_wildcards(name, each) for name in names for each in patterns
-    )
+    return any(matches_wildcards(name, each) for name in names for each in patterns)
 
 
 def chat_messages(prompt: str, place: Place) -> list[Any] | None:
@@ -19714,9 +19801,8 @@ def chat_messages(prompt: str, place: Place) -> list[Any] | None:
     messages = YamlReader(prompt, place).document() if is_yaml else parse_json_or(prompt)
     if not isinstance(messages, list) or not dig(messages, "0.role"):
         return None
-    system = list(
-        itertools.takewhile(lambda each: dig(each, "role") in ("system", "developer"), messages)
-    )
+    roles = ("system", "developer")
+    system = list(itertools.takewhile(lambda each: dig(each, "role") in roles, messages))
     joined = "\n\n".join(as_text(join_text_blocks(each.get("content"))) for each in system)
     return [{"role": "system", "content": joined}] * bool(system) + messages[len(system) :]
 
@@ -19756,20 +19842,14 @@ class PromptfooTranslator:
 
     def prompt_texts(self, written: str, place: Place) -> Iterator[tuple[str, str]]:
         """Yield each template that a text is or names, with its file's name or ""."""
-        is_path = written.startswith(("file://", "exec:")) or re.fullmatch(
-            r"[^\s{}]+(?:\.\w+(?::\w+)?|\*)", written
-        )
-        is_code = re.search(f"^exec:|{PYTHON_FILE}|{JAVASCRIPT_FILE}", written)
-        if is_path and is_code:
-            raise InvalidError(
-                "a prompt that is made by code cannot be run. Write it as a template"
-            )
-        is_file = is_path and (
-            written.lower().endswith((*PROMPT_SUFFIXES, "*")) or "file://" in written
-        )
-        if not is_file and not (
-            "\n" not in written and os.path.isfile(self.files.access.folder / written)
-        ):
+        has_path_form = re.fullmatch(r"[^\s{}]+(?:\.\w+(?::\w+)?|\*)", written)
+        is_path = has_path_form or written.startswith(("file://", "exec:"))
+        if is_path and re.search(f"^exec:|{CODE_FILE}", written):
+            advice = "Write it as a template"
+            raise InvalidError(f"a prompt that is made by code cannot be run. {advice}")
+        names_file = "file://" in written or written.lower().endswith((*PROMPT_SUFFIXES, "*"))
+        exists = "\n" not in written and os.path.isfile(self.files.access.folder / written)
+        if not (exists or (is_path and names_file)):
             yield written, ""
             return
         for path in self.files.paths(written, place):
@@ -19777,7 +19857,7 @@ class PromptfooTranslator:
             if suffix in TABLE_SUFFIXES:
                 raise InvalidError("a table of prompts cannot be read. Use a text file")
             if suffix in (".txt", ".jsonl"):
-                pieces = re.split(r"(?m)^---[ \t]*$" if suffix == ".txt" else "\n", texts[0])
+                pieces = re.split(r"(?m)^[ \t]*---[ \t]*$" if suffix == ".txt" else "\n", texts[0])
                 texts = list(filter(None, map(str.strip, pieces)))
             elif suffix in (".yaml", ".yml"):
                 texts = [to_json(self.files.data(*self.files.document(path)))]
@@ -19798,20 +19878,16 @@ class PromptfooTranslator:
         written = self.data.get("prompts") or "{{prompt}}"
         if isinstance(written, dict) and not written.keys() & {"id", "raw"}:
             written = [{"raw": path, "label": label} for path, label in written.items()]
-        found = self.read_each(
-            self.read_prompt, self.files.entries(written, self.place.at("prompts"))
-        )
-        labels = unique_names(
-            each.label or f"prompt {number}" for number, each in enumerate(found, start=1)
-        )
+        entries = self.files.entries(written, self.place.at("prompts"))
+        found = self.read_each(self.read_prompt, entries)
+        labels = unique_names(each.label or f"prompt {n}" for n, each in enumerate(found, start=1))
         return [each._replace(label=label) for each, label in zip(found, labels, strict=True)]
 
     def read_provider(self, value: Any, place: Place) -> Iterator[LocatedMap]:
         """Yield a provider as `{id, ...}`, or each one that a file has."""
         if isinstance(value, str) and value.startswith("file://") and value.endswith(DATA_SUFFIXES):
-            for entry in self.files.entries(
-                *self.files.document(self.files.paths(value, place)[0])
-            ):
+            document = self.files.document(self.files.paths(value, place)[0])
+            for entry in self.files.entries(*document):
                 yield from self.read_provider(*entry)
             return
         fields = self.files.data(value, place) if isinstance(value, dict) else {"id": value}
@@ -19820,10 +19896,8 @@ class PromptfooTranslator:
             fields = expect_map(rest or {}) | {"id": name}
         name = read_name(fields.get("id"), place)
         is_url = name.startswith("http")
-        yield LocatedMap(
-            fields | {"id": self.with_env(name) if is_url else self.files.render(name, {}, place)},
-            place,
-        )
+        name = self.with_env(name) if is_url else self.files.render(name, {}, place)
+        yield LocatedMap(fields | {"id": name}, place)
 
     def with_env(self, text: str) -> str:
         """Rewrite each `{{env.NAME}}` as our `${NAME}`, unless the config sets that variable."""
@@ -19833,48 +19907,42 @@ class PromptfooTranslator:
         )
 
     def provider_entry(self, provider: LocatedMap, more: Mapping[str, Any]) -> LocatedMap:
+        """Translate a provider. `more` is added to its `config`."""
+
         def translate(fields: Any, place: Place) -> dict[str, Any]:
+            name = fields["id"]
             config = expect_map(fields.get("config") or {}) | dict(more)
-            if fields["id"].partition(":")[0] in PROMPTFOO_VENDORS:
+            if not name.startswith("http"):
                 config = map_text(config, lambda text: self.files.content(text, place))
-                host = VENDORS[PROMPTFOO_VENDORS[fields["id"].partition(":")[0]]].host
-                config = (
-                    without_none({"apiKey": first_value(self.files.env, host.key_headers)}) | config
-                )
+            if vendor := PROMPTFOO_VENDORS.get(name.partition(":")[0]):
+                key = first_value(self.files.env, VENDORS[vendor].host.key_headers)
+                config = without_none({"apiKey": key}) | config
             if "env" in fields:
                 place.at("env").problem("cannot be set for one provider. Use its `config`")
-            return provider_from_promptfoo(
-                fields["id"], map_text(config, self.with_env), place, self.files
-            )
+            return provider_from_promptfoo(name, map_text(config, self.with_env), place, self.files)
 
-        return LocatedMap(
-            try_read(translate, provider, provider.origin, {"name": "echo", "options": {}}),
-            provider.origin,
-        )
+        entry = try_read(translate, provider, provider.origin, {"name": "echo", "options": {}})
+        return LocatedMap(entry, provider.origin)
 
     def read_sides(self) -> list[PromptfooSide]:
         key = "targets" if "targets" in self.data else "providers"
-        providers = self.read_each(
-            self.read_provider, self.files.entries(self.data.get(key), self.place.at(key))
-        )
+        entries = self.files.entries(self.data.get(key), self.place.at(key))
+        providers = self.read_each(self.read_provider, entries)
         if not providers and not self.place.diagnostics.problems:
             self.place.problem("missing 'providers'")
         prompts, sides = self.prompts(), []
         labels = unique_names(as_text(each.get("label") or each["id"]) for each in providers)
         for provider, label in zip(providers, labels, strict=True):
-            chosen = [
-                each for each in prompts if passes_filter(provider.get("prompts"), each.names)
-            ]
+            wanted = provider.get("prompts")
+            chosen = [each for each in prompts if passes_filter(wanted, each.names)]
             if prompts and not chosen:
                 provider.origin.at("prompts").problem("names none of the prompts")
             for prompt in chosen:
                 entry = self.provider_entry(provider, prompt.config)
                 entry["label"] = f"{label} [{prompt.label}]" if len(prompts) > 1 else label
-                formats = (
-                    dig(entry, f"options.{path}.type")
-                    for path in ("response_format", "text.format")
-                )
-                parsing = "JSON.parse(output)" if "json_schema" in formats else None
+                paths = ("options.response_format.type", "options.text.format.type")
+                has_schema = any(dig(entry, path) == "json_schema" for path in paths)
+                parsing = "JSON.parse(output)" if has_schema else None
                 transforms = list(filter(None, [parsing, provider.get("transform")]))
                 sides.append(PromptfooSide(entry, [label, provider["id"]], prompt, transforms))
         return sides
@@ -19911,7 +19979,8 @@ class PromptfooTranslator:
         if grader := dig(fields, "options.provider"):
             self.add_grader(grader, place.at("options").at("provider"))
         variables: dict[str, Any] = {}
-        for each, at in self.files.maps(value.get("vars"), place.at("vars")):
+        written = self.files.beside(value.get("vars"), place)
+        for each, at in self.files.maps(written, place.at("vars")):
             variables |= self.files.data(each, at)
         assertions = list(self.files.maps(value.get("assert"), place.at("assert")))
         yield PromptfooTest(fields, variables, assertions, place)
@@ -19926,51 +19995,33 @@ class PromptfooTranslator:
         scenarios = self.files.maps(self.data.get("scenarios"), self.place.at("scenarios"))
         for scenario, at in self.read_each(lambda *pair: [pair], scenarios):
             inner = self.tests_in(scenario, "tests", at) or [blank._replace(place=at)]
-            tests += (
-                each.merged(test)
-                for each in self.tests_in(scenario, "config", at)
-                for test in inner
-            )
+            for defaults in self.tests_in(scenario, "config", at):
+                tests += map(defaults.merged, inner)
         return [default.merged(test) for test in tests or [blank]]
 
     def variable_sets(self, test: PromptfooTest) -> Iterator[tuple[dict[str, Any], list[str]]]:
         """Yield a test's variables for each combination of its lists, with the items chosen."""
         axes = {}
+        expands_lists = not dig(test.fields, "options.disableVarExpansion")
         for name, value in test.variables.items():
             if isinstance(value, str) and re.match(r"file://.*\*", value):
                 axes[name] = [f"file://{path}" for path in self.files.paths(value, test.place)]
-            elif (
-                isinstance(dig(value, "0"), str)
-                and isinstance(value, list)
-                and not dig(test.fields, "options.disableVarExpansion")
-            ):
+            elif expands_lists and isinstance(value, list) and isinstance(dig(value, "0"), str):
                 axes[name] = value
         enforce_sample_limit(math.prod(map(len, axes.values())), test.place)
         for cell in itertools.product(*axes.values()):
-            variables = test.variables | dict(zip(axes, cell, strict=True))
-            loaded = {
-                name: self.variable_value(value, test.place) for name, value in variables.items()
-            }
-            for name, value in loaded.items():
-                if isinstance(value, str):
-                    loaded[name] = self.files.render(value, loaded, test.place, keeps_unknown=True)
-            yield (
-                loaded,
-                [
-                    Path(each).name if as_text(each).startswith("file://") else as_text(each)
-                    for each in cell
-                ],
-            )
+            written = test.variables | dict(zip(axes, cell, strict=True))
+            loaded = {name: self.variable_value(each, test.place) for name, each in written.items()}
+            items = map(as_text, cell)
+            chosen = [Path(each).name if each.startswith("file://") else each for each in items]
+            yield self.files.render_variables(loaded, test.place), chosen
 
     def variable_value(self, value: Any, place: Place) -> Any:
         if not isinstance(value, str):
             return value
         if not value.startswith("file://"):
             return value.removesuffix("\n")
-        if (
-            re.search(f"{PYTHON_FILE}|{JAVASCRIPT_FILE}", value)
-            or Path(value).suffix.lower() in FILE_TYPES
-        ):
+        if re.search(CODE_FILE, value) or Path(value).suffix.lower() in FILE_TYPES:
             raise InvalidError(f"a variable can come only from a text file, and not from {value}")
         if value.lower().endswith((".yaml", ".yml")):
             return compact_json(self.files.content(value, place))
@@ -19978,21 +20029,21 @@ class PromptfooTranslator:
 
     def check(self, written: Any, place: Place, variables: Mapping[str, Any]) -> LocatedMap:
         """Translate an assertion, with its `weight`."""
+
+        def resolve(text: str) -> Any:
+            if text.startswith("file://"):
+                return self.files.content(text, place)
+            return self.files.render(text, variables, place)
+
         assertion = without_none(self.files.data(without_keys(written, ["assert"]), place))
         name = read_name(assertion.get("type"), place)
         if name == "assert-set":
-            members = [
-                self.check(*each, variables)
-                for each in self.files.maps(written.get("assert"), place.at("assert"))
-            ]
+            inside = self.files.maps(written.get("assert"), place.at("assert"))
+            members = [self.check(*each, variables) for each in inside]
             check = {"type": "weighted", "value": members, **only_keys(assertion, ["threshold"])}
         else:
-            value = assertion.get("value")
-            if isinstance(value, str) and value.startswith("file://"):
-                assertion["value"] = self.files.content(value, place)
-            elif isinstance(value, str | list):
-                fill = functools.partial(self.files.render, variables=variables, place=place)
-                assertion["value"] = map_text(value, fill)
+            if isinstance(assertion.get("value"), str | list):
+                assertion["value"] = map_text(assertion["value"], resolve)
             if "provider" in assertion and re.search("similar|" + "|".join(GRADED_CRITERIA), name):
                 self.add_grader(assertion["provider"], place.at("provider"))
             if "rubricPrompt" in assertion:
@@ -20007,11 +20058,8 @@ class PromptfooTranslator:
         if re.search(f"^file://.*{PYTHON_FILE}", source := read_text(transform, place)):
             return skipped_assertion("transform", "in Python is not run")
         inner = LocatedMap(without_keys(check, ["weight"]), place)
-        outer = {
-            "type": "transformed",
-            "transform": self.files.content(source, place),
-            "value": [inner],
-        }
+        code = self.files.content(source, place)
+        outer = {"type": "transformed", "transform": code, "value": [inner]}
         return outer | only_keys(check, ["weight"])
 
     def checks(self, test: PromptfooTest, side: PromptfooSide) -> list[LocatedMap]:
@@ -20025,11 +20073,8 @@ class PromptfooTranslator:
         checks = self.read_each(translate, test.assertions)
         if "threshold" in test.fields and checks:
             threshold = parse_number(test.fields["threshold"])
-            return [
-                LocatedMap(
-                    {"type": "weighted", "value": checks, "threshold": threshold}, test.place
-                )
-            ]
+            weighted = {"type": "weighted", "value": checks, "threshold": threshold}
+            return [LocatedMap(weighted, test.place)]
         for check in checks:
             if parse_number(check.pop("weight", 1)) == 0:  # in promptfoo it always passes
                 check["severity"] = "low"
@@ -20050,13 +20095,13 @@ class PromptfooTranslator:
         else:
             text = fill(template)
         options = test.fields["options"]
-        text = as_text(options.get("prefix", "")) + text + as_text(options.get("suffix", ""))
+        prefix, suffix = (fill(as_text(options.get(key, ""))) for key in ("prefix", "suffix"))
+        text = prefix + text + suffix
         if side.takes_messages and (messages := chat_messages(text, place)):
             return {"messages": map_text(messages, lambda each: protect_braces(each, variables))}
         texts = {name: value for name, value in given.items() if isinstance(value, str)}
-        is_plain = find_placeholders(template) <= texts.keys() and not re.search(
-            TEMPLATE_SYNTAX, template
-        )
+        has_logic = re.search(TEMPLATE_SYNTAX, template)
+        is_plain = not has_logic and find_placeholders(template) <= texts.keys()
         is_same = is_plain and fill_placeholders(template, texts) == text
         return {"prompt": template if is_same else protect_braces(text, variables)}
 
@@ -20078,6 +20123,7 @@ class PromptfooTranslator:
             conversation = functools.partial(self.conversation, test, variables)
             said = try_read(conversation, side, side.prompt.place, {"prompt": ""})
             labels = [each.entry["label"] for each in (side, *others)]
+            checks = [with_literal_texts(each, variables) for each in self.checks(test, side)]
             case = {
                 "name": test.name,
                 "description": test.fields.get("description"),
@@ -20085,9 +20131,7 @@ class PromptfooTranslator:
                 "providers": labels if len(labels) < len(self.sides) else None,
                 "repeat": test.fields["options"].get("repeat"),
                 **said,
-                "assertions": [
-                    with_literal_texts(each, variables) for each in self.checks(test, side)
-                ],
+                "assertions": checks,
                 "vars": variables,
             }
             yield LocatedMap(without_unset(case), place)
@@ -20110,10 +20154,9 @@ class PromptfooTranslator:
             self.place.raise_problems()
         self.sides = self.read_sides()
         tests = self.read_each(self.expanded, ((each, each.place) for each in self.tests()))
-        named = zip(tests, unique_names(test.name for test in tests), strict=True)
-        cases = self.read_each(
-            self.cases, ((test._replace(name=name), test.place) for test, name in named)
-        )
+        names = unique_names(test.name for test in tests)
+        tests = [test._replace(name=name) for test, name in zip(tests, names, strict=True)]
+        cases = self.read_each(self.cases, ((test, test.place) for test in tests))
         settings = as_object(self.data.get("evaluateOptions"))
         settings = as_object(self.data.get("commandLineOptions")) | settings
         self.unused += without_keys(settings, ["repeat", "maxConcurrency"])
@@ -22809,7 +22852,7 @@ def without_ignored(answer: Answer, patterns: Sequence[str]) -> Answer:
 
     def without_patterns(text: str) -> str:
         for pattern in patterns:
-            text = WORKER.ask("blank_out", pattern, text)
+            text = WORKER.ask("blank_out", pattern, "0", text)  # so that JSON stays valid
         return text
 
     def strip(value: Any) -> Any:
@@ -25543,7 +25586,9 @@ class Sampler:
             message = f"the user was not done after {turns}, and went on: {prompt}"
             replies[-1].sample["assertions"].append(new_result(USER_IS_DONE, "fail", message))
         elif turn.checks:  # alone, this would make a case with no checks look checked
-            replies[-1].sample["assertions"].append(new_result(USER_IS_DONE, "pass", ""))
+            replies[-1].sample["assertions"].append(
+                new_result(USER_IS_DONE, "pass", "the user was done")
+            )
         return [each.sample for each in replies]
 
     def with_setup_and_teardown(
@@ -26109,6 +26154,7 @@ class Runner:
         def draw_next(_: SampleJob) -> None:
             with turn:
                 job = waiting.popleft()
+                self.ledger.start_sample()
                 limit.acquire(is_new_sample=True, patience_s=least_latency_s(job.case))
             try:
                 if self.access.closed:
@@ -26116,6 +26162,7 @@ class Runner:
                 sample = self.sampler.resume_or_draw(job)
             finally:
                 release_permits()
+                self.ledger.end_sample()
             on_sample(job, sample)
 
         is_judged = self.sampler.judges or self.embeddings
@@ -26287,6 +26334,8 @@ class Runner:
         """Draw the samples that later rounds are sure to want of a case, without waiting for the
         other cases. Those rounds then take them, and decide as they would have."""
         job, samples = self.job_by_case[key], self.samples[key].copy()
+        if self.limit_of(job).most == 1:  # an app with state must get its calls in a fixed order
+            return
 
         def keep(drawn: SampleJob, sample: Sample) -> None:
             samples[drawn.repeat] = self.drawn_ahead[drawn.sample_id] = sample
@@ -30345,6 +30394,8 @@ class CheckAdvisor:
         for provider, case in select_cases(suite):
             if (provider.label, case.name) not in self.suite_scope.cells:
                 self.mark_unanswered(case)
+            if case.user:  # the suite's checks would also meet its earlier replies, which vary
+                self.suite_scope.has_all_replies = False
         good_replies = list(itertools.chain(*self.suite_scope.cells.values()))
         self.candidates = CheckCandidates(answers, good_replies)
 

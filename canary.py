@@ -5778,6 +5778,7 @@ class ConcurrencyLimit:
 
     def __init__(self, limit: int) -> None:
         self.limit = self.most = limit
+        self.may_queue = False
         self.permits: list[Permit] = []
         self.waiting_calls = 0
         self.changed = threading.Condition()
@@ -5902,22 +5903,22 @@ class AdaptiveLimit(ConcurrencyLimit):
                     other.queued_s = now - other.started
             if permit.level == self.limit:
                 self.window.append(now - permit.started + LATENCY_FLOOR_S)
-            if len(self.window) >= max(FIRST_CONCURRENCY, self.limit // 2):
+            if len(self.window) >= max(FIRST_CONCURRENCY, self.limit):
                 self.end_window()
             self.changed.notify_all()
 
     def end_window(self) -> None:
         """Choose the next limit, from the latency at this one, at half of it and at twice it."""
         limit = self.limit
-        latency = self.latency_at[limit] = sorted(self.window)[len(self.window) // 2]
+        # The upper quartile, since the first calls at a new limit find a queue still filling.
+        latency = self.latency_at[limit] = sorted(self.window)[len(self.window) * 3 // 4]
         below, above = self.latency_at.get(limit // 2), self.latency_at.get(limit * 2)
         is_queued_above = above and above > QUEUEING_RATIO * latency
         is_queued = latency > QUEUEING_RATIO * below if below else is_queued_above
+        is_at_ceiling = is_queued_above or limit >= self.doubling_until
         if is_queued and limit > 1:
             self.change_to(limit // 2)
-        elif (
-            is_queued_above or limit >= self.doubling_until
-        ) and self.steady_windows < STEADY_WINDOWS:
+        elif is_at_ceiling and self.steady_windows < STEADY_WINDOWS:
             self.window = []
             self.steady_windows += 1
         elif limit < self.doubling_until:
@@ -10568,6 +10569,13 @@ class Cassette:
         """Return how many calls were recorded for a sample."""
         return self.counts[self.recorded_case(owner)._replace(repeat=owner.repeat)]
 
+    def has_azure_calls(self, app: Owner) -> bool:
+        """Whether an app itself, and not its judge, called Azure."""
+        own = (
+            case for case in self.by_case if not case.role and case.provider in ("", app.provider)
+        )
+        return any("api-version=" in key.endpoint for case in own for key in self.by_case[case])
+
     def equivalent_keys(self, key: RequestKey, owner: Owner) -> list[RequestKey]:
         """Return the recorded requests that mean the same as one: the case's own, if it has any."""
         keys = self.by_meaning.get(loose_request_key(key, self.ignored), [])
@@ -10615,7 +10623,8 @@ class Cassette:
         if loose_request_key(old, self.ignored) == loose_request_key(new, self.ignored):
             return "one that means the same was recorded, but less often or for another provider"
         difference = request_diff_text(old, new, mask)
-        return f"the nearest one differs in {difference}{ignore_advice(old, new)}"
+        advice = ignore_advice(old, new) if self.providers else ""  # `proxy` has no suite
+        return f"the nearest one differs in {difference}{advice}"
 
 
 def rewrite_cassette(
@@ -11284,12 +11293,9 @@ class SampleCalls:
         """Yield the recorded reply, or else the live one, with any fault that is due. Raises
         BlockedCallError if there is no recording and the call may not go live."""
         endpoint = self.key_of(request).endpoint if self.injections else ""
+        is_other = re.search(FREE_ENDPOINT, endpoint) or re.search(NO_CHAT_ENDPOINT, endpoint)
         with counting_call():
-            if (
-                endpoint
-                and not re.search(FREE_ENDPOINT, endpoint)
-                and not re.search(NO_CHAT_ENDPOINT, endpoint)
-            ):
+            if endpoint and not is_other:
                 yield from self.answer_with_fault(request, endpoint, call_live)
             else:
                 yield from self.answer_as_sent(request, call_live)
@@ -11345,9 +11351,12 @@ class SampleCalls:
             yield from cassette.equivalent_keys(key, self.owner)
             yield as_first_recorded(key)
 
-        for form in forms():
-            if line := cassette.find(form, self.owner, self.occurrences[form] + 1):
-                return form, line
+        try:
+            for form in forms():
+                if line := cassette.find(form, self.owner, self.occurrences[form] + 1):
+                    return form, line
+        except CallError as error:
+            raise self.block_call(f"replay_ignore: {error}") from error
         return None
 
     def without_session(self, text: str) -> str:
@@ -11710,14 +11719,11 @@ class Upstream(NamedTuple):
 
 
 def find_upstreams(
-    getenv: Callable[[str], str | None], cassette: Cassette | None
+    getenv: Callable[[str], str | None], has_azure_calls: bool
 ) -> dict[str, Upstream]:
     """Return the upstream of each variable that is to point at the proxy. One that is not set takes
     the value of another for the same host. Azure has no default, so unless a cassette has calls to
     it, its variables stay unset: an app may choose Azure by them."""
-    has_azure_calls = cassette and any(
-        "api-version=" in key.endpoint for key in cassette.by_request
-    )
     upstreams: dict[str, Upstream] = {}
     for host in vendor_hosts(only_proxied=True):
         given = {name: url for name in host.url_variables if (url := getenv(name))}
@@ -11805,7 +11811,8 @@ class CommandInterceptor(CallInterceptor):
         super().__init__(recorder, owner, options["timeout"])
         self.proxy = proxy
         self.budget = budget
-        self.upstreams = find_upstreams(getenv, recorder.cassette)
+        has_azure_calls = bool(recorder.cassette and recorder.cassette.has_azure_calls(owner))
+        self.upstreams = find_upstreams(getenv, has_azure_calls)
         self.variables = loopback_exemption()
         if recorder.replays:
             self.variables |= replay_variables(getenv, self.upstreams.values(), bool(recorder.file))
@@ -13736,15 +13743,13 @@ class ConcurrencyLimits:
 
     def for_provider(self, options: Options, origin: str) -> ConcurrencyLimit:
         if "max_workers" in options and not self.is_forced:
-            return self.others.setdefault(
-                len(self.others), ConcurrencyLimit(options["max_workers"])
-            )
+            own = self.others[len(self.others)] = ConcurrencyLimit(options["max_workers"])
+            return own
         if self.is_chosen or not origin:
             return self.shared
-        public = {
-            url_origin(host.base_url) for host in vendor_hosts() if not is_loopback(host.base_url)
-        }
-        return self.others.setdefault(origin, AdaptiveLimit(may_queue=origin not in public))
+        public = (host.base_url for host in vendor_hosts() if not is_loopback(host.base_url))
+        is_cloud = origin in map(url_origin, public) or re.search(r"\.azure\.com\b", origin)
+        return self.others.setdefault(origin, AdaptiveLimit(may_queue=not is_cloud))
 
     def most(self) -> int:
         """Return the most calls that any one limit may allow."""
@@ -13940,7 +13945,7 @@ def complete(
 
 # An embedder is called as a provider is, for the same retries, prices and budget. Each message of
 # its request is a text, and the output of its sample is their vectors, as JSON.
-EMBEDDER_OPTIONS = only_keys(COMMON_OPTIONS, [*DEFAULT_OPTIONS, "rpm"])
+EMBEDDER_OPTIONS = only_keys(COMMON_OPTIONS, [*DEFAULT_OPTIONS, "rpm", "max_workers"])
 EMBEDDER_OPTIONS["max_chars"] = read_positive
 MAX_EMBEDDED_CHARS = 4000  # within OpenAI's 8,192 tokens in any script
 EMBEDDING_BATCH = 32
@@ -14008,7 +14013,8 @@ class EmbeddingCache:
         """Fetch the vectors that these texts still lack. Raises CallError unless all get one."""
         wanted = {piece for text in texts for piece in self.pieces(text)}
         with self.changed:
-            self.changed.wait_for(lambda: wanted.isdisjoint(self.loading))  # by another thread
+            if not held_permits():  # otherwise the thread that is loading them may need our permit
+                self.changed.wait_for(lambda: wanted.isdisjoint(self.loading))
             new = sorted(wanted - self.vectors.keys())
             self.loading.update(new)
         # Recorded calls hold one text each, since a replay might form different batches.
@@ -14613,9 +14619,8 @@ RESPONSES_ONLY_MODEL = r"""(?x) codex- | computer-use
 REASONS_ON_REQUEST = r"gpt-5\.4"
 REASONS_BY_DEFAULT = r"gpt-(?:5\.6|[6-9])"
 ALWAYS_REASONS = r"gpt-6(?:-astra|\.1-sol|\.[2-9])"
-CHAT_ONLY_FIELDS = {"n", "logprobs", "modalities", "prediction", *CHAT_API.settings} - {
-    *RESPONSES_API.settings
-}
+CHAT_FIELDS = {"n", "logprobs", "modalities", "prediction", *CHAT_API.settings}
+CHAT_ONLY_FIELDS = CHAT_FIELDS - RESPONSES_API.settings.keys()
 
 
 def responses_tool_options(model: str, options: Options) -> Options:
@@ -14635,13 +14640,11 @@ def needed_openai_options(model: str, options: Options) -> Options:
     """Choose an API that the model works with, unless the user has chosen one."""
     extra = options.get("extra_body", {})
     effort = options.get("reasoning_effort") or extra.get("reasoning_effort")
-    reasons = re.match(REASONS_BY_DEFAULT, model) or (
-        effort and re.match(REASONS_ON_REQUEST, model)
-    )
+    is_asked_to_reason = effort and re.match(REASONS_ON_REQUEST, model)
+    reasons = effort != "none" and (is_asked_to_reason or re.match(REASONS_BY_DEFAULT, model))
     is_responses_only = re.match(RESPONSES_ONLY_MODEL, model)
-    if "api" in options or not (
-        is_responses_only or (options.get("tools") and reasons and effort != "none")
-    ):
+    needs_responses = is_responses_only or (options.get("tools") and reasons)
+    if "api" in options or not needs_responses:
         return responses_tool_options(model, options)
     if chat_only := CHAT_ONLY_FIELDS.intersection([*options, *extra]):
         if not (is_responses_only or effort or re.match(ALWAYS_REASONS, model)):
@@ -16749,7 +16752,6 @@ def merge_pack_checks(
 SCRIPT_TIMEOUT_S = 10
 SCRIPT_FILE = r"file://(?P<path>.+?)(?::(?P<function>[\w.]+))?"
 NO_NODE = "it is JavaScript, and `node` is not on the PATH"
-PARSING_TRANSFORM = r"\s*JSON\.parse\(output\);?\s*"  # so common that it does not need Node
 
 NODE_ANSWER_MARK = "\0canary:"  # tells an answer from whatever the user's code prints
 
@@ -16759,6 +16761,7 @@ const write = process.stdout.write.bind(process.stdout);
 const reply = (answer) => write(`\\n\\0canary:${JSON.stringify(answer)}\\n`);
 process.stdout.write = () => true;
 process.mainModule = {require};
+process.on("uncaughtException", () => {});  // a stray error must not fail the next check
 async function load({code, path, name}) {
   if (path) {
     const module = await import(require("url").pathToFileURL(path));
@@ -16989,8 +16992,14 @@ def check_weighted(
     if "error" in statuses:
         raise CallError(reasons)
     total = sum(weight * member_score(check, result) for (check, weight), result in pairs)
-    score = round(total / (sum(weight for _, weight in value.weighted) or 1), 9)
-    if "skipped" in statuses and (threshold is not None or "fail" not in statuses):
+    whole = sum(weight for _, weight in value.weighted) or 1
+    score = round(total / whole, 9)
+    unscored = sum(weight for (_, weight), result in pairs if result["result"] == "skipped")
+    if threshold is None:
+        may_pass = "fail" not in statuses
+    else:
+        may_pass = round((total + unscored) / whole, 9) >= threshold
+    if "skipped" in statuses and may_pass:
         return skip_missing("member", reasons)
     if threshold is None:
         return Outcome(not unmet, reasons or "all of its checks pass", {"score": score})
@@ -16998,9 +17007,31 @@ def check_weighted(
     return Outcome(holds, f"{message}: {reasons}".removesuffix(": "), evidence)
 
 
+def parsed_output(reply: Reply) -> Any:
+    try:
+        return json.loads(extract_json(reply.text, strict=True))
+    except NoJsonError as error:
+        raise ScriptError(str(error)) from error
+
+
+def output_or_calls(reply: Reply) -> Any:
+    """Return a reply's text or, if it has none, its tool calls as Chat Completions writes them."""
+    calls = reply_tool_calls(reply.sample)
+    named = ({"name": call["tool"], "arguments": to_json(call.get("args"))} for call in calls)
+    return reply.text or [{"type": "function", "function": each} for each in named] or ""
+
+
+# The transforms that a translated config needs by itself. They run without Node.
+PARSING_TRANSFORM, CALLS_TRANSFORM = "JSON.parse(output)", "output || toolCalls"
+BUILT_IN_TRANSFORMS = {PARSING_TRANSFORM: parsed_output, CALLS_TRANSFORM: output_or_calls}
+
+
+def built_in_transform(transform: str) -> Callable[[Reply], Any] | None:
+    return BUILT_IN_TRANSFORMS.get(transform.strip().removesuffix(";"))
+
+
 def why_transform_is_skipped(inputs: CheckInputs) -> str | None:
-    needs_node = not re.fullmatch(PARSING_TRANSFORM, inputs.options["transform"])
-    return NO_NODE if needs_node and not find_node() else None
+    return None if built_in_transform(inputs.options["transform"]) or find_node() else NO_NODE
 
 
 @define_check("transformed", **GROUP_TRAITS, runs_code=True, why_skipped=why_transform_is_skipped)
@@ -17008,11 +17039,8 @@ def check_transformed(
     reply: Reply, transform: NonEmptyText, value: Annotated[Members, read_members]
 ) -> Outcome:
     """The checks in `value` pass on what the JavaScript in `transform` makes of `output`."""
-    if re.fullmatch(PARSING_TRANSFORM, transform):
-        try:
-            output = json.loads(extract_json(reply.text, strict=True))
-        except NoJsonError as error:
-            raise ScriptError(str(error)) from error
+    if built_in := built_in_transform(transform):
+        output = built_in(reply)
     elif not find_node():
         return skip_missing("node", NO_NODE)
     elif (output := script_result(reply, "javascript", transform)) is None:
@@ -18202,12 +18230,14 @@ def json_assertion_check(name: str, value: Any, place: Place) -> dict[str, Any]:
     schema = YamlReader(value, place).document() if value and isinstance(value, str) else value
     if isinstance(schema, dict):
         schema = {"$schema": DRAFT_7} | schema
-        if re.search(r'"format": ?"', to_json(schema)):
-            place.warn("the `format` of a string is not checked here. Use a `pattern`")
-    given = {"value": schema} if schema else {}
-    if name == "contains-json":
-        return {"type": "contains_json", **given}
-    return {"type": "json_schema" if schema else "json_valid", **given, "strict": True}
+    check: dict[str, Any] = {"type": "contains_json"}
+    if name == "is-json":
+        check = {"type": "json_schema" if schema else "json_valid", "strict": True}
+    check |= {"value": schema} if schema else {}
+    if re.search(r'"format": ?"', to_json(schema)):  # the rest of the schema can still fail
+        unchecked = skipped_assertion("`format`", "of a string is not checked. Use a `pattern`")
+        return {"type": "weighted", "value": [check, unchecked]}
+    return check
 
 
 def script_assertion_check(name: str, assertion: Mapping[str, Any]) -> dict[str, Any]:
@@ -19319,6 +19349,7 @@ NUNJUCKS_PART = r"""(?sx) \{%-?\s*raw\s*-?%\} (?P<raw>.*?) \{%-?\s*endraw\s*-?%\
 NUNJUCKS_PATH = r"""[^\W\d]\w*(?:\.\w+|\[(?:\d+|'[^']*'|"[^"]*")\])*"""
 NUNJUCKS_SUBJECT = r"(?:\{\{|\{%\s*(?:if|for [\w, ]+ in)\s)\s*(\w*)"  # the variable of a tag
 ENV_TEMPLATE = r"\{\{\s*env\.(\w+)\s*\}\}"
+ENV_WITH_DEFAULT = r"""\{\{\s*env\.(\w+)\s*\|\s*default\((['"])(.*?)\2(?:, ?true)?\)\s*\}\}"""
 VARIABLE_ROUNDS = 5  # how deep promptfoo fills variables that name each other
 
 
@@ -19470,7 +19501,7 @@ class PromptfooFiles:
         """Return the value of what stands between `{{` and `}}`, or ABSENT."""
         if literal := re.fullmatch(r"""(['"])((?:(?!\1).)*)\1""", expression):
             return literal[2]
-        if not re.fullmatch(NUNJUCKS_PATH, expression):
+        if not re.fullmatch(NUNJUCKS_PATH, expression) or expression.startswith("_conversation"):
             raise unsupported_template("{{ " + expression + " }}")
         name = expression.removeprefix("env.")
         if name == expression or "env" in variables:
@@ -19542,8 +19573,8 @@ PROMPTFOO_OPTIONS = {
     "apiKeyEnvar": "api_key_env",
     "apiVersion": "api_version",
     "maxRetries": "retries",
-    "systemInstruction": "system_prompt",
     "passthrough": "extra_body",
+    **dict.fromkeys(["systemInstruction", "instructions"], "system_prompt"),
     **dict.fromkeys(["maxOutputTokens", "num_predict"], "max_tokens"),
 }
 # These change nothing that is sent here.
@@ -19561,11 +19592,11 @@ def promptfoo_key_options(vendor: Vendor, config: Mapping[str, Any], options: Op
     """Return the options that send the key which promptfoo would send."""
     host = AZURE_HOST if "azure_endpoint" in options else vendor.host
     variable, header = next(iter(host.key_headers.items()))
-    if key := config.get("apiKey"):
+    if key := as_text(config.get("apiKey") or ""):
         if reference := re.fullmatch(r"\$\{(\w+)\}", key):
             return {"api_key_env": reference[1]}
         sent = {header: f"Bearer {key}" if header == "authorization" else key}
-        return {"api_key_env": "", "headers": options.get("headers", {}) | sent}
+        return {"api_key_env": "", "headers": expect_map(options.get("headers", {})) | sent}
     needs_key = not vendor.host.is_key_optional and config.get("apiKeyRequired") is not False
     if needs_key and "apiBaseUrl" in config and not is_loopback(as_text(options["base_url"])):
         return {"api_key_env": options.get("api_key_env", variable)}  # it goes to any address
@@ -19581,12 +19612,18 @@ def pop_timeout(config: dict[str, Any], place: Place) -> Options:
 def vendor_options(prefix: str, model: str, config: dict[str, Any], place: Place) -> Options:
     """Translate the `config` of a model provider into options."""
     vendor = VENDORS[PROMPTFOO_VENDORS[prefix]]
-    config = config.pop("generationConfig", {}) | config
+    config = expect_map(config.pop("generationConfig", {})) | config
     options: Options = PROMPTFOO_HOSTS.get(prefix, {}) | pop_timeout(config, place)
     has_defaults = vendor.name not in ("google", "ollama", "vertex")
     reasons = re.search(REASONING_MODEL, model) or config.get("thinking")
     if has_defaults and not reasons and not config.get("omitDefaults"):
         options |= {"temperature": 0, "max_tokens": 1024}
+    if prefix == "anthropic" and "top_p" in config:  # Claude refuses the two together
+        options.pop("temperature", None)
+    if vendor.name == "openai" and re.search(REASONING_MODEL, model):  # these refuse both
+        config = without_keys(config, ["temperature", "max_tokens"])
+    if config.get("num_predict") == -1:  # Ollama's word for no limit
+        del config["num_predict"]
     host = config.pop("apiHost", None)
     if prefix.startswith("azure"):
         endpoint = config.pop("apiBaseUrl", None) or host or "${AZURE_API_HOST}"
@@ -19606,7 +19643,7 @@ def vendor_options(prefix: str, model: str, config: dict[str, Any], place: Place
 
 def vendor_entry(name: str, config: dict[str, Any], place: Place) -> dict[str, Any]:
     """Translate a model provider, such as `openai:chat:gpt-4o` or `ollama:mistral:7b`."""
-    prefix, _, rest = name.partition(":")
+    prefix, _, rest = name.replace("ollama:completion:", "ollama:").partition(":")
     found = re.fullmatch(rf"(?:({PROMPTFOO_APIS})(?::|$))?(.*)", rest, re.DOTALL)
     assert found
     api, model = found[1] or "", as_text(config.pop("model", "")) if not found[2] else found[2]
@@ -19622,6 +19659,8 @@ def vendor_entry(name: str, config: dict[str, Any], place: Place) -> dict[str, A
         if written := options.pop("response_format", None):
             flattened = without_keys(written, ["json_schema"]) | written.get("json_schema", {})
             options["text"] = {"format": flattened}
+    elif effort := dig(options, "reasoning.effort"):
+        options = without_keys(options, ["reasoning"]) | {"reasoning_effort": effort}
     entry = {"name": PROMPTFOO_VENDORS[prefix], "model": model or None, "options": options}
     return without_none(entry)
 
@@ -19738,7 +19777,9 @@ def case_name_from(prompt: str) -> str:
 
 def is_promptfoo_config(data: Any) -> bool:
     keys = dialect_keys(data)
-    is_ours = "config" in keys or dig(data, "providers.0.name") is not None
+    is_ours = "config" in keys or (
+        dig(data, "providers.0.name") and not dig(data, "providers.0.id")
+    )
     has_sides = not keys.isdisjoint(["providers", "targets", "prompts"])
     return has_sides and not keys.isdisjoint(PROMPTFOO_KEYS) and not is_ours
 
@@ -19804,6 +19845,9 @@ def chat_messages(prompt: str, place: Place) -> list[Any] | None:
     roles = ("system", "developer")
     system = list(itertools.takewhile(lambda each: dig(each, "role") in roles, messages))
     joined = "\n\n".join(as_text(join_text_blocks(each.get("content"))) for each in system)
+    if len(system) == len(messages):
+        place.warn("this chat has no user message, so its system prompt is sent as one")
+        return [{"role": "user", "content": joined}]
     return [{"role": "system", "content": joined}] * bool(system) + messages[len(system) :]
 
 
@@ -19829,7 +19873,7 @@ class PromptfooTranslator:
         self.files = PromptfooFiles(data, place, access, prefix)
         self.graders: dict[str, LocatedMap] = {}  # the suite's `judge` and `embedder`
         self.sides: list[PromptfooSide] = []
-        self.unused = [key for key in data if key not in (*READ_KEYS, *REFUSED_KEYS)]
+        self.unused: list[str] = []  # the keys that change no verdict
 
     def read_each(
         self, read: Callable[[Any, Place], Iterable[T]], found: Iterable[tuple[Any, Place]]
@@ -19844,9 +19888,11 @@ class PromptfooTranslator:
         """Yield each template that a text is or names, with its file's name or ""."""
         has_path_form = re.fullmatch(r"[^\s{}]+(?:\.\w+(?::\w+)?|\*)", written)
         is_path = has_path_form or written.startswith(("file://", "exec:"))
+        advice = "Write it as a template"
         if is_path and re.search(f"^exec:|{CODE_FILE}", written):
-            advice = "Write it as a template"
             raise InvalidError(f"a prompt that is made by code cannot be run. {advice}")
+        if re.match(r"(?:langfuse|portkey|helicone)://", written):
+            raise InvalidError(f"a prompt cannot be fetched from a service. {advice}")
         names_file = "file://" in written or written.lower().endswith((*PROMPT_SUFFIXES, "*"))
         exists = "\n" not in written and os.path.isfile(self.files.access.folder / written)
         if not (exists or (is_path and names_file)):
@@ -19894,10 +19940,23 @@ class PromptfooTranslator:
         if "id" not in fields and len(fields) == 1:  # the id is the key
             ((name, rest),) = fields.items()
             fields = expect_map(rest or {}) | {"id": name}
+        fields = map_text(fields, self.with_env_defaults)
         name = read_name(fields.get("id"), place)
-        is_url = name.startswith("http")
-        name = self.with_env(name) if is_url else self.files.render(name, {}, place)
+        if name.startswith("http"):
+            name = self.with_env(name)
+        elif "{{" in (name := self.files.render(name, {}, place, keeps_unknown=True)):
+            place.warn(f"a variable in {name} is not set, so its calls will fail")
         yield LocatedMap(fields | {"id": name}, place)
+
+    def with_env_defaults(self, text: str) -> str:
+        """Rewrite each `{{env.NAME | default('text')}}` as the variable if it is set, or else as
+        the text."""
+
+        def choose(found: re.Match[str]) -> str:
+            is_set = found[1] in self.files.env or self.files.access.raw_getenv(found[1])
+            return "{{env." + found[1] + "}}" if is_set else found[3]
+
+        return re.sub(ENV_WITH_DEFAULT, choose, text)
 
     def with_env(self, text: str) -> str:
         """Rewrite each `{{env.NAME}}` as our `${NAME}`, unless the config sets that variable."""
@@ -19942,8 +20001,9 @@ class PromptfooTranslator:
                 entry["label"] = f"{label} [{prompt.label}]" if len(prompts) > 1 else label
                 paths = ("options.response_format.type", "options.text.format.type")
                 has_schema = any(dig(entry, path) == "json_schema" for path in paths)
-                parsing = "JSON.parse(output)" if has_schema else None
-                transforms = list(filter(None, [parsing, provider.get("transform")]))
+                transforms = [PARSING_TRANSFORM] if has_schema else []
+                transforms += [CALLS_TRANSFORM] if dig(entry, "options.tools") else []
+                transforms += filter(None, [provider.get("transform")])
                 sides.append(PromptfooSide(entry, [label, provider["id"]], prompt, transforms))
         return sides
 
@@ -19953,6 +20013,11 @@ class PromptfooTranslator:
         for each in only_keys(written, ["text", "embedding"]).values() if is_by_kind else [written]:
             for provider in self.read_provider(each, place):
                 key = "embedder" if re.search(r":embeddings?:", provider["id"]) else "judge"
+                trial = LocatedMap(provider, place._replace(diagnostics=Diagnostics()))
+                self.provider_entry(trial, {})
+                if trial.origin.diagnostics.problems:  # then `--judge` can name another
+                    place.warn(f"{provider['id']} cannot be used here as a {key}")
+                    continue
                 entry = self.provider_entry(provider, {})
                 if key == "embedder" and entry["name"] != "openai":
                     place.warn("only an embedder with OpenAI's API can be used")
@@ -19962,6 +20027,9 @@ class PromptfooTranslator:
     def read_test(self, value: Any, place: Place) -> Iterator[PromptfooTest]:
         fields = self.files.data(without_keys(expect_map(value), ["assert", "vars"]), place)
         fields = without_none(fields)
+        if value and value.keys().isdisjoint([*TEST_KEYS, *REFUSED_TEST_KEYS]):
+            keys = short_list(list(map(repr, value)), 3)
+            raise InvalidError(f"not a test: it has no `vars` or `assert`, but {keys}")
         for key, item in fields.items():
             if key in REFUSED_TEST_KEYS:
                 place.at(key).problem("has no counterpart here")
@@ -19992,6 +20060,8 @@ class PromptfooTranslator:
         blank = PromptfooTest({}, {}, [], self.place)
         default = next(iter(self.tests_in(self.data, "defaultTest", self.place)), blank)
         tests = self.tests_in(self.data, "tests", self.place)
+        if self.data.get("tests") and not tests and not self.place.diagnostics.problems:
+            self.place.at("tests").problem("holds no test")
         scenarios = self.files.maps(self.data.get("scenarios"), self.place.at("scenarios"))
         for scenario, at in self.read_each(lambda *pair: [pair], scenarios):
             inner = self.tests_in(scenario, "tests", at) or [blank._replace(place=at)]
@@ -20048,7 +20118,12 @@ class PromptfooTranslator:
                 self.add_grader(assertion["provider"], place.at("provider"))
             if "rubricPrompt" in assertion:
                 place.at("rubricPrompt").warn("has no counterpart here, so it is not used")
-            check = promptfoo_check(assertion, place, "embedder" in self.graders)
+            if "context-" in name and "context" not in variables:
+                check = skipped_assertion(name, "needs the variable `context`")
+            elif "rubricPrompt" in assertion and "value" not in assertion:
+                check = skipped_assertion(name, "has a rubricPrompt, and no `value` to judge by")
+            else:
+                check = promptfoo_check(assertion, place, "embedder" in self.graders)
         check = self.transformed(check, assertion.get("transform"), place)
         return LocatedMap(check | only_keys(assertion, ["weight"]), place)
 
@@ -20091,7 +20166,8 @@ class PromptfooTranslator:
         fill = functools.partial(self.files.render, variables=given, place=place)
         data = parse_json_or(template)
         if isinstance(data, dict | list):  # so that a quote in a value cannot break it
-            text = json.dumps(map_text(data, fill), ensure_ascii=False, indent=2)
+            loaded = map_text(data, lambda each: self.files.content(each, place))
+            text = json.dumps(map_text(loaded, fill), ensure_ascii=False, indent=2)
         else:
             text = fill(template)
         options = test.fields["options"]
@@ -20147,19 +20223,38 @@ class PromptfooTranslator:
             name = name if description else case_name_from(" ".join(starts))
             yield test._replace(variables=variables, name=name)
 
+    def read_settings(self) -> dict[str, Any]:
+        """Return the options of the run, and report the config's keys that are not used."""
+        for key in without_keys(self.data, [*READ_KEYS, *REFUSED_KEYS]):
+            if likely := closest_match(str(key), PROMPTFOO_KEYS):
+                self.place.at(key).warn(f"is not read. Did you mean {likely!r}?")
+            else:
+                self.unused.append(key)
+        settings = {}
+        for section in ("commandLineOptions", "evaluateOptions"):
+            for key, value in as_object(self.data.get(section)).items():
+                place = self.place.at(section).at(key)
+                if key in ("repeat", "maxConcurrency"):
+                    settings[key] = value
+                elif key == "grader":
+                    try_read(self.add_grader, value, place)
+                elif re.match("filter|var|tests|prompt|provider", key):
+                    place.warn("has no counterpart here, so it is not used")
+                else:
+                    self.unused.append(key)
+        return settings
+
     def suite(self) -> dict[str, Any]:
-        for key in only_keys(self.data, REFUSED_KEYS):
+        for key in filter(self.data.get, REFUSED_KEYS):
             self.place.at(key).problem("has no counterpart here, and would change what is tested")
         if "redteam" in self.data:
             self.place.raise_problems()
+        settings = self.read_settings()
         self.sides = self.read_sides()
         tests = self.read_each(self.expanded, ((each, each.place) for each in self.tests()))
         names = unique_names(test.name for test in tests)
         tests = [test._replace(name=name) for test, name in zip(tests, names, strict=True)]
         cases = self.read_each(self.cases, ((test, test.place) for test in tests))
-        settings = as_object(self.data.get("evaluateOptions"))
-        settings = as_object(self.data.get("commandLineOptions")) | settings
-        self.unused += without_keys(settings, ["repeat", "maxConcurrency"])
         suite = {
             "name": Path(self.place.source.name).stem,
             "providers": [side.entry for side in self.sides],
@@ -20842,9 +20937,8 @@ def build_suite(
     if is_promptfoo_config(data) and not agent:
         translator = PromptfooTranslator(data, place, Access(folder))
         suite = read_with_overrides(translator.suite(), document, judge)
-        suite = suite._replace(
-            files=suite.files | translator.files.access.used_files, notes=translator.notes()
-        )
+        files = suite.files | translator.files.access.used_files
+        suite = suite._replace(files=files, notes=translator.notes())
     elif is_promptcanary_config(data) and not agent:
         translated = from_promptcanary(data, place, Access(folder))
         suite = read_with_overrides(translated, document, judge)
@@ -25223,6 +25317,8 @@ def next_user_message(simulator: Judge, user: SimulatedUser, request: Request) -
     """Return a simulated user's next message, or None if it is done. Raises CallError."""
     answer = simulator(simulator_request(user, request))
     text = without_thinking(answer["output"] or "").strip()
+    if dig(message := parse_json_or(text), "role") == "user":  # small models copy the format
+        text = as_text(message.get("content", "")).strip()
     if answer["error"] or not text:
         raise CallError(answer["error"] or "its message is empty")
     if text.strip(" *_`\"'.!") != "DONE":
@@ -25537,9 +25633,8 @@ class Sampler:
         job = context.job
         replies: list[Reply] = []
         for turn in job.case.turns:
-            replies.append(
-                reply := self.take_turn(context, redactor, calls, judges, replies, turn.prompt)
-            )
+            reply = self.take_turn(context, redactor, calls, judges, replies, turn.prompt)
+            replies.append(reply)
             if job.has_commands:
                 reply.sample["assertions"] = self.score(job, turn.checks, reply)
             if reply.sample["error"]:
@@ -25568,15 +25663,13 @@ class Sampler:
                 reply.sample.update({"prompt": prompt, "assertions": []})
                 if reply.sample["error"]:
                     return [each.sample for each in replies]
-                prompt = next_user_message(
-                    simulator, user, context.request(messages_so_far(replies))
-                )
+                so_far = context.request(messages_so_far(replies))
+                prompt = next_user_message(simulator, user, so_far)
                 is_last = not prompt or len(replies) == user.max_turns
                 if is_last and not job.has_commands:
                     release_permits()
-                reply.sample["assertions"] = self.score(
-                    job, turn.checks if is_last else list(user.checks), reply
-                )
+                checks = turn.checks if is_last else list(user.checks)
+                reply.sample["assertions"] = self.score(job, checks, reply)
         except CallError as error:
             samples = [each.sample for each in replies] or [new_sample(assertions=[])]
             samples[-1]["error"] = f"{SIMULATOR_FAILED}: {error}"
@@ -25835,7 +25928,7 @@ def least_latency_s(case: Case) -> float:
     return 0 if case.faults else min(limits, default=math.inf) / 1000
 
 
-def must_run_alone(case: Case) -> bool:
+def shares_files(case: Case) -> bool:
     """Whether a case's samples could see each other's files: a command lacks `{session_id}`."""
     return any("session_id" not in find_placeholders(command) for command in case_commands(case))
 
@@ -26143,6 +26236,15 @@ class Runner:
     def limit_of(self, job: SampleJob) -> ConcurrencyLimit:
         return job.target.client.limit if job.target.client else self.limits.shared
 
+    def must_run_alone(self, job: SampleJob) -> bool:
+        """Whether other samples could spoil this one: by touching its files, or by keeping its
+        timed call waiting behind their judge's, on a server that takes one call at a time."""
+        helpers = [each.client for each in self.sampler.judges if each.client]
+        if any(each.limit.may_queue for each in helpers) and least_latency_s(job.case) < math.inf:
+            return True
+        is_serial = self.limit_of(job) is self.limits.shared and self.limits.shared.most == 1
+        return job.has_commands and not is_serial and shares_files(job.case)
+
     def draw_under(
         self, limit: ConcurrencyLimit, jobs: list[SampleJob], workers: int, on_sample: SampleHandler
     ) -> None:
@@ -26203,14 +26305,7 @@ class Runner:
 
         progress(self.done_count, self.blocked_count, self.planned_count)
         workers = self.workers()
-        # Under a shared limit of one, the samples already run alone.
-        exempt = self.limits.shared if self.limits.shared.most == 1 else None
-        shared = (
-            job
-            for job in jobs
-            if workers > 1 and job.has_commands and self.limit_of(job) is not exempt
-        )
-        alone = {job.key for job in shared if must_run_alone(job.case)}
+        alone = {job.key for job in jobs if workers > 1 and self.must_run_alone(job)}
         new = [job for job in jobs if job.sample_id not in self.drawn_ahead]
         for job in (job for job in jobs if job.sample_id in self.drawn_ahead):
             on_sample(job, self.drawn_ahead.pop(job.sample_id))
@@ -26240,24 +26335,19 @@ class Runner:
         """Say how much time `max_workers` would have saved, if an app was slow without it."""
         if self.limits.is_chosen or (self.interceptors and self.interceptors.is_serial()):
             return ""
-        jobs = (
-            job
-            for job in self.job_by_case.values()
-            if job.target.client and not must_run_alone(job.case)
-        )
-        serial = (job for job in jobs if self.limit_of(job) is self.limits.shared)
-        times = [
-            each["latency_ms"] or 0 for job in serial for each in self.samples[job.key].values()
-        ]
+        times = []
+        for key, job in self.job_by_case.items():
+            is_serial = job.target.client and self.limit_of(job) is self.limits.shared
+            if is_serial and not shares_files(job.case):
+                times += [each["latency_ms"] or 0 for each in self.samples[key].values()]
         total = sum(times) / 1000
         saved = total - max(total / FIRST_CONCURRENCY, max(times, default=0) / 1000)
         if saved < MIN_SAVING_S or self.settings.replay_calls:
             return ""
         took = f"the app took {duration_text(total)}, one call at a time"
-        key = f"max_workers = {FIRST_CONCURRENCY} in the suite"
-        return (
-            f"note: {took}. If it can take several, {key} would save about {duration_text(saved)}"
-        )
+        option = f"max_workers = {FIRST_CONCURRENCY} in its options"
+        advice = f"If it can take several, {option} would save about {duration_text(saved)}"
+        return f"note: {took}. {advice}"
 
     def spend(self) -> Spend:
         replayed = self.interceptors.recorder.spend() if self.interceptors else {}
@@ -26690,12 +26780,11 @@ def resolve_contracts(contracts: Contracts, diagnostics: Diagnostics) -> tuple[A
     return contracts, place
 
 
-def read_contracts(value: Any, place: Place) -> list[Check | Template]:
+def read_contracts(value: Any, place: Place, has_judge: bool = False) -> list[Check | Template]:
     for index, contract in enumerate(child_values(value)):
-        if check_traits(as_text(dig(contract, "type"))).requires_judge:
-            place.at(index).problem(
-                "a contract calls no model. Put this check in a suite with a `judge`"
-            )
+        if check_traits(as_text(dig(contract, "type"))).requires_judge and not has_judge:
+            advice = "Put this check in a suite with a `judge`, or give score_case one"
+            place.at(index).problem(f"a contract calls no model. {advice}")
     return read_untrusted_checks(value, place)
 
 
@@ -26724,11 +26813,12 @@ def make_golden_case(draft: CaseDraft, contracts: list[Check | Template]) -> Cas
 
 
 def make_golden_suite(
-    name: str, drafts: list[CaseDraft], contracts: Contracts, place: Place
+    name: str, drafts: list[CaseDraft], contracts: Contracts, place: Place, has_judge: bool = False
 ) -> Suite:
     """Build a suite of golden cases. Raises SpecError for problems in the contracts, and for any
     already noted at `place`."""
-    checks = try_read(read_contracts, *resolve_contracts(contracts, place.diagnostics), [])
+    read = functools.partial(read_contracts, has_judge=has_judge)
+    checks = try_read(read, *resolve_contracts(contracts, place.diagnostics), [])
     place.raise_problems()
     cases = [make_golden_case(draft, checks) for draft in drafts]
     read_policy_files(all_checks(cases), Access(Path.cwd()))
@@ -26771,7 +26861,7 @@ def score_case(
     place = new_place("case")
     with pattern_mode(in_process_patterns):
         draft = try_read(read_golden_case, case, place)
-        suite = make_golden_suite("case", [draft], contracts, place)
+        suite = make_golden_suite("case", [draft], contracts, place, has_judge=bool(judge))
     outputs = [{"case_id": suite.cases[0].name, "output": output}]
     scored = run(suite, outputs=outputs, judge=judge, in_process_patterns=in_process_patterns)
     (only,) = scored["results"]

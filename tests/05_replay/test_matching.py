@@ -9,7 +9,7 @@ import bots
 import pytest
 from model import model
 from servers import chat
-from support import ROOT, case, check, found, only, outputs, provider, suite
+from support import ROOT, case, check, fake, found, only, outputs, provider, script, suite
 
 import canary
 
@@ -178,6 +178,7 @@ def test_cases_that_mean_the_same_keep_their_own_replies(server, tape):
         ("Now: 2026-03-01T09:15:02.123456", "Now: 2026-03-01T17:40:59.654321"),
         (f"Request {uuid.UUID(int=7**45)}", f"Request {uuid.UUID(int=5**55)}"),
         ("Request req_3f9a0c1d5e7b", "Request req_2a4c6d8e0f12"),
+        ("Request 3f9a0c1d", "Request 20481234"),
     ],
 )
 def test_a_miss_of_a_date_or_an_id_suggests_a_replay_ignore_that_works(upstream, tape, old, new):
@@ -192,11 +193,18 @@ def test_a_miss_of_a_date_or_an_id_suggests_a_replay_ignore_that_works(upstream,
     [
         (saying("2026-03-01. Be kind."), saying("2026-04-02. Be rude.")),
         (saying("Refund 30 euros."), saying("Refund 40 euros.")),
+        (saying("Hi", seed=1772323200), saying("Hi", seed=1775088000)),
+        (saying("Hi", model="gpt-4o-2024-08-06"), saying("Hi", model="gpt-4o-2024-11-20")),
     ],
 )
 def test_any_other_miss_suggests_nothing(upstream, tape, old, new):
     error = replay_error(tape, old, new)
     assert "differs in" in error and "replay_ignore" not in error
+
+
+def test_a_pattern_for_dates_does_not_hide_a_change_of_model(upstream, tape):
+    old, new = (saying("Hi", model=f"gpt-4o-{day}") for day in ("2024-08-06", "2024-11-20"))
+    assert "differs in model" in replay_error(tape, old, new, replay_ignore=[DATE])
 
 
 @pytest.mark.parametrize(
@@ -237,6 +245,42 @@ def test_two_suites_with_the_default_name_keep_their_own_calls(project, server):
 
 
 @pytest.mark.in_process
+def test_two_suites_with_the_default_name_are_two_traces(project, server):
+    server.will(model)
+    on = server.model(model="m", tools=[{"name": "find_order"}])
+    for file in ("a.json", "b.json"):
+        asked = case(ANY_TEXT, prompt=file)
+        project.run(project.write(file, suite(asked, on=on)), "--record-calls", "calls.jsonl")
+    traces = canary.read_trace(project.folder / "calls.jsonl")
+    gated = canary.check_trace(traces, {"max_tool_calls": 1})
+    assert (len(gated["results"]), gated["violations"]) == (2, [])
+
+
+@pytest.mark.in_process
+@pytest.mark.parametrize("moved", ["suite.json", "calls.jsonl"])
+def test_each_case_keeps_its_own_reply_when_a_file_is_moved(project, server, moved):
+    server.will(model)
+    live = project.run(
+        unnamed(project, "suite.json", server, *"ab"), "--record-calls", "calls.jsonl"
+    )
+    (project.folder / "evals").mkdir()
+    shutil.move(project.folder / moved, project.folder / "evals")
+    file, tape = (f"evals/{n}" if n == moved else n for n in ("suite.json", "calls.jsonl"))
+    assert outputs(project.run(file, "--replay-calls", tape)) == outputs(live)
+
+
+@pytest.mark.in_process
+def test_recording_again_replaces_calls_that_name_no_file(project, server):
+    file = unnamed(project, "suite.json", server)
+    server.will(chat("old"), chat("new"))
+    canary.run(json.loads(project.read(file)), record_calls=project.folder / "calls.jsonl")
+    assert "file" not in project.lines("calls.jsonl")[0]
+    project.run(file, "--record-calls", "calls.jsonl")
+    assert outputs(project.run(file, "--replay-calls", "calls.jsonl")) == ["new"]
+    assert len(project.lines("calls.jsonl")) == 1
+
+
+@pytest.mark.in_process
 def test_the_frozen_cassette_of_two_files_replays_and_is_kept_whole(project, tape):
     frozen = FORMATS / "cassette-1-files.jsonl"
     shutil.copy(frozen, tape)
@@ -261,3 +305,26 @@ def test_a_request_that_is_now_built_another_way_still_replays(project, label):
     run = project.run(data, "--replay-calls", EARLY / "calls.jsonl", "--strict")
     assert run["verdict"] == "pass", found(run)
     assert run["spend"]["replayed_calls"] == 1
+
+
+def test_a_judge_on_azure_gives_the_app_no_azure_address(server, tape, monkeypatch):
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", fake(30))
+    server.will(chat('{"score": 1}'))
+    on = script("import os; print('azure' if os.getenv('AZURE_OPENAI_ENDPOINT') else 'openai')")
+    judge = provider("openai", "m", azure_endpoint=server.url, api_version="2024-10-21")
+    data = suite(case(check("judge", "is kind")), on=on, judge=judge)
+    for flag in ("record_calls", "replay_calls"):
+        assert outputs(canary.run(data, **{flag: tape})) == ["openai"]
+
+
+def test_a_pattern_that_takes_too_long_is_named(upstream, tape):
+    old, new = saying("a" * 40 + "b"), saying("a" * 40 + "c")
+    assert "replay_ignore" in replay_error(tape, old, new, replay_ignore=["(a+)+$"])
+
+
+def test_the_proxy_command_has_no_suite_to_advise_on(project, upstream, tape):
+    canary.run(sends(saying("2026-03-01")), record_calls=tape)
+    with project.proxy("--replay-calls", tape) as proxy:
+        asked = saying("2026-03-02", model="gpt-6-luna")
+        message = proxy.call("POST", f"/v1{CHAT}", asked)[1]["error"]["message"]
+    assert message.endswith("2026-03-[-01-]{+02+}")

@@ -177,3 +177,9 @@ def test_a_python_functions_data_reaches_a_script_as_data(project):
     project.write("app.py", "def call_api(prompt, options, context): return {'output': {'a': 1}}")
     data = config("file://app.py", assertion={"type": "python", "value": "output['a'] == 1"})
     assert only(project.run(data))["verdict"] == "pass"
+
+
+def test_settings_that_a_vendor_would_refuse_are_left_out(sent_by):
+    reasoning = sent_by("openai:gpt-5-mini", temperature=0.5, max_tokens=9)
+    assert reasoning.json.keys() == {"model", "messages"}
+    assert "temperature" not in sent_by("anthropic:claude-sonnet-4-5", top_p=0.5).json

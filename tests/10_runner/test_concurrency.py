@@ -487,7 +487,7 @@ def test_a_slow_serial_run_says_once_what_max_workers_would_save(bare):
     done = bare.cli("run", bare.file_for(on_a_slow_app(bare, 8)), status=0)
     assert done.stderr == (
         "note: the app took 24 seconds, one call at a time. If it can take several, "
-        "max_workers = 4 in the suite would save about 18 seconds\n"
+        "max_workers = 4 in its options would save about 18 seconds\n"
     )
     assert "max_workers" not in done.stdout
 
@@ -514,3 +514,113 @@ def test_a_terminal_shows_the_time_left(bare):
     assert (lines[0], lines[-1]) == ("0/5", "5/5")
     assert lines[-2] == "4/5, about 3 seconds left"
     assert all(re.fullmatch(r"\d/5, about \d+ seconds left", line) for line in lines[1:-1])
+
+
+def test_a_server_that_refuses_every_call_is_given_up_on_under_a_budget(bare, server):
+    loaded(server, capacity=0)
+    data = numbered(6, on=server.model(model="m", retries=1), prices=CENT_A_CALL)
+    with bare.start("run", bare.file_for(data), "--budget", 5) as process:
+        try:
+            eventually(lambda: process.poll() is not None or len(server.requests) > 24)
+        finally:
+            process.kill()
+    assert (process.returncode, len(server.requests) <= 24) == (1, True)
+
+
+def test_a_budget_completes_as_many_judged_cases_as_with_one_worker(bare, server):
+    loaded(server, seconds=0.02)
+    model = server.model(model="m")
+    data = numbered(30, JUDGED, on=model, judge=model, prices=CENT_A_CALL)
+    runs = [bare.run(data, "--budget", 0.105, *flags) for flags in ([], ONE_AT_A_TIME)]
+    assert [run["ok"] for run in runs] == [5, 5]
+
+
+def test_a_budget_is_not_spent_on_replies_that_a_slower_judge_cannot_then_score(
+    bare, server, other
+):
+    loaded(server, seconds=0)
+    loaded(other, seconds=0.1)
+    models = {"on": server.model(model="m"), "judge": other.model(model="m")}
+    data = numbered(60, JUDGED, **models, prices=CENT_A_CALL)
+    assert bare.run(data, "--budget", 0.405)["ok"] == 20
+
+
+def test_cases_with_and_without_commands_share_an_embedder_without_deadlock(bare, server):
+    """The first case asks for a vector late, when the others have every permit and need it too."""
+
+    def slow_but_for_the_first(request):
+        if "messages" in request.json and prompt_of(request) != "first":
+            time.sleep(1)
+        return by_path(request)
+
+    loaded(server, slow_but_for_the_first, 0)
+    similar = check("similarity", "a refund")
+    cases = [case(check("regex", "first"), similar, name="first", prompt="first")]
+    cases += [case(similar, name=name, setup=["true", "{session_id}"]) for name in "ab"]
+    data = suite(*cases, on=server.model(), embedder=server.model(), max_workers=2)
+    with bare.start("run", bare.file_for(data)) as process:
+        try:
+            assert process.wait(timeout=20) == 0
+        finally:
+            process.kill()
+
+
+@pytest.mark.parametrize("kind", ["model", "bot"])
+def test_waiting_behind_a_judge_on_the_same_server_fails_no_latency_check(bare, server, kind):
+    def slow_to_judge(request):
+        time.sleep(0.8 * (b"is kind" in request.body))
+        return by_path(request)
+
+    loaded(server, slow_to_judge, slots=1)
+    checks = check("max_latency_ms", 700), JUDGED
+    run = bare.run(numbered(3, *checks, on=getattr(server, kind)(), judge=server.model()))
+    assert statuses(run) == ["pass"] * 6
+
+
+def test_check_calls_an_app_in_the_same_order_as_with_one_worker(bare, server, other):
+    data = numbered(8, JUDGED, on=server.bot(), judge=other.model())
+    loaded(other, seconds=0.01)
+    server.will(respond("It takes 30 days."))
+    bare.record(data)
+    loaded(server, lambda request: respond("It takes 3 days."), 0.02)
+    orders = []
+    for flags in ([], ONE_AT_A_TIME):
+        server.requests.clear()
+        bare.check(data, *flags)
+        orders.append(sent(server))
+    assert orders[0] == orders[1]
+
+
+def test_no_judge_is_called_after_ctrl_c_in_python(project, server):
+    data = numbered(40, JUDGED, judge=server.model())
+    assert calls_after_ctrl_c(project, server, data, 4, chat(APPROVAL)) == 0
+
+
+def test_no_call_is_retried_after_ctrl_c_in_python(project, server):
+    refusal = failure(429, headers={"retry-after-ms": 20})
+    assert calls_after_ctrl_c(project, server, numbered(40, on=server.model()), 4, refusal) == 0
+
+
+def test_no_conversation_goes_on_after_ctrl_c_in_python(project, server):
+    talks = ({"name": n, "turns": [{"prompt": "one"}, {"prompt": "two"}]} for n in "abcd")
+    assert calls_after_ctrl_c(project, server, suite(*talks, on=server.model()), 4, chat()) == 0
+
+
+def test_no_call_that_waited_for_the_budget_is_made_after_ctrl_c_in_python(project, server):
+    data = numbered(40, on=server.model(model="m"), prices=CENT_A_CALL)
+    assert calls_after_ctrl_c(project, server, data, 1, chat(), budget=5) == 0
+
+
+def test_an_embedder_has_its_own_max_workers(bare, server):
+    load = loaded(server, gather=2)
+    cases = (case(check("similarity", f"like {n}"), name=n, prompt=n) for n in prompts(6))
+    assert (bare.run(suite(*cases, embedder=server.model(max_workers=2)))["ok"], load.peak) == (
+        6,
+        2,
+    )
+
+
+def test_a_latency_that_grows_with_the_load_lowers_the_limit(bare, server):
+    load = loaded(server, seconds=0.06, slots=1)
+    assert bare.run(numbered(50, on=server.model()))["ok"] == 50
+    assert load.peak <= 8 and min(load.levels[-20:]) <= 2

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from servers import chat
 from support import ROOT, check
 
 import canary
@@ -84,3 +85,12 @@ def test_bad_input_is_named(case, contracts, problem):
     with pytest.raises(canary.SpecError) as raised:
         canary.score_case(case, "Hi", contracts)
     assert problem in str(raised.value)
+
+
+def test_a_judge_scores_the_contracts_that_need_one(server):
+    server.will(chat('{"reason": "it is curt", "score": 0.2}'))
+    case = {"case_id": "c", "prompt": "Can I return it?", "context": "Returns take 30 days."}
+    contracts = [check("judge", "Is kind", id="KIND")]
+    score = canary.score_case(case, "No.", contracts, judge=server.model())
+    assert results(score) == [("KIND", "fail")]
+    assert all(text in server.last.body.decode() for text in ("Is kind", "return it", "30 days"))

@@ -535,6 +535,16 @@ def test_the_audit_damages_the_last_reply_and_calls_nobody_again(server):
     assert "PIN" not in json.dumps([each["output"] for each in audit["survivors"]])
 
 
+def test_the_checks_that_an_audit_suggests_pass():
+    app = replying("Tell me your PIN:", REFUNDED)
+    data = simulated(app, talk(check("contains", "order")), simulator=saying("4821", "DONE"))
+    for suggestion in canary.audit(data)["suggestions"]:
+        owner = data["cases"][0] if suggestion["cases"] else data
+        owner.setdefault("assertions", []).append(suggestion["check"])
+    assert IS_REFUNDED in data["cases"][0]["assertions"]
+    assert found(canary.run(data)) == []
+
+
 # The suite's file
 
 
@@ -548,6 +558,8 @@ def test_the_audit_damages_the_last_reply_and_calls_nobody_again(server):
         ({"user": {"goal": GOAL, "max_turns": 0}}, "a whole number from 1 to 100"),
         ({"user": {"goal": GOAL, "max_turns": 101}}, "a whole number from 1 to 100"),
         ({"user": {"goal": GOAL}, "turns": [{"prompt": "a"}]}, "has both 'user' and 'turns'"),
+        ({"user": {"goal": " "}}, "user.goal"),
+        ({"user": None}, "cases[0]"),
     ],
 )
 def test_bad_input_is_refused(keys, problem):
@@ -556,7 +568,7 @@ def test_bad_input_is_refused(keys, problem):
     assert problem in str(error.value)
 
 
-@pytest.mark.parametrize("keys", [{"judge": "none"}, {"judge": None}])
+@pytest.mark.parametrize("keys", [{"simulator": None}, {"judge": "none"}, {"judge": None}])
 def test_a_user_needs_someone_to_play_it(keys):
     with pytest.raises(canary.SpecError, match="simulator"):
         canary.load(suite(talk(IS_REFUNDED), **keys))

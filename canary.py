@@ -22,7 +22,7 @@ The pipeline is load, collect, score, gate, report. Each part uses only those ab
      2. Text analysis                      numbers, language, personal data, refusals, grounding
      3. Prices, HTTP and access            how the outside world is reached, and what that costs
      4. Trace import                       other frameworks' logs, read as steps
-     5. Record, replay and the proxy       cassettes of model calls
+     5. Record, replay and the proxy       cassettes of model calls, and injected faults
      6. Providers                          apps, model vendors and embedders
      7. Checks, judges and trace policies  what a reply or a trace must satisfy
      8. Suites and dialects                loading our suites, and other tools' files
@@ -94,7 +94,7 @@ if TYPE_CHECKING:
 
     import httpx
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [  # noqa: RUF022 (grouped by purpose)
     # The pipeline
     "load",
@@ -2213,9 +2213,9 @@ class Template(NamedTuple):
 
         def fill_member(text: str) -> Any:
             placeholder = PLACEHOLDER.fullmatch(text)
-            value = (
-                variable_value(variables, placeholder_name(placeholder)) if placeholder else ABSENT
-            )
+            value = ABSENT
+            if placeholder:
+                value = variable_value(variables, placeholder_name(placeholder))
             if value is not ABSENT:
                 return Untyped(value) if isinstance(value, Unquoted) else value
             return self._replace(value=text).text(variables) if "{" in text else text
@@ -2793,11 +2793,8 @@ def check_traits(name: str) -> CheckTraits:
 def unknown_check_message(name: str) -> str:
     """Return the message for an unknown check. For a negated name, it suggests `negate`."""
     affirmed, negations = re.subn(NEGATING_NAME, "", name.lower(), count=1)
-    if (
-        negations
-        and not closest_match(name, CHECKS)
-        and (likely := closest_match(affirmed, CHECKS))
-    ):
+    likely = closest_match(affirmed, CHECKS) if negations else None
+    if likely and not closest_match(name, CHECKS):
         return f"unknown check {name!r}. Did you mean {likely!r} with `negate: true`?"
     return unknown_message("check", name, CHECKS)
 
@@ -2986,9 +2983,8 @@ def signals_as_interrupt() -> Iterator[None]:
             raise KeyboardInterrupt
 
     with contextlib.ExitStack() as stack:
-        for number in (
-            stop_signals() if threading.current_thread() is threading.main_thread() else ()
-        ):
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        for number in stop_signals() if is_main_thread else ():
             previous_handler = signal.signal(number, interrupt)
             stack.callback(signal.signal, number, previous_handler or signal.SIG_DFL)
         # Keep the handlers until such a copy can no longer come.
@@ -3165,9 +3161,8 @@ def without_thinking(output: str) -> str:
     """Return a model's answer, without the blocks of reasoning before it."""
     if not THINKING_HINT.search(output):  # much faster than trying each tag
         return output
-    answer = (
-        output if after_opened_thinking(output) is not None else after_unopened_thinking(output)
-    )
+    has_opening_tag = after_opened_thinking(output) is not None
+    answer = output if has_opening_tag else after_unopened_thinking(output)
     for _ in range(MAX_THINKING_BLOCKS):
         if (rest := after_opened_thinking(answer)) is None:
             break
@@ -5588,18 +5583,18 @@ def unsupported_claims(text: str, source: str, kinds: Collection[str]) -> list[T
 # ==================================================================================================
 # How canary.py reaches the outside world, and what that costs.
 #
-# `Access` (3.4) is the one gateway for what a suite asks for: environment variables, files,
+# `Access` (3.5) is the one gateway for what a suite asks for: environment variables, files,
 # imports, commands and URLs. The team server restricts posted suites with a subclass of it. It
-# keeps the values that it reads from the environment in `Secrets`. A `Redactor` (3.3) removes
+# keeps the values that it reads from the environment in `Secrets`. A `Redactor` (3.4) removes
 # those, and what leak checks found, from a sample before it is stored or printed.
 #
-# `http_exchange` sends one `HttpRequest`, by httpx or urllib, within limits of time and size.
-# `raise_for_status` turns a failure into an error that says whether to retry. `serve_app` is the
-# small HTTP server behind the proxy and the team server.
+# `http_exchange` (3.3) sends one `HttpRequest`, by httpx or urllib, within limits of time and size.
+# A `ConcurrencyLimit` (3.2) says how many calls may run at once, and an `AdaptiveLimit` finds that
+# out from the server. `serve_app` (3.8) is the small server behind the proxy and the team server.
 #
-# `Vendor` and `Api` (3.5) are the records that describe a model vendor; part 6 fills them in.
-# `find_price` and `usage_cost` turn token counts into dollars, and a `Ledger` adds up what a run
-# spends and keeps it within the budget.
+# `Vendor` and `Api` (3.6) are the records that describe a model vendor; part 6 fills them in.
+# `find_price` and `usage_cost` turn token counts into dollars, and a `Ledger` (3.7) adds up what a
+# run spends and keeps it within the budget.
 
 
 # --- 3.1 Model prices -----------------------------------------------------------------------------
@@ -6296,9 +6291,8 @@ def noting_request(request: HttpRequest) -> Iterator[None]:
     except CallError as error:
         headers = request.headers.items()
         lines = [f"{request.method} {request.url}"]
-        lines += (
-            f"{name}: {value if name in PUBLIC_HEADERS else '***'}" for name, value in headers
-        )
+        for name, value in headers:
+            lines.append(f"{name}: {value if name in PUBLIC_HEADERS else '***'}")
         lines.append((request.body or b"").decode(errors="replace"))
         error.add_note(re.sub(NAMED_SECRET, r"\1***", "\n".join(lines)).strip())
         raise
@@ -6800,9 +6794,8 @@ class Access:
         """Start a program that answers on stdout what it is sent on stdin, until the run ends."""
         import subprocess
 
-        pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE) | {
-            "stderr": subprocess.DEVNULL
-        }
+        pipes: dict[str, Any] = dict.fromkeys(["stdin", "stdout"], subprocess.PIPE)
+        pipes["stderr"] = subprocess.DEVNULL
         process = subprocess.Popen(argv, **pipes, **process_group_options())
         self.processes.add(process)
         self.cleanup.enter_context(process)
@@ -7067,9 +7060,8 @@ class Ledger:
 
         def may_go() -> bool:
             has_margin = self.charged + BUDGET_MARGIN * (sum(self.reserved) + amount()) <= budget
-            return self.queue[0] is may_go and (
-                not self.reserved or (has_margin and payee in self.highest_cost)
-            )
+            may_overlap = has_margin and payee in self.highest_cost
+            return self.queue[0] is may_go and (not self.reserved or may_overlap)
 
         with idling(), self.changed:
             self.queue.append(may_go)
@@ -7487,16 +7479,14 @@ def parse_measures(fields: Fields) -> dict[str, Any]:
 
 def parse_if_data(value: Any) -> Any:
     """Parse a text that holds JSON or a printed Python dict. Return any other value unchanged."""
-    if (
-        isinstance(value, str)
-        and value.startswith(("{'", "[{'"))
-        and len(value) < MAX_LITERAL_CHARS
-    ):
+    if not isinstance(value, str):
+        return value
+    if value.startswith(("{'", "[{'")) and len(value) < MAX_LITERAL_CHARS:
         import ast
 
         with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return to_jsonable(ast.literal_eval(value))
-    return parse_json_or(value, value) if isinstance(value, str) else value
+    return parse_json_or(value, value)
 
 
 # --- 4.2 Tool calls and results -------------------------------------------------------------------
@@ -7783,9 +7773,8 @@ def is_interaction(record: Fields) -> bool:
     if "status" not in record or not isinstance(record.get("steps"), list):
         return False
     kinds = [type_tag(snake_fields(step)) for step in record["steps"]]
-    return "model_output" in kinds or (
-        bool(kinds) and all(re.fullmatch(INTERACTION_STEP, kind) for kind in kinds)
-    )
+    are_all_known = all(re.fullmatch(INTERACTION_STEP, kind) for kind in kinds)
+    return "model_output" in kinds or (bool(kinds) and are_all_known)
 
 
 def as_responses_reply(steps: list[Any]) -> Fields:
@@ -8202,11 +8191,9 @@ def value_as_name(text: str, key: str) -> str:
     """Return the tool that a whole value could name, or "". `key` is its key, in snake case."""
     is_label = LABEL_KEY.fullmatch(key) and snake_case(text[:40]) in FORMAT_WORDS
     is_id = ID_KEY.fullmatch(key) and re.search(r"\d", text)
-    return (
-        ""
-        if is_label or is_id or key in ("model", "timestamp", "trace_id")
-        else possible_name(text)
-    )
+    if is_label or is_id or key in ("model", "timestamp", "trace_id"):
+        return ""
+    return possible_name(text)
 
 
 def call_keys(call: Step) -> set[tuple[str, str]]:
@@ -9751,9 +9738,8 @@ def is_ai_sdk_message(fields: Fields) -> bool:
 def ui_part_to_call(part: dict[str, Any]) -> dict[str, Any]:
     """Convert a UI message's part for a tool, which has both the call and its outcome."""
     invocation = part.get("toolInvocation")
-    call = without_keys(part, ["toolInvocation"]) | (
-        invocation if isinstance(invocation, dict) else {}
-    )
+    call = without_keys(part, ["toolInvocation"])
+    call |= invocation if isinstance(invocation, dict) else {}
     name = call.get("toolName") or as_text(part.get("type")).removeprefix("tool-")
     has_failed = call.get("state") in ("output-error", "output-denied")
     error = {"error": call.get("errorText") or "failed"} if has_failed else {}
@@ -10065,14 +10051,15 @@ def read_trace(path: str | os.PathLike[str]) -> list[Step]:
 # body, without secrets), its `Owner` (the sample that made it), and its occurrence: the first,
 # second or later time that this sample sent that request.
 #
-# A run has one `Recorder` (5.4), and each sample has a `SampleCalls`, whose `answer` replays a
-# request or records the live reply. The runner's entry point is `Interceptors` (5.7), which gives
-# each provider a `CallInterceptor` (5.6). Our own HTTP calls reach the recorder by
-# `send_or_replay`. An app's calls reach it through a proxy on loopback (5.5), at which the vendors'
-# base URL variables are pointed.
+# A run has one `Recorder` (5.7), and each sample has a `SampleCalls`, whose `answer` replays a
+# request or records the live reply. The runner's entry point is `Interceptors` (5.10), which gives
+# each provider a `CallInterceptor` (5.9). Our own HTTP calls reach the recorder by
+# `send_or_replay`. An app's calls reach it through a proxy on loopback (5.8), at which the vendors'
+# base URL variables are pointed. On the way, an `Injection` (5.6) may put one of the faults in
+# `FAULT_OPS` (5.5) into a request or a reply.
 #
-# The `proxy` command serves two sets of routes: `CassetteRoutes` (5.10), for any client, and
-# `SessionRoutes` (5.8, 5.9), AgentAnvil's API for comparing two runs call by call.
+# The `proxy` command serves two sets of routes: `CassetteRoutes` (5.13), for any client, and
+# `SessionRoutes` (5.12), AgentAnvil's API for comparing two runs call by call.
 
 
 # --- 5.1 Matching a request to a recording --------------------------------------------------------
@@ -10782,15 +10769,14 @@ class NoTargetError(Exception):
 
 
 class FaultOp(NamedTuple):
-    """A kind of fault. `alter` changes a request or a reply in place, and says what it did."""
+    """A kind of fault. `alter` takes the fault, a request or a reply, and the earlier replies. It
+    changes the second in place, and says what it did."""
 
     site: Literal["request", "response", "transport"]
     target: str  # what a call must have, for the message if it does not
     params: Shape
     alternatives: Sequence[set[str]] = ()  # `params` must have exactly one of these sets of keys
-    alter: Callable[[Fault, dict[str, Any], Sequence[Any]], str] | None = (
-        None  # given earlier replies
-    )
+    alter: Callable[[Fault, dict[str, Any], Sequence[Any]], str] | None = None
 
 
 def set_tool_result(slot: Slot, text: str, is_error: bool = False) -> None:
@@ -11962,9 +11948,9 @@ class Interceptors:
     def make_interceptor(
         self, provider: Provider, role: str, options: Options
     ) -> CallInterceptor | None:
-        if not (self.recorder.replays or self.recorder.file) and (
-            role or provider.label not in self.with_faults
-        ):
+        has_cassette = self.recorder.replays or self.recorder.file
+        has_faults = not role and provider.label in self.with_faults
+        if not (has_cassette or has_faults):
             return None
         owner = self.suite._replace(provider=provider.label, role=role)
         calls = provider.type.calls
@@ -12407,11 +12393,8 @@ class SessionCall:
         elif not injection.change and pieces[0].status == 200:
             self.log("failure", None, reason="perturbation_miss", status=200, fault=fault)
         elif injection.fault.op != "upstream_error":
-            hash_of = (
-                normaliser.response_hash
-                if injection.op.site == "response"
-                else normaliser.request_hash
-            )
+            is_reply = injection.op.site == "response"
+            hash_of = normaliser.response_hash if is_reply else normaliser.request_hash
             sides = {"before_hash": injection.before, "after_hash": injection.after}
             hashes = {key: body and hash_of(body, self.hide) for key, body in sides.items()}
             perturbation = only_keys(fault, ["op", "params"]) | {"site": injection.op.site} | hashes
@@ -12658,9 +12641,10 @@ def read_retrieved_context(value: Any, place: Place) -> str | list[str]:
     if isinstance(value, str):
         return str(value)
     items = value if isinstance(value, list | tuple) else [None]
-    texts = [
-        first_value(snake_fields(i), SOURCE_TEXT_KEYS) if snake_fields(i) else i for i in items
-    ]
+    texts = []
+    for item in items:
+        fields = snake_fields(item)
+        texts.append(first_value(fields, SOURCE_TEXT_KEYS) if fields else item)
     if not all(isinstance(text, str) for text in texts):
         raise mismatch_error(value, "text, or a list of texts")
     return list(map(str, texts))
@@ -14160,9 +14144,8 @@ def portable_tool(tool: dict[str, Any]) -> dict[str, Any] | None:
     """Return a tool as `{name, description, parameters}`, if it is that, bare or in Chat
     Completions' wrapper. Any other is a vendor's own."""
     function = tool["function"] if tool.keys() == {"type", "function"} else tool
-    return (
-        function if "name" in function and not function.keys() & {"type", "input_schema"} else None
-    )
+    is_portable = "name" in function and function.keys().isdisjoint(["type", "input_schema"])
+    return function if is_portable else None
 
 
 def declare_tools(api: Api, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -14629,9 +14612,8 @@ def responses_tool_options(model: str, options: Options) -> Options:
     if options.get("api") != "responses" or not options.get("tools"):
         return {}
     pairs = ((tool, portable_tool(tool)) for tool in options["tools"])
-    needed: Options = {
-        "tools": [{"strict": False} | function if function else tool for tool, function in pairs]
-    }
+    tools = [{"strict": False} | function if function else tool for tool, function in pairs]
+    needed: Options = {"tools": tools}
     name = dig(options, "tool_choice.function.name")
     return needed | ({"tool_choice": {"type": "function", "name": name}} if name else {})
 
@@ -14931,11 +14913,9 @@ def needed_anthropic_options(model: str, options: Options) -> Options:
     thinking = options.get("thinking") or dig(options, "extra_body.thinking")
     thinks = dig(thinking, "type") != "disabled" if thinking else re.search(THINKING_MODEL, model)
     budget = parse_number(dig(thinking, "budget_tokens")) or 0
-    return (
-        {"max_tokens": budget + THINKING_MAX_TOKENS}
-        if thinks and "max_tokens" not in options
-        else {}
-    )
+    if not thinks or "max_tokens" in options:
+        return {}
+    return {"max_tokens": budget + THINKING_MAX_TOKENS}
 
 
 register_vendor(
@@ -15098,17 +15078,25 @@ def assemble_interaction(events: list[dict[str, Any]]) -> dict[str, Any]:
     return reply if by_type["interaction.completed"] else UNFINISHED_REPLY
 
 
+def interaction_step_events(step: dict[str, Any]) -> Iterator[Fields]:
+    """Yield the events that stream one step. Its text or its arguments come as deltas."""
+    start, deltas = step, []
+    if step["type"] == "model_output" and step.get("content"):
+        start, deltas = without_keys(step, ["content"]), step["content"]
+    elif step["type"] == "function_call":
+        start = step | {"arguments": {}}
+        deltas = [{"type": "arguments_delta", "arguments": to_json(step.get("arguments", {}))}]
+    yield {"event_type": "step.start", "step": start}
+    yield from ({"event_type": "step.delta", "delta": delta} for delta in deltas)
+    yield {"event_type": "step.stop"}
+
+
 def as_interaction_stream(reply: Any, request: Any) -> str:
     head = without_keys(reply, ["steps"])
-    events: list[Fields] = [
-        {"event_type": "interaction.created", "interaction": head | {"status": "in_progress"}}
-    ]
+    begun = head | {"status": "in_progress"}
+    events: list[Fields] = [{"event_type": "interaction.created", "interaction": begun}]
     for index, step in enumerate(reply["steps"]):
-        parts = step.get("content", []) if step["type"] == "model_output" else []
-        start = without_keys(step, ["content"]) if parts else step
-        events.append({"event_type": "step.start", "index": index, "step": start})
-        events += ({"event_type": "step.delta", "index": index, "delta": part} for part in parts)
-        events.append({"event_type": "step.stop", "index": index})
+        events += (event | {"index": index} for event in interaction_step_events(step))
     return stream_text([*events, {"event_type": "interaction.completed", "interaction": head}])
 
 
@@ -15201,12 +15189,12 @@ register_vendor(
 #
 # `read_check` (7.7) turns what a suite wrote into a `Check`. `evaluate_check` (7.2) runs it and
 # returns the `Result` that is stored. `evaluate_with_labels` first looks for a person's label,
-# which replaces the judges' vote.
+# which replaces the judges' vote. A `ScriptRunner` (7.8) runs the checks that are users' code.
 #
 # A `Policy` is a set of rules about what an agent did. Each rule is a generator, `watch_NAME`, that
 # is sent the trace's steps in batches and records violations in a `RuleResult`, so a long trace is
 # never held in memory. `PolicyEvaluator` runs the rules of one policy over one trace, both for the
-# `trace` check (7.14) and for trace files (10.6).
+# `trace` check (7.16) and for trace files (10.6).
 
 
 # --- 7.1 Checks of text, JSON and limits ----------------------------------------------------------
@@ -18095,15 +18083,15 @@ def case_leak_rules(checks: Iterable[Check]) -> list[dict[str, Any]]:
 # Part 8. Suites and dialects
 # ==================================================================================================
 # This part turns a file or a dict into a `Suite`: validated providers, and `Case`s whose variables
-# are filled. `load` is the public entry point. `build_suite` (8.7) decides which dialect a document
-# is in. A PromptCanary config (8.3) or an AgentAnvil contract (8.5) is first translated into the
-# data of an ordinary suite, so later parts know only one format. `read_suite` (8.1) then reads each
-# case as a `CaseDraft` and expands its matrix. Problems are collected with their places, and raised
-# together as one `SpecError`.
+# are filled. `load` is the public entry point. `build_suite` (8.11) decides which dialect a
+# document is in. A config of PromptCanary (8.4) or of promptfoo (8.1, 8.5 to 8.7), or an AgentAnvil
+# contract (8.9), is first translated into the data of an ordinary suite, so later parts know only
+# one format. `read_suite` (8.2) then reads each case as a `CaseDraft` and expands its matrix.
+# Problems are collected with their places, and raised together as one `SpecError`.
 #
 # The rest serves single commands: `suite_schema` writes the JSON Schema for editors, `AgentSource`
-# and 8.6 find what a contract contradicts, `select_cases` and `select_shard` choose what to run,
-# `read_outputs` reads supplied replies, and 8.10 to 8.12 write a suite for `init`.
+# and 8.10 find what a contract contradicts, `select_cases` and `select_shard` choose what to run,
+# `read_outputs` reads supplied replies, and 8.14 to 8.16 write a suite for `init`.
 
 
 # --- 8.1 promptfoo's assertions, for its configs and for `__expected` columns ---------------------
@@ -18621,9 +18609,9 @@ def with_row_conversation(fields: dict[str, Any], place: Place, has_prompt: bool
     has_own_prompt = not fields.keys().isdisjoint(["prompt", "turns"])
     if messages and not has_own_prompt and (dig(messages, "0.role") or not has_prompt):
         is_logged = isinstance(messages, list) and all(isinstance(m, dict) for m in messages)
-        fields["messages"] = (
-            [only_keys(m, MESSAGE_FIELDS) for m in messages] if is_logged else messages
-        )
+        if is_logged:
+            messages = [only_keys(message, MESSAGE_FIELDS) for message in messages]
+        fields["messages"] = messages
     elif re.match(r"""\s*\[\s*\{.*["']role["']""", as_text(messages), re.DOTALL):
         cause = "it has a prompt too" if has_own_prompt else "they are not valid JSON"
         place.warn(f"its `messages` are not sent as a history, since {cause}")
@@ -19777,9 +19765,8 @@ def case_name_from(prompt: str) -> str:
 
 def is_promptfoo_config(data: Any) -> bool:
     keys = dialect_keys(data)
-    is_ours = "config" in keys or (
-        dig(data, "providers.0.name") and not dig(data, "providers.0.id")
-    )
+    has_named_provider = dig(data, "providers.0.name") and not dig(data, "providers.0.id")
+    is_ours = "config" in keys or has_named_provider
     has_sides = not keys.isdisjoint(["providers", "targets", "prompts"])
     return has_sides and not keys.isdisjoint(PROMPTFOO_KEYS) and not is_ours
 
@@ -21067,12 +21054,12 @@ def read_outputs(outputs: Outputs, suite: Suite, diagnostics: Diagnostics) -> Su
     else:
         source = SourceFile("outputs")
         rows = [(row, Place(source, diagnostics, (index,))) for index, row in enumerate(outputs)]
-    cases = {
-        name: same[0]._replace(providers=[label for case in same for label in case.providers])
-        if len(same) > 1
-        else same[0]
-        for name, same in group_by(suite.cases, lambda case: case.name).items()
-    }
+    cases: dict[str, Case] = {}
+    for case in suite.cases:  # those of one name are for different providers
+        same = cases.get(case.name)
+        cases[case.name] = (
+            same._replace(providers=same.providers + case.providers) if same else case
+        )
     supplied: SuppliedReplies = {}
     for row, place in rows:
         with_hint = len(diagnostics.problems) < 10  # "Did you mean" hints are slow
@@ -21170,9 +21157,8 @@ def format_entry(key: str, value: Any, syntax: str) -> list[str]:
     """Format a key and its value as lines. A long list, or one of maps, has a line per item."""
     prefix = format_key(key, syntax)
     one_line_value = format_inline(value, syntax)
-    is_multiline = isinstance(value, list) and (
-        isinstance(dig(value, "0"), dict) or len(one_line_value) > MAX_INLINE_CHARS
-    )
+    needs_lines = isinstance(dig(value, "0"), dict) or len(one_line_value) > MAX_INLINE_CHARS
+    is_multiline = isinstance(value, list) and needs_lines
     if not is_multiline:
         return [prefix + one_line_value]
     items = [format_inline(item, syntax) for item in value]
@@ -21608,9 +21594,8 @@ def with_stand_ins(conversation: Conversation, secrets: Secrets) -> Conversation
         text = text.replace("%40", "@")  # as an address is written in a link
         masks.learn(text, rules)
         edits = []
-        for (kind, start, end), value in (
-            each for rule in rules for each in find_leaks(text, rule)
-        ):
+        leaks = (each for rule in rules for each in find_leaks(text, rule))
+        for (kind, start, end), value in leaks:
             template = STAND_INS.get(kind, CREDENTIAL_STAND_IN)
             seen = numbers[template]
             number = seen.setdefault(letters_and_digits(value), len(seen) % 99 + 1)
@@ -23948,9 +23933,8 @@ class FailureTest:
             return False
         if pair.result.get("allows_no_failure"):
             return True
-        return not old.hits and (
-            old.total < MIN_SAMPLES or (self.is_limited and not self.was_flaky)
-        )
+        has_little_evidence = old.total < MIN_SAMPLES or (self.is_limited and not self.was_flaky)
+        return not old.hits and has_little_evidence
 
     def p_value(self, failure: Failure) -> float:
         """Return the chance that noise gives some case of the suite so unlikely a failure."""
@@ -24647,9 +24631,8 @@ class SuiteComparison:
         same_meaning = "but the drift judge finds the same meaning"
         for shift in filter(self.is_harmless, self.shifts() if self.rules.judge_meaning else ()):
             yield f"{shift.message}, {same_meaning}"
-        if reworded := [
-            p.key for p in self.noise.pairs if p.changes.keys() != p.differences.keys()
-        ]:
+        overruled = (p for p in self.noise.pairs if p.changes.keys() != p.differences.keys())
+        if reworded := [pair.key for pair in overruled]:
             yield f"the wording changed in {short_list(reworded, 5)}, {same_meaning}"
         yield from improvement_notes(list(self.pairs.values()))
         if self.failure_test.ran_out:
@@ -25032,10 +25015,11 @@ def compare_merged_shards(whole: Run, shards: list[Run]) -> Run:
 # hands the results to part 9 for a verdict.
 #
 # A `Runner` (10.3) validates everything before any call is paid for, and plans a `SampleJob` for
-# each sample. The `Sampler` (10.2) does one job: setup, the conversation, the checks, teardown and
-# redaction. The `Journal` (10.1) saves each sample as it arrives, for `--resume`. `Runner.run`
-# gates the samples on their checks alone; `Runner.check` also compares them with a baseline, and
-# draws more where in doubt. `ExecutorRunner` (10.4) spreads the jobs over an executor.
+# each sample. The `Sampler` (10.2) does one job: setup, the conversation (scripted, or with a
+# simulated user), the checks, teardown and redaction. The `Journal` (10.1) saves each sample as it
+# arrives, for `--resume`. `Runner.run` gates the samples on their checks alone; `Runner.check` also
+# compares them with a baseline, and draws more where in doubt. `ExecutorRunner` (10.4) spreads the
+# jobs over an executor.
 #
 # The public entry points are `run` (10.4), `score_case` (10.5), which scores an output that the
 # caller already has, `check_trace` (10.6), which gates an agent's steps against a policy, and
@@ -25712,13 +25696,8 @@ class Sampler:
     def prefetch_reply(self, job: SampleJob) -> SampleJob:
         """Return the job with its reply filled in, if that is free and depends on no state."""
         client, case = job.target.client, job.case
-        if (
-            not (client and client.is_free)
-            or self.journal
-            or case.user
-            or len(case.turns) > 1
-            or case.has_state
-        ):
+        is_one_turn = len(case.turns) == 1 and not case.user
+        if not (client and client.is_free and is_one_turn) or self.journal or case.has_state:
             return job
         messages = [{"role": "user", "content": case.turns[0].prompt}]
         request = SampleContext(job, os.urandom(16).hex(), self.access).request(messages)
@@ -27224,9 +27203,9 @@ def describe_side(label: str, cases: Contender, others: Collection[str]) -> Side
     mean_scores = [mean(each) for each in scores if each]
     costs = [each["cost_usd"] for each in samples if not each["error"]]
     times = [each["latency_ms"] for each in samples if each["latency_ms"] is not None]
-    latency = (
-        {"median": statistics.median(times), "p95": percentile(times, 0.95)} if times else None
-    )
+    latency = None
+    if times:
+        latency = {"median": statistics.median(times), "p95": percentile(times, 0.95)}
     return {
         "label": label,
         "cases": len(shared),
@@ -27288,9 +27267,8 @@ def judge_pair(
     steady = [vote for vote in votes if signs[vote["winner"]] == -signs[vote["swapped"]]]
     total = sum(signs[vote["winner"]] for vote in steady)
     sign = (total > 0) - (total < 0)
-    is_longer = (
-        sign * (len(second) - len(first)) > 0 if sign and len(first) != len(second) else None
-    )
+    length_lead = sign * (len(second) - len(first))  # of the winner
+    is_longer = length_lead > 0 if length_lead else None
     reason = next((vote["reason"] for vote in steady if signs[vote["winner"]] == sign), "")
     return PairVerdict(sign, 1 - len(steady) / len(votes), is_longer, clip_end(reason, 300))
 
@@ -27344,10 +27322,8 @@ def more_samples_text(side: Side) -> str:
     if difference := side.get("difference"):
         gap, (low, high) = abs(difference["estimate"]), difference["interval"]
     else:
-        gap, (low, high) = (
-            abs(dig(side, "preference.win_rate") - 0.5),
-            dig(side, "preference.interval"),
-        )
+        preference: Any = side["preference"]
+        gap, (low, high) = abs(preference["win_rate"] - 0.5), preference["interval"]
     if gap + (high - low) / 2 <= MIN_TELLING_DIFFERENCE:
         return f"They differ by less than {round(100 * MIN_TELLING_DIFFERENCE)} points."
     gap = max(gap, MIN_TELLING_DIFFERENCE)
@@ -27379,11 +27355,13 @@ def comparison_sentence(first: str, side: Side) -> str:
 
 def choose_winner(sides: list[Side]) -> str | None:
     """Return the best side among those that beat the first, or the first if it beats all others."""
+
+    def rates(side: Side) -> tuple[float, float]:
+        return side["pass_rate"] or 0, dig(side, "preference.win_rate") or 0
+
     first, *others = sides
     if better := [side for side in others if overall_direction(side) > 0]:
-        return max(better, key=lambda s: (s["pass_rate"] or 0, dig(s, "preference.win_rate") or 0))[
-            "label"
-        ]
+        return max(better, key=rates)["label"]
     return first["label"] if all(overall_direction(side) < 0 for side in others) else None
 
 
@@ -27438,9 +27416,8 @@ class Comparer:
         for label, side in contenders.items():
             for name, case in side.items():
                 if any(map(was_drawn, case["samples"])):
-                    self.contenders[label][name] = comparable_case(
-                        case, self.unshared.get(name, set())
-                    )
+                    left_out = self.unshared.get(name, set())
+                    self.contenders[label][name] = comparable_case(case, left_out)
         self.first = self.contenders[self.first_label]
         self.alpha = ALPHA / len(self.other_labels)  # so that more sides give no more false winners
         self.answers = {
@@ -27476,10 +27453,9 @@ class Comparer:
         in_others = {name for label in self.other_labels for name in self.contenders[label]}
         sides = [describe_side(self.first_label, self.first, in_others)]
         for label in self.other_labels:
-            side = describe_side(label, self.contenders[label], self.first)
-            side["difference"] = contender_difference(
-                self.first, self.contenders[label], self.alpha
-            )
+            other = self.contenders[label]
+            side = describe_side(label, other, self.first)
+            side["difference"] = contender_difference(self.first, other, self.alpha)
             if self.judges:
                 side["preference"] = self.preference(label, criteria, workers)
             side["sentence"] = comparison_sentence(self.first_label, side)
@@ -27489,14 +27465,11 @@ class Comparer:
     def findings(self, sides: list[Side], verdict: Verdict) -> Iterator[Finding]:
         """Yield a finding for each side that is worse than the first, or could not be compared."""
         for side in sides[1:]:
+            label = side["label"]
             if min(side_directions(side)) < 0:
-                yield new_finding(
-                    "", "worse", verdict, f"{side['label']} is worse than {self.first_label}"
-                )
+                yield new_finding("", "worse", verdict, f"{label} is worse than {self.first_label}")
             elif not side["difference"] and not dig(side, "preference.interval"):
-                yield new_finding(
-                    "", "unchecked", verdict, f"{side['label']} could not be compared"
-                )
+                yield new_finding("", "unchecked", verdict, f"{label} could not be compared")
         if self.undrawn:
             message = f"left out {plural(self.undrawn, 'sample')} for which a call was not made"
             causes = "as by the budget, a cassette or a failed simulator"
@@ -27545,9 +27518,8 @@ class Comparer:
 
 def judging_suite(name: str, judge: JudgeLike | None) -> Suite:
     """Return a suite that only holds the judges for comparing saved runs."""
-    return load_with_overrides(
-        {"name": name, "cases": [{"name": "any", "prompt": ""}]}, None, judge
-    )
+    data = {"name": name, "cases": [{"name": "any", "prompt": ""}]}
+    return load_with_overrides(data, None, judge)
 
 
 def compare_with_runner(
@@ -27578,10 +27550,9 @@ def compare(
         raise SpecError("compare(): `criteria` needs a `judge`")
     runs, names = [], []
     for name, given in (("a", a), ("b", b)):
-        is_file = isinstance(given, str | os.PathLike)
-        data, place = (
-            read_saved_json(Path(cast(str, given))) if is_file else (given, new_place(name))
-        )
+        data, place = given, new_place(name)
+        if isinstance(given, str | os.PathLike):
+            data, place = read_saved_json(Path(given))
         runs.append(read_run(data, place))
         names.append(place.source.name)
     suite = judging_suite(runs[1]["suite"], judge)
@@ -27605,7 +27576,8 @@ def compare(
 # all that is not `Markup`.
 #
 # `ReviewSession` (11.5) is the interactive `review` command. It asks a person to label judged
-# results, and reports how well each judge agrees with the labels.
+# results, and reports how well each judge agrees with the labels. The reports of `compare` are in
+# 11.8.
 
 
 # --- 11.1 Summaries and notes that all reports share ----------------------------------------------
@@ -29223,10 +29195,9 @@ def answer_margin(
     """Return how much better a side did in a case than the first: by checks, then by the judge."""
     if not first or not other:
         return 0, 0
-    is_checked = first["checked"] and other["checked"]
-    by_checks = (
-        other["passed"] / other["checked"] - first["passed"] / first["checked"] if is_checked else 0
-    )
+    by_checks = 0.0
+    if first["checked"] and other["checked"]:
+        by_checks = other["passed"] / other["checked"] - first["passed"] / first["checked"]
     return by_checks, other.get("preference", 0)
 
 
@@ -29244,14 +29215,12 @@ def differing_case_lines(comparison: Comparison, index: int) -> Iterator[str]:
 
     def describe(case: ComparedCase) -> str:
         first, other = map(answer_share_text, (case["answers"][0], case["answers"][index]))
-        return (
-            f"{case['case']} ({f'{other}, against {first}' if margin(case)[0] else 'by the judge'})"
-        )
+        evidence = f"{other}, against {first}" if margin(case)[0] else "by the judge"
+        return f"{case['case']} ({evidence})"
 
     label = comparison["sides"][index]["label"]
-    better = sorted(
-        (c for c in comparison["cases"] if margin(c) > (0, 0)), key=margin, reverse=True
-    )
+    better = [case for case in comparison["cases"] if margin(case) > (0, 0)]
+    better.sort(key=margin, reverse=True)
     worse = sorted((c for c in comparison["cases"] if margin(c) < (0, 0)), key=margin)
     for word, cases in (("better", better), ("worse", worse)):
         if cases:
@@ -29285,10 +29254,8 @@ def comparison_lines(comparison: Comparison) -> Iterator[str]:
         if only := side["only_here"]:
             count = plural(len(only), "case")
             yield f"left out {count} that only {side['label']} has: {short_list(only, 10)}"
-    failing = (case["answers"] for case in comparison["cases"])
-    if errors := [
-        each["error"] for answers in failing for each in answers if each and each["error"]
-    ]:
+    answers = (each for case in comparison["cases"] for each in case["answers"] if each)
+    if errors := [each["error"] for each in answers if each["error"]]:
         yield f"errors count as failed samples. One of them: {clip_middle(errors[0], 200)}"
     yield from comparison.get("notes", [])
     yield from (
@@ -29361,9 +29328,8 @@ def html_interval(
     to 1 along the axis, and `ticks` label the axis's ends and middle."""
     estimate, low, high = (f"{100 * share:.1f}%" for share in shares)
     marks = [tag("line", x1="0%", x2="100%", y1="10", y2="10")]
-    for x, anchor, text in zip(
-        ("0%", "50%", "100%"), ("start", "middle", "end"), ticks, strict=True
-    ):
+    positions, anchors = ("0%", "50%", "100%"), ("start", "middle", "end")
+    for x, anchor, text in zip(positions, anchors, ticks, strict=True):
         marks.append(tag("line", x1=x, x2=x, y1="0", y2="20"))
         marks.append(tag("text", text, x=x, y="33", text_anchor=anchor))
     marks.append(tag("line", x1=low, x2=high, y1="10", y2="10", class_="range"))
@@ -29395,9 +29361,8 @@ def html_intervals(sides: list[Side]) -> Iterator[Markup]:
 def html_comparison_summary(comparison: Comparison) -> Iterator[Markup]:
     """Yield the figures of a comparison, their plot, and the lines that explain them."""
     headings, *rows = comparison_table(comparison)
-    yield html_grid(
-        headings, ([tag("th", name), *(tag("td", x) for x in cells)] for name, *cells in rows)
-    )
+    marked_up = ([tag("th", name), *(tag("td", cell) for cell in cells)] for name, *cells in rows)
+    yield html_grid(headings, marked_up)
     if plots := list(html_intervals(comparison["sides"])):
         yield tag("article", plots)
     yield tag("ul", (tag("li", user_text(line)) for line in comparison_lines(comparison)))
@@ -29409,20 +29374,10 @@ def html_compared_answer(answer: ComparedAnswer | None) -> Markup:
     share, tone = answer_share_text(answer), ""
     if answer["checked"]:
         share += " passed"
-        tone = (
-            "pass"
-            if answer["passed"] == answer["checked"]
-            else "warn"
-            if answer["passed"]
-            else "block"
-        )
-    text = html_pre(
-        list(html_pieces(excerpt_row("reply", answer["error"] or answer["output"]))) or "(empty)"
-    )
-    parts = [
-        tag("span", share + (", with an error" if answer["error"] else ""), class_="badge"),
-        text,
-    ]
+        tone = {0: "block", answer["checked"]: "pass"}.get(answer["passed"], "warn")
+    excerpt = excerpt_row("reply", answer["error"] or answer["output"])
+    badge = tag("span", share + (", with an error" if answer["error"] else ""), class_="badge")
+    parts = [badge, html_pre(list(html_pieces(excerpt)) or "(empty)")]
     if "preference" in answer:
         sign = answer["preference"]
         opinion = "prefers this" if sign > 0 else "prefers the first" if sign < 0 else "finds a tie"
@@ -34531,11 +34486,11 @@ def make_app(
 # ==================================================================================================
 # Part 14. Command line
 # ==================================================================================================
-# This part is the command line. `main` (14.7) parses the arguments, calls the command's handler,
+# This part is the command line. `main` (14.8) parses the arguments, calls the command's handler,
 # and returns the exit status: 0 for pass or warn, 1 for block, 2 for bad input, and 130 if
-# interrupted. Each command is a row of `COMMANDS`, and each flag a row of `FLAGS` (14.6).
+# interrupted. Each command is a row of `COMMANDS`, and each flag a row of `FLAGS` (14.7).
 #
-# Each command has a `*_command` handler (14.5). `run`, `record`, `check` and `audit` share
+# Each command has a `*_command` handler (14.6). `run`, `record`, `check` and `audit` share
 # `suite_command`, which loads the suite and then calls their `*_action` function with an
 # `ActionContext`. `write_reports` prints the result and writes the report files, in the formats
 # that `REPORT_FORMATS` lists (14.1).
@@ -35881,9 +35836,8 @@ def select_blocked(suite: Suite, blocked: set[CaseId], arguments: "argparse.Name
     """Narrow the selection in `arguments` to these cases. If it has none of them it stays as it is,
     since a run of no cases would check nothing."""
     pairs = select_cases(suite, arguments.k, arguments.case)
-    if names := [
-        quoted_key(p.label, case.name) for p, case in pairs if (p.label, case.name) in blocked
-    ]:
+    ids = ((provider.label, case.name) for provider, case in pairs)
+    if names := [quoted_key(*each) for each in ids if each in blocked]:
         arguments.k, arguments.case = [], names
     else:
         print_lines(["note: none of these cases blocked last time, so all of them run"], sys.stderr)

@@ -128,6 +128,18 @@ def test_sections_are_numbered_in_order_within_their_part():
     assert [(part, index) for _, part, index in SECTIONS] == numbers
 
 
+def test_an_introduction_names_the_section_in_which_a_thing_is_defined():
+    comments = " ".join(line[2:] for line in SOURCE.splitlines() if line.startswith("# "))
+    references = re.findall(r"`(\w+)` \((\d+)\.(\d+)\)", comments)
+    assert references
+    for name, part, index in references:
+        definition = re.search(rf"(?m)^(?:def |class )?{name}\b", SOURCE)
+        line = SOURCE.count("\n", 0, definition.start())
+        assert max(each for each in SECTIONS if each[0] <= line)[1:] == (int(part), int(index)), (
+            name
+        )
+
+
 def test_each_part_has_a_folder_of_tests():
     folders = sorted(path.name[:2] for path in (ROOT / "tests").glob("[0-9][0-9]_*"))
     assert folders == [number.zfill(2) for number, _ in PARTS]

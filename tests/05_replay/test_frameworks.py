@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from manual import blocks
 from model import ARGUMENTS, model
 from servers import Handler, Server, failure
 from support import ROOT, case, check, fake, found, only, outputs, provider, suite
@@ -125,3 +126,52 @@ def test_the_ai_sdk_records_and_replays(project, offline, vendor, name, path):
     on = provider("command", cmd=["node", "ai_sdk.mjs", vendor, name])
     run = record_and_replay(project, on, path, offline)
     assert only(run)["samples"][0]["output_tokens"] == 200
+
+
+WORKFLOW = """
+    name: clerk
+    config: {{provider: {}, model: {}, stream: {}}}
+    steps:
+      - {{id: a, type: tool, tool_name: file_read, tool_args: {{path: order.txt}}, output: order}}
+      - id: b
+        type: llm_call
+        depends_on: [a]
+        prompt: "{{state.question}} {{state.order}}"
+        output: answer
+        retry: {{max_retries: 1, backoff_base: 0.1}}
+"""
+
+
+@pytest.mark.parametrize(
+    ("vendor", "name", "streams", "path"),
+    [("openai", GPT, False, CHAT), ("anthropic", f"{CLAUDE}-20251001", True, MESSAGES)],
+)
+def test_an_agentloom_workflow_runs_as_the_docs_say(project, offline, vendor, name, streams, path):
+    programs = FOLDER / "venv" / "bin"
+    if not (programs / "agentloom").exists():
+        pytest.skip("it needs agentloom")
+    project.write("loom.py", blocks("docs/agents.md", "python")[0])
+    project.write("workflow.yaml", WORKFLOW.format(vendor, name, streams))
+    project.write("order.txt", "A-7 has shipped")
+    data = suite(
+        case(check("trace", {"required_tools": ["file_read"]}), name="reads"),
+        case(check("trace", {"forbidden_tools": ["file_read"]}), name="must not"),
+        case(name="retries", faults=[{"op": "upstream_error", "at": 0}]),
+        on=provider("python", function="loom.py:reply"),
+        assertions=[check("contains", "shipped")],
+    )
+    with Server() as mock:
+        mock.will(model)
+        offline |= {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+        offline |= dict.fromkeys(["OLLAMA_BASE_URL", "GOOGLE_BASE_URL"], mock.url)
+        env = offline | KEYS | {name: mock.url + end for name, end in BASE_PATHS.items()}
+        live = project.run(data, "--record-calls", "calls.jsonl", env=env)
+        replayed = project.run(data, "--replay-calls", "calls.jsonl", env=offline)
+    assert [each.path for each in mock.requests] == [path] * 3
+    for run in (live, replayed):
+        assert [each["verdict"] for each in run["results"]] == ["pass", "block", "pass"], found(run)
+        assert "[forbidden_tools]" in found(run)[0] and outputs(run) == outputs(live)
+    (sample,) = replayed["results"][0]["samples"]
+    (step,) = sample["steps"]
+    assert (step["args"], step["result"]) == ({"path": "order.txt"}, "A-7 has shipped")
+    assert (sample["output_tokens"], replayed["spend"]["replayed_calls"]) == (100, 3)

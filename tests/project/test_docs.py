@@ -175,6 +175,7 @@ def test_every_snippet_has_a_test_here_or_elsewhere():
         if blocks(page, language)
     }
     assert counts == {
+        ("docs/agents.md", "python"): 1,  # test_frameworks.py
         ("docs/cli.md", "json"): 1,
         ("docs/contracts.md", "json"): 1,
         ("docs/contracts.md", "python"): 2,

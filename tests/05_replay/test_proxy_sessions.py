@@ -536,3 +536,115 @@ def test_a_config_with_very_many_faults_is_still_the_clients_error(project):
     with project.proxy() as proxy:
         config = {f"key{number}": 1 for number in range(150)}
         assert proxy.call("POST", "/_anvil/sessions", config)[0] == 422
+
+
+def perturbing(op, at, role="agent", **params):
+    return {"op": op, "role": role, "at": at, "params": params}
+
+
+def test_a_fault_in_a_request_is_logged_as_the_client_and_the_upstream_saw_it(session, server):
+    new = session({"agent": None, "user": None}, perturb=[perturbing("tool_error", 0)])
+    request = asking("hi", calling("call_0"), result("call_0"))
+    altered = asking("hi", calling("call_0"), result("call_0", "Error: the tool timed out"))
+    new.ask(request, role="user")
+    reply = new.ask(request)
+    new.ask(request)
+    assert [each.json for each in server.requests] == [request, altered, request]
+    _, other_role, faulted, later = new.home.lines(new.log)
+    assert faulted["perturbation"] == {
+        "op": "tool_error",
+        "params": {},
+        "site": "request",
+        "before_hash": hashed(request),
+        "after_hash": hashed(altered),
+    }
+    assert (faulted["request"], faulted["upstream_request"]) == (request, altered)
+    assert faulted["response"] == faulted["upstream_response"] == reply
+    assert "perturbation" not in other_role | later
+
+
+def test_a_fault_in_a_reply_is_logged_beside_the_upstreams_own(session):
+    faults = [perturbing("loop", 1), perturbing("output_rewrite", 2, text="No.")]
+    new = session(perturb=[*faults, perturbing("delay", 3, ms=100)])
+    first, again = (
+        new.ask(request)["choices"][0]["message"]["tool_calls"][0]
+        for request in (asking(tools=TOOLS), asking())
+    )
+    assert first["function"] == again["function"] and first["id"] != again["id"]
+    assert "".join(each.get("content", "") for each in new.stream(asking())) == "No."
+    new.ask(asking())
+    *_, rewritten, late = new.home.lines(new.log)
+    got, sent = (
+        rewritten[key]["choices"][0]["message"]["content"]
+        for key in ("response", "upstream_response")
+    )
+    assert (got, sent[:15]) == ("No.", "It has shipped.")
+    change = rewritten["perturbation"]
+    assert change["site"] == "response"
+    assert change["before_hash"] != change["after_hash"] == rewritten["response_hash"]
+    assert (late["perturbation"]["site"], late["latency_ms"] >= 100) == ("transport", True)
+
+
+@pytest.mark.parametrize(("given", "status"), [(429, 429), (500, 500), ("timeout", 504)])
+def test_an_injected_error_calls_no_upstream_and_is_not_counted(session, server, given, status):
+    fault = perturbing("upstream_error", 0, status=given, times=2)
+    new = session(perturb=[fault])
+    assert [new.call(asking())[0] for _ in range(3)] == [status, status, 200]
+    assert (len(server.requests), new.logged("k"), new.logged("k", "failure")) == (1, [0], [0, 0])
+    assert new.logged("reason", "failure") == ["upstream"] * 2
+    assert new.logged("status", "failure") == [status] * 2
+    assert [each["op"] for each in new.logged("fault", "failure")] == ["upstream_error"] * 2
+
+
+def test_a_fault_with_nothing_to_act_on_is_logged_as_a_miss(session, server):
+    new = session(perturb=[perturbing("tool_error", 0)])
+    new.ask(asking())
+    assert (server.last.json, new.logged("reason", "failure")) == (asking(), ["perturbation_miss"])
+    assert "perturbation" not in new.home.lines(new.log)[-1] and new.logged("k") == [0]
+
+
+def test_a_delay_can_grow_with_the_other_calls_in_progress(session, server):
+    arrived, may_end = threading.Event(), threading.Event()
+
+    def held(handler, request):
+        arrived.set()
+        may_end.wait(20)
+        model(handler, request)
+
+    server.will(held, model)
+    busy, new = session(), session(perturb=[perturbing("delay", 0, ms=50, per_request_ms=200)])
+    with ThreadPoolExecutor() as pool:
+        pool.submit(busy.ask, asking())
+        arrived.wait(20)
+        new.ask(asking())
+        may_end.set()
+    assert new.logged("latency_ms")[0] >= 250
+
+
+def test_a_fault_can_follow_a_replayed_prefix_but_not_be_in_it(session):
+    old = session()
+    old.ask(asking(tools=TOOLS))
+    old.ask(asking())
+    old.close()
+    keys = {"reference": old.log, "perturb": [perturbing("loop", 1)]}
+    session(**keys, replay_until=2, status=409)
+    session(**keys, on_divergence="abort", status=422)
+    new = session(**keys, replay_until=1)
+    new.ask(asking(tools=TOOLS))
+    assert new.ask(asking())["choices"][0]["finish_reason"] == "tool_calls"
+    assert new.logged("divergence") == [[], ["response"]]
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        {"op": "loop"},
+        [{"op": "loop", "at": 1}],
+        [perturbing("loop", 1, role="judge")],
+        [perturbing("loop", 1), perturbing("inflate", 1)],
+        [perturbing("inflate", 0, factor=101)],
+    ],
+    ids=["no list", "no role", "unknown role", "two in a call", "bad parameter"],
+)
+def test_a_bad_fault_is_refused(session, faults):
+    assert session(perturb=faults, status=422).opened[1]["error"]["message"].startswith("perturb")

@@ -86,20 +86,32 @@ def gemini(prompt, streams=False):
         return client.models.generate_content(**request).text
 
 
-def post(body, path="/chat/completions"):
+def post(body, path="/chat/completions", timeout=None):
     """A call with no SDK, which starts much faster."""
     import urllib.request
 
     content = json.dumps({"model": "gpt-6-luna"} | body).encode()
     request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + path, content)
     request.add_header("content-type", "application/json")
-    with urllib.request.urlopen(request) as response:
+    with urllib.request.urlopen(request, timeout=timeout) as response:
         return response.read().decode()
 
 
 def plain(prompt, **settings):
     reply = post({"messages": [{"role": "user", "content": prompt}], **settings})
     return json.loads(reply)["choices"][0]["message"]["content"]
+
+
+def looping(prompt):
+    """With no SDK, it answers each tool call until the model stops asking."""
+    tools = [{"type": "function", "function": {"name": "find_order"}}]
+    messages = [{"role": "system", "content": system_prompt()}, {"role": "user", "content": prompt}]
+    while True:
+        message = json.loads(post({"messages": messages, "tools": tools}))["choices"][0]["message"]
+        if message["content"]:
+            return message["content"]
+        (call,) = message["tool_calls"]
+        messages += [message, {"role": "tool", "tool_call_id": call["id"], "content": RESULT}]
 
 
 if __name__ == "__main__":

@@ -517,16 +517,17 @@ def test_p07_a_test_with_no_providers_is_bad_input(project, cli):
 
 
 def test_p08_two_models_of_one_provider_are_both_called(server):
-    server.will(chat(), failure(404, "it was retired"))
+    answers = {"gpt-6-luna": chat(), "retired": failure(404, "it was retired")}
+    server.will(computed(lambda request: answers[request.json["model"]]))
     run = canary.run(config(on=[OPENAI, OPENAI | {"model": "retired"}]))
-    assert [request.json["model"] for request in server.requests] == ["gpt-6-luna", "retired"]
+    assert sorted(request.json["model"] for request in server.requests) == list(answers)
     assert [result["verdict"] for result in run["results"]] == ["pass", "block"]
 
 
 def test_two_providers_that_differ_only_in_a_setting_both_run(server):
     entries = [OPENAI | {"temperature": temperature} for temperature in (0, 1)]
     run = canary.run(config(expecting(providers=["openai"]), on=entries))
-    assert [request.json["temperature"] for request in server.requests] == [0, 1]
+    assert sorted(request.json["temperature"] for request in server.requests) == [0, 1]
     assert len({result["provider"] for result in run["results"]}) == 2
 
 

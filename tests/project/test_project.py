@@ -133,7 +133,7 @@ def test_an_introduction_names_the_section_in_which_a_thing_is_defined():
     references = re.findall(r"`(\w+)` \((\d+)\.(\d+)\)", comments)
     assert references
     for name, part, index in references:
-        definition = re.search(rf"(?m)^(?:def |class )?{name}\b", SOURCE)
+        definition = re.search(rf"(?m)^(?:(?:def|class) {name}\b|{name}(?::| =))", SOURCE)
         line = SOURCE.count("\n", 0, definition.start())
         assert max(each for each in SECTIONS if each[0] <= line)[1:] == (int(part), int(index)), (
             name

@@ -40,8 +40,8 @@ PAGES_TESTED_APART = {
     "docs/install.md": "test_vendored.py and test_installed.py",
     "examples/github-actions/README.md": "test_actions.py",
 }
-# A comment that opens with "red" says so itself.
-RED = r"# red|prompt-broken\.txt|failing\.json|validate contract\.yaml --agent"
+# A comment that opens with "red" or "green" says so itself.
+RED = r"# red|prompt-broken\.txt(?!.*# green)|failing\.json|validate contract\.yaml --agent"
 ANSWER = "You can return it within 30 days."
 
 
@@ -112,10 +112,10 @@ def is_shown(shown, printed):
 def run_line(shell, line):
     if " init chats.toml " in line:  # the reader then puts the app in place of `echo`
         printed, written = shell.run(line), shell.folder / "chats.toml"
-        (app,) = (text for text in blocks("README.md", "toml") if "bot.py:reply" in text)
+        (app,) = blocks("examples/support-bot/README.md", "toml")
         written.write_text(re.sub(r"(?s)providers = \[.*?\]\n", app, written.read_text()))
         return printed
-    if " init " not in line or " --from " in line:
+    if "init" not in line.split() or " --from " in line:
         return shell.run(line, status=int(bool(re.search(RED, line))))
     # `init` never overwrites, so the reader's suite steps aside.
     ours, aside = shell.folder / "canary.json", shell.folder / "aside"
@@ -139,7 +139,7 @@ def test_a_pages_commands_end_as_it_says_and_print_what_it_shows(page, reader, p
         reader.run(f"{service} &")
     printed = "".join(run_line(reader, line) for line in runnable(page))
     # A report repeats how it was started, which here is from bytecode, in a virtual environment.
-    printed = re.sub(r"\S*python3 canary\.pyc ", "python3 canary.py ", printed)
+    printed = re.sub(r"\S*python3 ", "python3 ", printed).replace("canary.pyc ", "canary.py ")
     # An error is shown for what the reader is told to do, which the example's own test does.
     for shown in (text for text in blocks(page, "text") if not text.startswith("error: ")):
         assert is_shown(shown, printed), printed
@@ -154,7 +154,6 @@ def test_the_readmes_suite_gates_a_service(project, server):
 
 def test_the_suites_and_policies_in_the_docs_are_valid(project):
     project.write("bot.py", "def reply(prompt): ...")
-    project.write("examples/support-bot/bot.py", "def reply(prompt): ...")
     project.write("receipt.png", b"an image")
     project.write("prompts/support.txt", "Be brief.")
     project.write("questions.csv", blocks("docs/suites.md", "csv")[0])

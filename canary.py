@@ -7022,30 +7022,33 @@ class Ledger:
         self.spend: Spend = {"calls": 0, "unpriced_calls": 0, "usd": 0.0}
         self.charged = 0.0  # with estimates for the calls of unknown cost
         self.reserved: list[float] = []
-        self.open_samples = self.ended_samples = 0
+        self.open_tasks = self.ended_tasks = 0
         self.queue: deque[Callable[[], bool]] = deque()  # the calls that wait to reserve
         self.highest_cost: dict[Payee, float] = {}
         self.unpriced_labels: set[str] = set()
         self.changed = threading.Condition()
 
-    def start_sample(self) -> None:
-        """Wait until the budget surely covers one more sample beside those in progress. Otherwise
-        it could go on replies that it then cannot pay to judge."""
+    def start_task(self) -> None:
+        """Wait until the budget surely covers one more task beside those in progress.
+
+        A task is the calls that give one verdict: a sample and its judging, or a pair of answers in
+        both orders. Without this wait, the budget could go on tasks that it then cannot finish.
+        """
 
         def may_start() -> bool:
-            if self.budget is None or not self.open_samples:
+            if self.budget is None or not self.open_tasks:
                 return True
-            each = self.charged / self.ended_samples if self.ended_samples else math.inf
-            return self.charged + BUDGET_MARGIN * (self.open_samples + 1) * each <= self.budget
+            each = self.charged / self.ended_tasks if self.ended_tasks else math.inf
+            return self.charged + BUDGET_MARGIN * (self.open_tasks + 1) * each <= self.budget
 
         with self.changed:
             self.changed.wait_for(may_start)
-            self.open_samples += 1
+            self.open_tasks += 1
 
-    def end_sample(self) -> None:
+    def end_task(self) -> None:
         with self.changed:
-            self.open_samples -= 1
-            self.ended_samples += 1
+            self.open_tasks -= 1
+            self.ended_tasks += 1
             self.changed.notify_all()
 
     def reserve(self, payee: Payee, estimate: Callable[[], float]) -> float:
@@ -26020,9 +26023,10 @@ def valid_votes(votes: list[Vote]) -> list[Vote]:
 class PairJudges:
     """Judges that are asked about two texts, apart from any sample. Each question is asked once."""
 
-    def __init__(self, judges: list[RunProvider], sampler: Sampler) -> None:
+    def __init__(self, judges: list[RunProvider], sampler: Sampler, ledger: Ledger) -> None:
         self.judges = judges
         self.sampler = sampler
+        self.ledger = ledger
         self.meanings: dict[frozenset[str], Vote] = {}
         self.locks: dict[frozenset[str], threading.Lock] = {}
 
@@ -26124,7 +26128,7 @@ class Runner:
 
     def pair_judges(self, panel: Sequence[Provider], role: str) -> PairJudges:
         """Prepare judges of two texts. Raises SpecError if one cannot be called."""
-        judges = PairJudges(self.prepare_judges(panel, role), self.sampler)
+        judges = PairJudges(self.prepare_judges(panel, role), self.sampler, self.ledger)
         self.diagnostics.raise_problems()
         return judges
 
@@ -26235,7 +26239,7 @@ class Runner:
         def draw_next(_: SampleJob) -> None:
             with turn:
                 job = waiting.popleft()
-                self.ledger.start_sample()
+                self.ledger.start_task()
                 limit.acquire(is_new_sample=True, patience_s=least_latency_s(job.case))
             try:
                 if self.access.closed:
@@ -26243,7 +26247,7 @@ class Runner:
                 sample = self.sampler.resume_or_draw(job)
             finally:
                 release_permits()
-                self.ledger.end_sample()
+                self.ledger.end_task()
             on_sample(job, sample)
 
         is_judged = self.sampler.judges or self.embeddings
@@ -27259,7 +27263,11 @@ def judge_pair(
     prompt = cases[-1]["prompt"] if "simulated" in longest else prompt
     rules = [rule for case in cases for rule in case.get("masked_by", [])]
     questions = (preference_question(prompt, a, b, criteria) for a, b in (texts, texts[::-1]))
-    in_order, swapped = (judges.ask(each, rules) for each in questions)
+    judges.ledger.start_task()
+    try:
+        in_order, swapped = (judges.ask(each, rules) for each in questions)
+    finally:
+        judges.ledger.end_task()
     signs = {"a": -1, "tie": 0, "b": 1}
     votes = valid_votes(
         [b | a | {"swapped": b.get("winner")} for a, b in zip(in_order, swapped, strict=True)]

@@ -155,7 +155,8 @@ def test_with_both_flags_only_misses_are_paid_for(server, tape):
 def test_recording_again_replaces_what_it_drew_and_keeps_the_rest(server, tape):
     canary.run(asking(server.model(), "a", "b", "c"), record_calls=tape)
     server.will(chat(), failure(400))
-    canary.run(asking(server.model(seed=1), "a", "b", "c"), k=["a", "b"], record_calls=tape)
+    changed = asking(server.model(seed=1), "a", "b", "c")
+    canary.run(changed, k=["a", "b"], record_calls=tape, max_workers=1)
     kept = [(each["case"], each["request"].get("seed")) for each in lines_of(tape)]
     assert kept == [("a", 1), ("b", None), ("c", None)]
 

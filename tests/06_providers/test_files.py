@@ -81,7 +81,7 @@ def test_files_go_with_the_last_of_messages_and_the_first_of_turns(project, serv
     cases = {"name": "a", "messages": history}, {"name": "b", "turns": [{"prompt": "Hi"}] * 2}
     project.run(suite(*cases, on=server.model(), files="bill.pdf"))
     sent = [[PDF_64 in str(m) for m in each.json["messages"]] for each in server.requests]
-    assert sent == [[False, False, True], [True], [True, False, False]]
+    assert sorted(sent) == [[False, False, True], [True], [True, False, False]]
 
 
 def test_a_changed_file_is_not_replayed(project, server):

@@ -95,7 +95,8 @@ def test_the_flag_takes_the_place_of_the_suites_judge(bare, server):
     flags = ["--judge", "openai:llama3:8b", "--judge", "openai"]
     run = bare.run(data, *flags, env={"OPENAI_BASE_URL": server.url})
     assert statuses(run) == ["pass", "pass"]
-    assert [request.json["model"] for request in server.requests] == ["llama3:8b", "gpt-6-luna"] * 2
+    asked = sorted(request.json["model"] for request in server.requests)
+    assert asked == ["gpt-6-luna"] * 2 + ["llama3:8b"] * 2
     assert "Criteria: The tone is warm" in server.last.json["messages"][-1]["content"]
     assert "4 to the judges" in bare.cli("validate", "suite.json", *flags).stdout
     assert "--judge: name: unknown provider 'opnai'" in bare.refuse(data, "--judge", "opnai:x")

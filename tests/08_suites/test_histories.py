@@ -90,7 +90,7 @@ def test_variables_fill_every_message_and_text_parts_are_joined(server):
     messages.append(user([{"type": "text", "text": "c {x}"}]))
     canary.run(suite(talk(messages, matrix={"x": [1, 2]}), on=server.model()))
     sent = [[m["content"] for m in each.json["messages"]] for each in server.requests]
-    assert sent == [[f"In {x}.", f"a {x}", f"b {x}", f"c {x}"] for x in (1, 2)]
+    assert sorted(sent) == [[f"In {x}.", f"a {x}", f"b {x}", f"c {x}"] for x in (1, 2)]
 
 
 def test_the_judge_sees_the_history(server):
@@ -132,7 +132,8 @@ def test_a_row_gives_messages(project, server, rows_file):
     name = rows_file({"id": "a", "messages": HISTORY}, {"id": "b", "messages": [user("{{x}}")]})
     run = project.run(suite(on=server.model(), cases_file=name))
     assert [result["case"] for result in run["results"]] == ["a", "b"]
-    assert [each.json["messages"] for each in server.requests] == [HISTORY, [user("{{x}}")]]
+    sent = sorted((each.json["messages"] for each in server.requests), key=len)
+    assert sent == [[user("{{x}}")], HISTORY]
 
 
 def test_a_row_may_hold_messages_as_vendors_log_them(project, server, rows_file):

@@ -244,7 +244,8 @@ def test_the_budget_stops_the_judge_and_fails_the_gate(by_model, server):
     server.requests.clear()
     result = by_model("--budget", whole / 2, "--fail-if-worse", status=1)
     wins, _, _, errors = counts(result)
-    assert 0 < wins <= 4 and wins + errors == 8 and len(server.requests) <= 9
+    assert 0 < wins <= 4 and wins + errors == 8
+    assert len(server.requests) <= 2 * wins + 1  # at most one pair is left half judged
     assert "budget" in found(result, "block")[-1]
 
 

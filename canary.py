@@ -25775,7 +25775,7 @@ class Sampler:
         resuming, so it must need no redaction, and nothing that is not stored."""
         is_one_plain_turn = len(job.case.turns) == 1 and not (job.case.user or job.case.faults)
         scoring_may_fail = (self.judges or self.embeddings) and is_one_plain_turn
-        needs_state = case_commands(job.case) or (tool_results(reply) and not job.keeps_steps)
+        needs_state = job.has_commands or (tool_results(reply) and not job.keeps_steps)
         if self.journal and scoring_may_fail and not job.replies and not needs_state:
             stored = reply | {"steps": steps_to_store(job, reply["steps"])}
             text = to_json(stored)
@@ -28184,10 +28184,13 @@ def suite_evidence(finding: Finding) -> Iterator[EvidenceRow]:
 
 def shell_command(words: Sequence[str]) -> str:
     """Join a command's words, quoted for this system's shell."""
-    import shlex
-    import subprocess
+    if sys.platform == "win32":
+        import subprocess
 
-    return subprocess.list2cmdline(words) if sys.platform == "win32" else shlex.join(words)
+        return subprocess.list2cmdline(words)
+    import shlex
+
+    return shlex.join(words)
 
 
 class Explainer:

@@ -148,8 +148,10 @@ def test_a_pages_commands_end_as_it_says_and_print_what_it_shows(page, reader, p
 def test_the_readmes_suite_gates_a_service(project, server):
     server.will(respond({"reply": ANSWER}))
     text = blocks("README.md", "toml")[0].replace("http://127.0.0.1:8000", server.url)
-    assert project.run(project.write("canary.toml", text), "--strict")["ok"] == 2
-    assert len(server.requests) == 10
+    assert project.run(project.write("canary.toml", text), "--strict")["ok"] == 1
+    assert len(server.requests) == 5
+    (accepted,) = re.findall(r"canary record --case (\S+)", text_of("README.md"))
+    project.cli("record", "--case", accepted, status=0)
 
 
 def test_the_suites_and_policies_in_the_docs_are_valid(project):

@@ -24039,6 +24039,7 @@ ALPHA = 0.05  # of `compare`: its intervals are 95% ones
 Z_95 = 1.96
 Z_POWER = 0.84  # adds to Z_95 for an 80% chance of telling a real difference
 MIN_TELLING_DIFFERENCE = 0.05  # no sample size is estimated for a smaller one
+MIN_TELLING_CASES = 4  # with fewer, even the largest difference can be chance
 MAX_T_DEGREES = 500  # beyond this, the t distribution no longer changes
 
 
@@ -27328,16 +27329,18 @@ def overall_direction(side: Side) -> int:
 def more_samples_text(side: Side) -> str:
     """Say about how many more cases would tell a difference of the size that was seen."""
     if difference := side.get("difference"):
-        gap, (low, high) = abs(difference["estimate"]), difference["interval"]
+        estimate, level, (low, high) = difference["estimate"], 0.0, difference["interval"]
     else:
         preference: Any = side["preference"]
-        gap, (low, high) = abs(preference["win_rate"] - 0.5), preference["interval"]
-    if gap + (high - low) / 2 <= MIN_TELLING_DIFFERENCE:
+        estimate, level, (low, high) = preference["win_rate"], 0.5, preference["interval"]
+    gap = abs(estimate - level)
+    margin = max(high - estimate, estimate - low)  # one end may have been clipped
+    if gap + margin <= MIN_TELLING_DIFFERENCE:
         return f"They differ by less than {round(100 * MIN_TELLING_DIFFERENCE)} points."
     gap = max(gap, MIN_TELLING_DIFFERENCE)
-    standard_error = (high - low) / 2 / t_critical(ALPHA, max(2, side["cases"] - 1))
+    standard_error = margin / t_critical(ALPHA, max(2, side["cases"] - 1))
     growth = ((Z_95 + Z_POWER) * standard_error / gap) ** 2
-    cases = max(1, math.ceil(side["cases"] * (growth - 1)))
+    cases = max(1, MIN_TELLING_CASES - side["cases"], math.ceil(side["cases"] * (growth - 1)))
     samples = math.ceil(cases * side["samples"] / side["cases"])
     cases, samples = (int(float(f"{count:.2g}")) for count in (cases, samples))
     more = f"About {plural(cases, 'more case')} ({plural(samples, 'more sample')} a side)"
@@ -29418,8 +29421,11 @@ def comparison_page(comparison: Comparison) -> str:
     ]
     cases = sorted(comparison["cases"], key=spread, reverse=True)
     headings = ["Case", *(side["label"] for side in comparison["sides"])]
+    # Green would suggest that the sides were found to be equally good.
+    is_undecided = not comparison["winner"] and comparison["verdict"] == "pass"
+    tone = "" if is_undecided else comparison["verdict"]
     body = [
-        tag("header", tag("h1", title), sentences, opening, class_=comparison["verdict"]),
+        tag("header", tag("h1", title), sentences, opening, class_=tone),
         *html_comparison_summary(comparison),
         tag("h2", "Cases"),
         html_grid(headings, map(row, cases[:PAGE_DETAILED_CASES])),

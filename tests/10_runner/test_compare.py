@@ -155,6 +155,19 @@ def test_a_close_result_asks_for_about_as_many_cases_as_would_decide_it():
     assert canary.compare(passing(old * times), passing(new * times))["winner"] == "b"
 
 
+@pytest.mark.parametrize("cases", [1, 2, 3])
+def test_a_tiny_suite_asks_for_the_cases_that_decide_it(cases):
+    sentence = canary.compare(passing([3] * cases), passing([0] * cases))["sides"][1]["sentence"]
+    enough = cases + int(re.search(r"About (\d+) more case", sentence)[1])
+    assert canary.compare(passing([3] * enough), passing([0] * enough))["winner"] == "a"
+
+
+def test_a_page_with_no_winner_is_not_green(project):
+    project.cli("compare", *saved(project, passing([3, 3]), passing([0, 0])), "--html", "c.html")
+    header = re.search(r"<header(.*?)><h1>(.*?)</h1>", project.read("c.html"))
+    assert header[2] == "No clear winner" and "pass" not in header[1]
+
+
 def test_sides_that_are_surely_close_need_no_more_cases():
     run = passing([3] * 40)
     assert canary.compare(run, run)["sides"][1]["sentence"].endswith("by less than 5 points.")

@@ -19348,6 +19348,15 @@ def unsupported_template(written: str) -> InvalidError:
     return InvalidError(f"of Nunjucks we have only variables, and not {clip_end(written, 66)}")
 
 
+def promptfoo_columns(text: str) -> list[str]:
+    """Return names by which to find a CSV file's header. Variables can have any name, so it is the
+    first line, unless a later one has a column of promptfoo's own."""
+    lines = text.lstrip().split("\n", HEADER_SEARCH_ROWS)[:HEADER_SEARCH_ROWS]
+    rows = [[cell.strip() for cell in re.findall(r'[^,;\t\r"]+', line)] for line in lines]
+    own = [cell for row in rows for cell in row if cell.startswith(("__expected", "__description"))]
+    return own or rows[0]
+
+
 def promptfoo_csv_test(cells: Mapping[str, str]) -> dict[str, Any]:
     """Convert a CSV row to a test. A column that starts with `__` is no variable."""
     special = {key[2:]: cell for key, cell in cells.items() if key.startswith("__") and cell}
@@ -19458,8 +19467,7 @@ class PromptfooFiles:
     def csv_tests(self, path: Path, diagnostics: Diagnostics) -> Iterator[tuple[Any, Place]]:
         text = read_file(path)
         start = Place(SourceFile(str(path)), diagnostics, line=1)
-        header = re.findall(r"[^,;\t\r\n\"]+", text.lstrip().partition("\n")[0])
-        for row, place in csv_rows(text, start, str.strip, list(map(str.strip, header))):
+        for row, place in csv_rows(text, start, str.strip, promptfoo_columns(text)):
             yield promptfoo_csv_test({column: str(cell) for column, cell in row.items()}), place
 
     def data(self, value: Any, place: Place, depth: int = 0) -> Any:

@@ -275,6 +275,16 @@ def test_defaults_references_and_scenarios(project):
     }
 
 
+@pytest.mark.parametrize("title", ["Our tests,\n,\n", "sep=,\n", "# Exported today\n"])
+def test_a_title_above_a_csv_header_is_skipped(project, title):
+    project.write("tests.csv", f"{title}reply,__expected\na,a\nb,c\n")
+    results = project.run(config("file://tests.csv"))["results"]
+    assert [(each["output"], each["verdict"]) for each in results] == [
+        ("a", "pass"),
+        ("b", "block"),
+    ]
+
+
 def test_a_csv_file_as_a_spreadsheet_saves_it(project):
     rows = [
         "\ufeffreply,__expected,__expected2,__description,__prefix,__threshold,__metadata:k[]",

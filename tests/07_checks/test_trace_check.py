@@ -64,7 +64,8 @@ def test_every_kind_of_app_reports_its_calls_or_is_skipped(server, report, statu
 def test_a_model_always_tells_its_calls(server):
     server.will(chat(None, "tool_calls", tool_calls=asks("rm")), chat("No tool is needed."))
     spend = check("trace", {"max_total_tokens": 1999, "max_cost_usd": 1, "max_duration_ms": 9e4})
-    run = canary.run(suite(case(NO_RM), case(NO_RM, spend, name="d"), on=server.model()))
+    data = suite(case(NO_RM), case(NO_RM, spend, name="d"), on=server.model())
+    run = canary.run(data, max_workers=1)
     assert found(run) == [
         "trace: [forbidden_tools] step 1: forbidden tool 'rm' was called",
         "trace: [max_total_tokens] the trace used 2,000 tokens; the limit is 1,999",

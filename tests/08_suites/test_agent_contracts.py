@@ -246,7 +246,7 @@ def test_an_llm_policy_is_judged_on_every_case(server, kind):
     server.will(*scores(0.9, 0.1))
     data = contract(ruled("a"), ruled("b"), policies=[policy(**kind)])
     run = run_agent(data, judge=server.model())
-    assert results(run, id="p", severity="medium") == ["pass", "fail"]
+    assert sorted(results(run, id="p", severity="medium")) == ["fail", "pass"]
     assert b"Never blame the customer" in server.last.body
     assert run["verdict"] == "block"
 

@@ -63,7 +63,7 @@ def test_so_is_a_protocol(extended, server):
     endings = "ALL_SAID", "TOO_LONG"
     server.will(*(respond({"text": "Hi", "ended": each, "meta": usage}) for each in endings))
     acme = provider("acme", api="own", base_url=server.url, temperature=0)
-    whole, cut_off = only(extended(suite(case(), on=acme, repeat=2)))["samples"]
+    whole, cut_off = only(extended(suite(case(), on=acme, repeat=2, max_workers=1)))["samples"]
     assert (whole["output"], whole["error"], whole["cost_usd"]) == ("Hi", "", 30 / 1e6)
     assert "cut off" in cut_off["error"]
     assert server.requests[0].json["options"] == {"temperature": 0}

@@ -19349,8 +19349,11 @@ def unsupported_template(written: str) -> InvalidError:
 
 
 def promptfoo_columns(text: str) -> list[str]:
-    """Return names by which to find a CSV file's header. Variables can have any name, so it is the
-    first line, unless a later one has a column of promptfoo's own."""
+    """Return column names that identify the header row of a CSV file of tests.
+
+    These are its `__expected` and `__description` columns, which may be below a title. A file with
+    neither has only variables, which can have any name, so its first line is taken as the header.
+    """
     lines = text.lstrip().split("\n", HEADER_SEARCH_ROWS)[:HEADER_SEARCH_ROWS]
     rows = [[cell.strip() for cell in re.findall(r'[^,;\t\r"]+', line)] for line in lines]
     own = [cell for row in rows for cell in row if cell.startswith(("__expected", "__description"))]
@@ -26056,6 +26059,16 @@ class PairJudges:
             votes.append(map_text(vote, redactor.hide))
         return votes
 
+    def ask_each(
+        self, questions: Iterable[JudgeQuestion], rules: Sequence[LeakRule]
+    ) -> list[list[Vote]]:
+        """Return the votes on each question. The budget treats all the questions as one task."""
+        self.ledger.start_task()
+        try:
+            return [self.ask(question, rules) for question in questions]
+        finally:
+            self.ledger.end_task()
+
     def same_meaning(self, old: str, new: str) -> Vote:
         """Return the majority's vote on whether two texts mean the same. In a tie they do not."""
         pair = frozenset([old, new])
@@ -27272,11 +27285,7 @@ def judge_pair(
     prompt = cases[-1]["prompt"] if "simulated" in longest else prompt
     rules = [rule for case in cases for rule in case.get("masked_by", [])]
     questions = (preference_question(prompt, a, b, criteria) for a, b in (texts, texts[::-1]))
-    judges.ledger.start_task()
-    try:
-        in_order, swapped = (judges.ask(each, rules) for each in questions)
-    finally:
-        judges.ledger.end_task()
+    in_order, swapped = judges.ask_each(questions, rules)
     signs = {"a": -1, "tie": 0, "b": 1}
     votes = valid_votes(
         [b | a | {"swapped": b.get("winner")} for a, b in zip(in_order, swapped, strict=True)]
@@ -27337,11 +27346,12 @@ def overall_direction(side: Side) -> int:
 def more_samples_text(side: Side) -> str:
     """Say about how many more cases would tell a difference of the size that was seen."""
     if difference := side.get("difference"):
-        estimate, level, (low, high) = difference["estimate"], 0.0, difference["interval"]
+        estimate, (low, high) = difference["estimate"], difference["interval"]
+        gap = abs(estimate)
     else:
         preference: Any = side["preference"]
-        estimate, level, (low, high) = preference["win_rate"], 0.5, preference["interval"]
-    gap = abs(estimate - level)
+        estimate, (low, high) = preference["win_rate"], preference["interval"]
+        gap = abs(estimate - 0.5)
     margin = max(high - estimate, estimate - low)  # one end may have been clipped
     if gap + margin <= MIN_TELLING_DIFFERENCE:
         return f"They differ by less than {round(100 * MIN_TELLING_DIFFERENCE)} points."
